@@ -1,0 +1,41 @@
+# An installed library comes first; otherwise a pinned release is fetched.
+include(FetchContent)
+
+function(restride_dependency name repository tag)
+  find_package(${name} ${ARGN} CONFIG QUIET GLOBAL)
+  if(${name}_FOUND)
+    message(STATUS "Using installed ${name} ${${name}_VERSION}")
+    return()
+  endif()
+  message(STATUS "No installed ${name}; fetching ${tag}")
+  set(BUILD_SHARED_LIBS OFF)
+  FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag}
+                       GIT_SHALLOW TRUE)
+  FetchContent_GetProperties(${name})
+  if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.30)
+    cmake_policy(SET CMP0169 OLD)
+  endif()
+  # Not FetchContent_MakeAvailable: before CMake 3.28 it installs the dependency along with us.
+  FetchContent_Populate(${name})
+  string(TOLOWER ${name} lower)
+  add_subdirectory(${${lower}_SOURCE_DIR} ${${lower}_BINARY_DIR} EXCLUDE_FROM_ALL SYSTEM)
+endfunction()
+
+foreach(option HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS
+               BENCHMARK_ENABLE_TESTING)
+  set(${option} OFF CACHE BOOL "")
+endforeach()
+
+restride_dependency(hwy google/highway 1.4.0 1.0.3)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+restride_dependency(fmt fmtlib/fmt 11.2.0 9)
+restride_dependency(nlohmann_json nlohmann/json v3.12.0 3.11)
+if(RESTRIDE_BUILD_TESTS)
+  restride_dependency(GTest google/googletest v1.17.0)
+endif()
+if(RESTRIDE_BUILD_BENCHMARKS)
+  restride_dependency(benchmark google/benchmark v1.9.4)
+endif()
+find_package(Threads REQUIRED)

@@ -1,0 +1,3 @@
+#pragma once
+
+#define RESTRIDE_API __attribute__((visibility("default")))

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "restride/dist/mesh.h"
+#include "restride/plan/placement.h"
+#include "restride/runtime/tensor.h"
+
+namespace restride {
+
+class DistTensor;
+struct BoundPlan;
+
+struct RedistributeOptions {
+  /// The result's mesh. By default that of `out`, or else the source's.
+  std::optional<Mesh> mesh{};
+  /// Has the result's shape, dtype, mesh and placements. It may share memory with the source.
+  const DistTensor* out = nullptr;
+};
+
+/// One tensor, held as a local tensor on each rank of a mesh. Copies share those tensors.
+class RESTRIDE_API DistTensor {
+ public:
+  const Dims& shape() const;
+  DType dtype() const;
+  const Mesh& mesh() const;
+  /// With negative dimensions wrapped.
+  const Placements& placements() const;
+
+  /// What the ranks hold, not copies of it.
+  const std::vector<Tensor>& local() const;
+  const Tensor& local(int64_t rank) const;
+
+  /// The whole tensor, in new memory on the first rank's device.
+  Tensor full() const;
+
+  /// The same tensor under other placements, in new memory unless `out` is given.
+  DistTensor redistribute(const Placements& placements,
+                          const RedistributeOptions& options = {}) const;
+
+ private:
+  struct State;
+  friend struct DistTensorAccess;
+  explicit DistTensor(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+/// Copies each rank's part out of `x`.
+RESTRIDE_API DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements);
+
+/// Adopts one tensor per rank, without copying. `shape` is worked out from theirs if absent.
+RESTRIDE_API DistTensor from_local(std::vector<Tensor> xs, const Mesh& mesh,
+                                   const Placements& placements,
+                                   const std::optional<Dims>& shape = std::nullopt);
+
+using NamedTensors = std::map<std::string, DistTensor>;
+using NamedPlacements = std::map<std::string, Placements>;
+
+struct RedistributeAllOptions {
+  std::optional<Mesh> mesh{};
+  const NamedTensors* out = nullptr;
+};
+
+/// A redistribution bound to its buffers, which it keeps alive.
+class RESTRIDE_API RedistributePlan {
+ public:
+  RedistributePlan(std::shared_ptr<const BoundPlan> bound, NamedTensors outputs)
+      : bound_(std::move(bound)), outputs_(std::move(outputs)) {}
+
+  /// Writes the outputs from what the inputs hold now.
+  void run() const;
+  const NamedTensors& outputs() const { return outputs_; }
+
+ private:
+  std::shared_ptr<const BoundPlan> bound_;
+  NamedTensors outputs_;
+};
+
+/// Plans a whole model's change as one batch. The maps have the same names.
+RESTRIDE_API RedistributePlan plan_redistribute(const NamedTensors& tensors,
+                                                const NamedPlacements& placements,
+                                                const RedistributeAllOptions& options = {});
+
+/// Plans and runs it.
+RESTRIDE_API NamedTensors redistribute_all(const NamedTensors& tensors,
+                                           const NamedPlacements& placements,
+                                           const RedistributeAllOptions& options = {});
+
+}  // namespace restride

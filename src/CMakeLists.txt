@@ -1,0 +1,47 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
+
+# The built-in tensor-parallel rules are data files, compiled in as string literals.
+file(GLOB rule_files CONFIGURE_DEPENDS io/rules/*.json)
+set(rules "")
+foreach(path ${rule_files})
+  file(READ ${path} text)
+  string(APPEND rules "R\"json(${text})json\",\n")
+endforeach()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${rule_files})
+file(CONFIGURE OUTPUT generated/builtin_rules.inc CONTENT "@rules@" @ONLY)
+
+# Tests, benchmarks and the Python module link these objects and see the private headers.
+add_library(restride_objects OBJECT ${sources})
+target_include_directories(restride_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .
+                           PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
+                      Threads::Threads PRIVATE restride_warnings)
+# A fused multiply-add would round differently from target to target.
+target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
+# The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(runtime/process.cpp PROPERTIES COMPILE_DEFINITIONS
+    "RESTRIDE_VERSION=\"${PROJECT_VERSION}\";RESTRIDE_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+
+add_library(restride SHARED)
+add_library(restride::restride ALIAS restride)
+target_link_libraries(restride PRIVATE restride_objects)
+target_include_directories(restride INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(restride INTERFACE cxx_std_20)
+set_target_properties(restride PROPERTIES VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+                      INSTALL_RPATH_USE_LINK_PATH ON)
+# The pool's threads never exit, so their code must never be unloaded.
+target_link_options(restride PRIVATE LINKER:-z,nodelete)
+
+include(CMakePackageConfigHelpers)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/restride)
+write_basic_package_version_file(restrideConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS restride EXPORT restride COMPONENT cpp)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/restride TYPE INCLUDE COMPONENT cpp)
+install(EXPORT restride NAMESPACE restride:: FILE restrideConfig.cmake DESTINATION ${package_dir}
+        COMPONENT cpp)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/restrideConfigVersion.cmake DESTINATION ${package_dir}
+        COMPONENT cpp)

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "plan/move.h"
+
+namespace restride::cpu {
+
+/// Computes a cast or a reduction over dense arrays, in chunks that stay in the L1 cache.
+class Evaluator {
+ public:
+  Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels);
+
+  /// `out` may be exactly one of the sources. Advances the prefetcher by the bytes it reads.
+  void run(std::byte* out, std::span<const std::byte* const> sources, int64_t count,
+           Prefetcher& prefetcher) const;
+
+ private:
+  struct Workspace;
+
+  const std::byte* reduce(std::byte* out, std::span<const std::byte* const> sources, int64_t offset,
+                          int64_t count, Workspace& workspace, Prefetcher& prefetcher) const;
+
+  int64_t from_bytes_;
+  int64_t to_bytes_;
+  int64_t parts_;  // 2 for complex sources, which reduce as reals
+  int64_t divisor_;
+  CastFn widen_ = nullptr;  // a minifloat to the accumulator
+  bool combine_widens_ = false;
+  CombineFn combine_ = nullptr;
+  DivideFn divide_ = nullptr;
+  std::vector<CastFn> casts_;  // from the source or the accumulator to the result
+};
+
+}  // namespace restride::cpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backends/cpu/axes.h"
+#include "backends/cpu/shuffle_plan.h"
+#include "backends/cpu/transpose_plan.h"
+
+namespace restride::cpu {
+
+/// Where a gather puts its elements in the thread's scratch memory.
+struct ScratchPlace {
+  int64_t offset;
+  /// Room for a row of elements that nobody reads.
+  int64_t spare_offset;
+  /// Whether other gathers' elements lie between this one's rows.
+  bool shared;
+};
+
+/// Brings one tile of one source into scratch memory, in the destination's order, by whichever of
+/// runs, transposes and shuffles takes the fewest cycles.
+class Gather {
+ public:
+  /// Planning a transpose or a shuffle costs more than a small move saves, so `search` can be off.
+  Gather(const TileMove& move, ScratchPlace place, const Kernels& kernels, bool search);
+
+  /// Loads nothing at or beyond `src + readable_bytes`.
+  void run(std::byte* scratch, const std::byte* src, int64_t readable_bytes,
+           Prefetcher& prefetcher) const;
+
+  std::string describe() const;
+  int64_t size_bytes() const;
+
+ private:
+  const Kernels* kernels_;
+  int64_t offset_;
+  std::optional<TransposePlan> transpose_;
+  std::optional<ShufflePlan> shuffle_;
+  Runs runs_;  // also for the tiles where a transpose would load beyond the source
+};
+
+/// The move as runs. The inner loop takes the shortest steps in the source, if `follow_source`, and
+/// else in the destination, among the axes long enough to be worth a loop.
+Runs plan_runs(const TileMove& move, bool follow_source);
+
+int64_t size_bytes(const Runs& runs);
+
+}  // namespace restride::cpu

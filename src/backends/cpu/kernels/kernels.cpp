@@ -1,0 +1,34 @@
+#include "backends/cpu/kernels/kernels.h"
+
+#include "backends/cpu/kernels/targets.h"
+#include "core/check.h"
+#include "core/text.h"
+
+namespace restride::cpu {
+
+const std::vector<Kernels>& supported_kernels() {
+  static const auto* const all = [] {
+    auto* result = new std::vector<Kernels>;
+    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+      Kernels& kernels = result->emplace_back();
+      kernels.name = hwy::TargetName(target);
+      add_copy_kernels(target, kernels);
+      add_permute_kernels(target, kernels);
+      add_cast_kernels(target, kernels);
+      add_reduce_kernels(target, kernels);
+    }
+    return result;
+  }();
+  return *all;
+}
+
+const Kernels& find_kernels(std::string_view name) {
+  std::string known;
+  for (const Kernels& kernels : supported_kernels()) {
+    if (name.empty() || to_lower(name) == to_lower(kernels.name)) return kernels;
+    known += (known.empty() ? "" : ", ") + kernels.name;
+  }
+  fail("RESTRIDE_SIMD: {} is not one of this machine's targets: {}", quote(name), known);
+}
+
+}  // namespace restride::cpu

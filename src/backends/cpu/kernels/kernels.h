@@ -1,0 +1,136 @@
+#pragma once
+
+// The CPU's inner loops, compiled once per SIMD target. They work on one tile, follow tables made
+// at planning time, and accept any alignment.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "restride/core/dtype.h"
+#include "restride/core/reduce_op.h"
+
+namespace restride::cpu {
+
+inline constexpr int64_t kLineBytes = 64;
+/// Shuffles and transposes work within blocks of this size, whatever the vector's.
+inline constexpr int64_t kBlockBytes = 16;
+
+/// Fetches the next tile's cache lines at the pace at which kernels work through this one, so that
+/// reading memory overlaps with shuffling and writing.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  /// Spreads `lines` (addresses) over `work_bytes` of calls to advance().
+  Prefetcher(std::span<const int64_t> lines, int64_t work_bytes)
+      : lines_(lines.data()), count_(std::ssize(lines)), rate_((count_ << 20) / work_bytes + 1) {}
+
+  [[gnu::always_inline]] void advance(int64_t bytes) {
+    progress_ += bytes * rate_;
+    const int64_t due = (progress_ >> 20) < count_ ? progress_ >> 20 : count_;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    for (; done_ < due; ++done_) __builtin_prefetch(reinterpret_cast<void*>(lines_[done_]), 0, 2);
+  }
+
+ private:
+  const int64_t* lines_ = nullptr;
+  int64_t count_ = 0;
+  int64_t rate_ = 0;  // lines per byte, times 2^20
+  int64_t progress_ = 0;
+  int64_t done_ = 0;
+};
+
+/// Byte offsets, or steps, in a source and a destination.
+struct Offsets {
+  int64_t src = 0;
+  int64_t dst = 0;
+
+  friend bool operator==(const Offsets&, const Offsets&) = default;
+};
+
+/// From each origin, `count` runs of `bytes`, a `step` apart.
+struct Runs {
+  int64_t bytes = 0;
+  int64_t count = 1;
+  Offsets step;
+  std::vector<Offsets> origins;
+};
+
+/// Loads `window_bytes` at each window of each row, and stores each column of the windows as
+/// consecutive units. There are at least 16 / `unit_bytes` rows.
+struct Transpose {
+  int64_t unit_bytes = 0;        // 1, 2, 4 or 8
+  int64_t window_bytes = 0;      // 16 up to the vector size
+  std::vector<int64_t> rows;     // source offsets
+  std::vector<int64_t> windows;  // source offsets, added to a row's
+  std::vector<int32_t> columns;  // a destination offset for each unit of each window
+};
+
+/// Builds 16-byte blocks, each the OR of a few 16-byte loads with their bytes rearranged.
+struct Shuffle {
+  using Mask = std::array<uint8_t, kBlockBytes>;
+  static constexpr uint8_t kNoByte = 0x80;
+  struct Term {
+    int64_t offset;
+    Mask picks;  // for each byte of the block, a byte of the load or kNoByte
+
+    friend auto operator<=>(const Term&, const Term&) = default;
+  };
+  struct Series {
+    Offsets origin;
+    int64_t count;
+  };
+
+  std::vector<Term> terms;  // 1 to 16
+  Mask keep{};              // 0xFF where the block's present bytes stay
+  Offsets step{};
+  std::vector<Series> series{};
+};
+
+/// Element-wise loops over dense arrays. The output may be exactly one of the inputs.
+using CastFn = void (*)(std::byte* out, const std::byte* in, int64_t count);
+using CombineFn = void (*)(std::byte* out, const std::byte* a, const std::byte* b, int64_t count);
+using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, int64_t count);
+
+template <class Table>
+using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Prefetcher&);
+
+struct Kernels {
+  std::string name;
+  /// Below 16 there is no transpose or shuffle.
+  int64_t vector_bytes = 0;
+  MoveFn<Runs> copy_runs = nullptr;
+  /// Writes whole cache lines past the cache. Call `fence` before another thread may read them.
+  MoveFn<Runs> stream_runs = nullptr;
+  void (*fence)() = nullptr;
+  MoveFn<Transpose> transpose = nullptr;
+  MoveFn<Shuffle> shuffle = nullptr;
+
+  /// Null unless one loop does it: between integers, float32 and float64; from those or complex to
+  /// bool; between a minifloat and float32; between complex and its parts' or the other's dtype.
+  CastFn (*find_cast)(DType from, DType to) = nullptr;
+  /// float64 to float32, on the way to a minifloat.
+  CastFn round_to_odd = nullptr;
+  /// `b` has `dtype`, which is real. So have `a` and the result, but float32 for bfloat16. Null for
+  /// the other minifloats, which cost less to widen first.
+  CombineFn (*find_combine)(DType dtype, ReduceOp op) = nullptr;
+  DivideFn (*find_divide)(DType dtype) = nullptr;
+};
+
+/// The kernels that this machine can run, best first.
+const std::vector<Kernels>& supported_kernels();
+
+/// By Highway's name for the target, in any case; the best if `name` is empty.
+const Kernels& find_kernels(std::string_view name);
+
+/// Each adds one source file's loops for a Highway target.
+void add_copy_kernels(int64_t target, Kernels& kernels);
+void add_permute_kernels(int64_t target, Kernels& kernels);
+void add_cast_kernels(int64_t target, Kernels& kernels);
+void add_reduce_kernels(int64_t target, Kernels& kernels);
+
+}  // namespace restride::cpu

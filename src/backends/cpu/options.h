@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "core/arithmetic.h"
+#include "runtime/backend.h"
+
+namespace restride::cpu {
+
+/// The CPU backend's tuning. Tests shrink it so that tiny tensors take every path.
+struct Options {
+  const Kernels* kernels = nullptr;
+
+  /// A plan that writes this much bypasses the cache, which could not keep it anyway.
+  int64_t streaming_bytes = 8 * kMiB;
+  /// From here on the sources are unlikely to be in this core's cache.
+  int64_t prefetching_bytes = 1 * kMiB;
+  /// Below this, a sweep is done before a transpose or a shuffle could be planned.
+  int64_t search_bytes = 2 * kKiB;
+  /// The least work, in bytes read and written, that repays waking a thread.
+  int64_t grain_bytes = 256 * kKiB;
+
+  /// Memory gives its full speed only to runs of several cache lines.
+  int64_t dst_run_bytes = 512;
+  int64_t src_run_bytes = 512;
+  int64_t min_tile_bytes = 16 * kKiB;
+  int64_t max_tile_bytes = 64 * kKiB;
+
+  /// The defaults, with this machine's kernels and cache size.
+  static Options for_this_host();
+};
+
+std::unique_ptr<Backend> make_backend(const Options& options);
+
+}  // namespace restride::cpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/job.h"
+#include "runtime/backend.h"
+
+namespace restride::cpu {
+
+/// A plan's jobs laid end to end on one axis of cost, which the threads divide among themselves.
+class CpuProgram final : public Program {
+ public:
+  CpuProgram(const Plan& plan, const Options& options);
+
+  void run(std::span<std::byte* const> addresses) const;
+
+  std::string describe() const override;
+  int64_t size_bytes() const override;
+
+ private:
+  std::vector<Job> jobs_;
+  std::vector<int64_t> starts_;  // of each job on that axis, then its end
+  int64_t grain_bytes_;
+  void (*fence_)() = nullptr;
+};
+
+}  // namespace restride::cpu

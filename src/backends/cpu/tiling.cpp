@@ -1,0 +1,140 @@
+#include "backends/cpu/tiling.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "backends/cpu/axes.h"
+
+namespace restride::cpu {
+namespace {
+
+/// Widens `tile` along the operand's innermost dimensions until they cover about `wanted_bytes`.
+void grow(Dims& tile, const Dims& shape, const Operand& operand, int64_t wanted_bytes) {
+  const Dims order = memory_order(operand.strides_bytes);
+  // Skipped elements still come in with their cache line.
+  int64_t bytes = std::clamp(std::abs(operand.strides_bytes[static_cast<int>(order[0])]),
+                             itemsize(operand.dtype), kLineBytes);
+  for (const int64_t dim : order) {
+    const auto d = static_cast<int>(dim);
+    if (4 * bytes >= 3 * wanted_bytes) return;
+    int64_t extent = ceil_div(wanted_bytes, bytes);
+    // Whole lines keep every tile as well aligned as the first.
+    const int64_t line_multiple = kLineBytes / std::gcd(bytes, kLineBytes);
+    if (line_multiple <= 2 * extent) extent = round_up(extent, line_multiple);
+    if (2 * shape[d] > 3 * extent) {
+      tile[d] = std::max(tile[d], extent);
+      return;
+    }
+    tile[d] = shape[d];
+    bytes *= shape[d];
+  }
+}
+
+/// Each part reads its own source, so only more rows can lengthen their runs.
+Dims choose_row_tile(const Sweep& sweep, const Options& options) {
+  const int64_t row_bytes = sweep.shape.back() * itemsize(sweep.targets[0].dtype);
+  const int64_t wanted = std::clamp(std::ssize(sweep.parts) * options.src_run_bytes,
+                                    options.min_tile_bytes, 4 * options.max_tile_bytes);
+  Dims tile = Dims::filled(sweep.shape.size(), 1);
+  tile.back() = sweep.shape.back();
+  int64_t rows = ceil_div(wanted, row_bytes);
+  // A count that makes the tile whole lines keeps tiles from sharing any.
+  const int64_t line_multiple = kLineBytes / std::gcd(row_bytes, kLineBytes);
+  if (line_multiple <= rows) rows = round_up(rows, line_multiple);
+  for (int d = tile.size() - 2; d >= 0 && rows > 1; --d) {
+    tile[d] = std::min(rows, sweep.shape[d]);
+    rows /= tile[d];
+  }
+  return tile;
+}
+
+}  // namespace
+
+const Operand& leading_operand(const Sweep& sweep) {
+  const Sweep::Part& widest = *std::ranges::max_element(
+      sweep.parts, {},
+      [](const Sweep::Part& part) { return part.sources.empty() ? 0 : part.extent; });
+  return widest.sources.empty() ? sweep.targets[0] : widest.sources[0];
+}
+
+Dims memory_order(const Dims& strides) {
+  Dims order = Dims::filled(strides.size(), 0);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t d) {
+    const int64_t stride = std::abs(strides[static_cast<int>(d)]);
+    return std::pair(stride == 0 ? std::numeric_limits<int64_t>::max() : stride, -d);
+  });
+  return order;
+}
+
+Dims choose_tile(const Sweep& sweep, const Options& options) {
+  if (sweep.parts.size() > 1) return choose_row_tile(sweep, options);
+  const Operand& target = sweep.targets[0];
+  const Operand& source = leading_operand(sweep);
+  const int64_t element_bytes =
+      std::max(itemsize(target.dtype), itemsize(source.dtype) * std::ssize(sweep.parts[0].sources));
+  int64_t dst_run = options.dst_run_bytes;
+  int64_t src_run = options.src_run_bytes;
+  const auto tile_for_runs = [&] {
+    Dims tile = Dims::filled(sweep.shape.size(), 1);
+    grow(tile, sweep.shape, target, dst_run);
+    grow(tile, sweep.shape, source, src_run);
+    return tile;
+  };
+  Dims tile = tile_for_runs();
+  while (4 * product(tile) * element_bytes < 3 * options.min_tile_bytes && tile != sweep.shape) {
+    (dst_run <= src_run ? dst_run : src_run) *= 2;
+    tile = tile_for_runs();
+  }
+  while (2 * product(tile) * element_bytes > 3 * options.max_tile_bytes && product(tile) > 1) {
+    (src_run >= dst_run ? src_run : dst_run) /= 2;
+    tile = tile_for_runs();
+  }
+  return tile;
+}
+
+Dims scratch_strides(const Dims& tile, const Operand& target, bool pad) {
+  const int64_t element_bytes = itemsize(target.dtype);
+  Dims strides = tile;
+  int64_t stride = 1;
+  for (int d = tile.size() - 1; d >= 0; --d) {
+    const int64_t bytes = stride * element_bytes;
+    if (pad && tile[d] > 1 && bytes >= 4 * kLineBytes) {
+      const bool ends_run = target.strides_bytes[d] != bytes;
+      if (ends_run || bytes % (2 * kLineBytes) == 0) {
+        stride = (ceil_div(bytes, kLineBytes) | 1) * kLineBytes / element_bytes;
+        pad = false;
+      }
+    }
+    strides[d] = stride;
+    stride *= tile[d];
+  }
+  return strides;
+}
+
+std::vector<int64_t> cache_lines(const Dims& shape, const Dims& strides_bytes,
+                                 int64_t element_bytes) {
+  int64_t first = 0;
+  int64_t run_bytes = element_bytes;
+  std::vector<Axis> outer;
+  for (const int64_t dim : memory_order(strides_bytes)) {
+    const int64_t size = shape[static_cast<int>(dim)];
+    const int64_t stride = strides_bytes[static_cast<int>(dim)];
+    first += std::min<int64_t>(stride, 0) * (size - 1);
+    if (size == 1 || stride == 0) continue;
+    if (outer.empty() && std::abs(stride) < run_bytes + kLineBytes) {
+      run_bytes += std::abs(stride) * (size - 1);
+    } else {
+      outer.insert(outer.begin(), {size, {.src = std::abs(stride)}});
+    }
+  }
+  std::vector<int64_t> lines;
+  for (const Offsets run : enumerate(outer)) {
+    for (int64_t i = 0; i < run_bytes; i += kLineBytes) lines.push_back(first + run.src + i);
+    if (run_bytes > element_bytes) lines.push_back(first + run.src + run_bytes - 1);
+  }
+  return lines;
+}
+
+}  // namespace restride::cpu

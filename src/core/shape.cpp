@@ -1,0 +1,44 @@
+#include "core/shape.h"
+
+#include "core/arithmetic.h"
+#include "core/check.h"
+
+namespace restride {
+
+std::optional<int64_t> try_numel(const Dims& shape) {
+  int64_t count = 1;
+  bool empty = false;
+  for (const int64_t size : shape) {
+    empty |= size == 0;
+    if (size < 0 || __builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count) ||
+        count > kMaxElements) {
+      return std::nullopt;
+    }
+  }
+  return empty ? 0 : count;
+}
+
+int64_t checked_numel(std::string_view op, const Dims& shape) {
+  if (const std::optional<int64_t> count = try_numel(shape)) return *count;
+  fail("{}: shape {} {}", op, to_string(shape),
+       std::ranges::min(shape) < 0 ? "has a negative size"
+                                   : "is too large; a tensor has fewer than 2^58 elements");
+}
+
+Dims infer_shape(const Dims& shape, int64_t numel) {
+  Dims result = shape;
+  int64_t* unknown = std::find(result.begin(), result.end(), -1);
+  if (unknown != result.end()) {
+    RESTRIDE_CHECK(std::find(unknown + 1, result.end(), -1) == result.end(),
+                   "reshape: shape {} has more than one -1", to_string(shape));
+    *unknown = 1;
+    const int64_t known = checked_numel("reshape", result);
+    RESTRIDE_CHECK(known > 0, "reshape: -1 in shape {} could be any size", to_string(shape));
+    *unknown = numel / known;
+  }
+  RESTRIDE_CHECK(checked_numel("reshape", result) == numel,
+                 "reshape: shape {} cannot hold {} elements", to_string(shape), numel);
+  return result;
+}
+
+}  // namespace restride

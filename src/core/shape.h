@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "restride/core/dims.h"
+
+namespace restride {
+
+/// The element count, unless a size is negative or the non-zero ones multiply to 2^58 or more.
+std::optional<int64_t> try_numel(const Dims& shape);
+/// The same, throwing ValueError.
+int64_t checked_numel(std::string_view op, const Dims& shape);
+
+/// `shape` with its one -1, if any, replaced so that it holds `numel` elements.
+Dims infer_shape(const Dims& shape, int64_t numel);
+
+}  // namespace restride

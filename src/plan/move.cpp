@@ -1,0 +1,97 @@
+#include "plan/move.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace restride {
+namespace {
+
+template <class Visitor>
+void for_each_operand(Move& move, const Visitor& visitor) {
+  visitor(move.dst);
+  for (Operand& source : move.sources) visitor(source);
+}
+
+void reverse_dim(Move& move, int d) {
+  for_each_operand(move, [&](Operand& operand) {
+    operand.offset_bytes += operand.strides_bytes[d] * (move.shape[d] - 1);
+    operand.strides_bytes[d] = -operand.strides_bytes[d];
+  });
+}
+
+void swap_dims(Move& move, int a, int b) {
+  std::swap(move.shape[a], move.shape[b]);
+  for_each_operand(move, [&](Operand& operand) {
+    std::swap(operand.strides_bytes[a], operand.strides_bytes[b]);
+  });
+}
+
+void erase_dim(Move& move, int d) {
+  move.shape.erase(d);
+  for_each_operand(move, [&](Operand& operand) { operand.strides_bytes.erase(d); });
+}
+
+bool continues_inner_dim(Move& move, int outer) {
+  bool continues = true;
+  for_each_operand(move, [&](const Operand& operand) {
+    continues &=
+        operand.strides_bytes[outer] == operand.strides_bytes[outer + 1] * move.shape[outer + 1];
+  });
+  return continues;
+}
+
+std::string to_string(const Operand& operand) {
+  return fmt::format("#{}{:+} {} {}", operand.buffer, operand.offset_bytes,
+                     to_string(operand.dtype), to_string(operand.strides_bytes));
+}
+
+}  // namespace
+
+Operand Operand::of(int buffer, DType dtype, const Layout& layout, const Dims& start) {
+  Operand operand{.buffer = buffer, .dtype = dtype, .strides_bytes = layout.strides()};
+  const int64_t element_bytes = itemsize(dtype);
+  for (int64_t& stride : operand.strides_bytes) stride *= element_bytes;
+  operand.offset_bytes = dot(start, operand.strides_bytes);
+  return operand;
+}
+
+void canonicalize(Move& move) {
+  for (int d = move.shape.size() - 1; d >= 0; --d) {
+    if (move.shape[d] == 1) {
+      erase_dim(move, d);
+    } else if (move.dst.strides_bytes[d] < 0) {
+      reverse_dim(move, d);
+    }
+  }
+  const Dims& strides = move.dst.strides_bytes;
+  for (int d = 1; d < move.shape.size(); ++d) {
+    for (int i = d; i > 0 && strides[i - 1] < strides[i]; --i) swap_dims(move, i - 1, i);
+  }
+  for (int d = move.shape.size() - 2; d >= 0; --d) {
+    if (!continues_inner_dim(move, d)) continue;
+    move.shape[d + 1] *= move.shape[d];
+    erase_dim(move, d);
+  }
+  if (move.shape.empty()) {
+    move.shape = {1};
+    for_each_operand(move, [](Operand& o) { o.strides_bytes = {itemsize(o.dtype)}; });
+  }
+  if (move.expr.kind == Expr::Kind::kReduce && move.sources.size() == 1 && move.expr.divisor == 1) {
+    move.expr = Expr();
+  }
+}
+
+std::string to_string(const Move& move) {
+  std::string action = move.expr.kind == Expr::Kind::kFill ? "fill" : "copy";
+  if (move.expr.kind == Expr::Kind::kReduce) action = to_string(move.expr.op);
+  if (move.expr.divisor != 1) action += fmt::format("/{}", move.expr.divisor);
+  std::string text = fmt::format("{} {}: {}", action, to_string(move.shape), to_string(move.dst));
+  for (const Operand& source : move.sources) {
+    text += (&source == move.sources.data() ? " <- " : ", ") + to_string(source);
+  }
+  return text;
+}
+
+}  // namespace restride

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/box.h"
+#include "core/element.h"
+#include "restride/core/dtype.h"
+#include "restride/core/layout.h"
+#include "restride/core/reduce_op.h"
+
+namespace restride {
+
+/// A strided box inside one of a plan's buffers. Offsets count from the buffer's first element, so
+/// one plan serves every tensor with the same strides.
+struct Operand {
+  int buffer = 0;
+  DType dtype = DType::kUInt8;
+  int64_t offset_bytes = 0;
+  Dims strides_bytes;
+
+  /// The box of `layout` that begins at index `start`, or at its first element.
+  static Operand of(int buffer, DType dtype, const Layout& layout, const Dims& start = {});
+
+  friend bool operator==(const Operand&, const Operand&) = default;
+};
+
+/// What a move computes from its sources.
+struct Expr {
+  enum class Kind : uint8_t {
+    kCopy,    // one source, cast if the dtypes differ
+    kFill,    // no source
+    kReduce,  // sources of one dtype, combined in order, then divided
+  };
+
+  Kind kind = Kind::kCopy;
+  ReduceOp op = ReduceOp::kSum;  // never kAvg: that is a sum with a divisor
+  int64_t divisor = 1;
+  ElementBytes value{};
+
+  static Expr fill(const ElementBytes& value) { return {.kind = Kind::kFill, .value = value}; }
+  static Expr reduce(ReduceOp op, int64_t divisor = 1) {
+    return {.kind = Kind::kReduce,
+            .op = op == ReduceOp::kAvg ? ReduceOp::kSum : op,
+            .divisor = divisor};
+  }
+
+  friend bool operator==(const Expr&, const Expr&) = default;
+};
+
+/// One destination box, written from ordered source boxes of the same shape.
+struct Move {
+  Dims shape;
+  Operand dst;
+  std::vector<Operand> sources;
+  Expr expr;
+
+  /// A copy that keeps every bit.
+  bool is_plain_copy() const {
+    return expr.kind == Expr::Kind::kCopy && sources[0].dtype == dst.dtype;
+  }
+};
+
+/// Rewrites a move that is not empty with the fewest dimensions (at least one), ordered by falling,
+/// positive destination strides. A (2, 3, 4) box of contiguous tensors becomes (24,).
+void canonicalize(Move& move);
+
+std::string to_string(const Move& move);
+
+}  // namespace restride

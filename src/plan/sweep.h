@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace restride {
+
+/// Moves that are cheaper to run together, tile by tile, than one after another.
+struct Sweep {
+  /// One move's share of the innermost dimension.
+  struct Part {
+    int64_t begin;
+    int64_t extent;
+    std::vector<Operand> sources;
+    Expr expr;
+  };
+
+  Dims shape;
+  /// All get the same values, and have one dtype and one set of strides. Several arise when moves
+  /// read the same sources, which are then read once.
+  std::vector<Operand> targets;
+  /// Several arise when narrow copies and fills lie side by side, so that whole rows are written
+  /// at once.
+  std::vector<Part> parts;
+};
+
+struct SweepLimits {
+  /// Neighbours join only if one of them has rows shorter than this.
+  int64_t narrow_bytes;
+  int64_t max_row_bytes;
+};
+
+std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits);
+
+}  // namespace restride

@@ -1,0 +1,47 @@
+#include "restride/runtime/process.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/check.h"
+#include "core/host.h"
+#include "core/settings.h"
+#include "runtime/executor.h"
+
+namespace restride {
+namespace {
+
+constexpr int64_t kMaxThreads = 1024;
+
+std::atomic<int64_t> num_threads{0};
+
+}  // namespace
+
+int64_t get_num_threads() {
+  if (num_threads.load(std::memory_order_relaxed) == 0) {
+    const int64_t count =
+        settings().num_threads.value_or(read_host_resources().cpus / settings().ranks_on_host);
+    int64_t unset = 0;
+    num_threads.compare_exchange_strong(unset, std::clamp<int64_t>(count, 1, kMaxThreads));
+  }
+  return num_threads.load(std::memory_order_relaxed);
+}
+
+void set_num_threads(int64_t count) {
+  RESTRIDE_CHECK(1 <= count && count <= kMaxThreads, "set_num_threads: {} is outside [1, {}]",
+                 count, kMaxThreads);
+  num_threads = count;
+}
+
+void empty_cache() { Executor::of(Device()).backend().empty_cache(); }
+
+std::map<std::string, std::string> config() {
+  return {
+      {"version", RESTRIDE_VERSION},
+      {"compiler", RESTRIDE_COMPILER},
+      {"threads", std::to_string(get_num_threads())},
+      {"cpu", Executor::of(Device()).backend().capabilities().description},
+  };
+}
+
+}  // namespace restride
