@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/check.h"
+#include "core/text.h"
+
+namespace restride {
+
+using Path = std::filesystem::path;
+
+/// Throws ValueError with one line: the file, then the cause.
+template <class... Args>
+[[noreturn]] void bad_file(const Path& path, fmt::format_string<Args...> format, Args&&... args) {
+  fail("{}: {}", quote(path.native()), fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Throws OSError for `code`, an errno.
+[[noreturn]] void system_failure(const Path& path, std::string_view action, int code);
+
+/// A folder's entries, sorted.
+std::vector<Path> list_folder(const Path& folder);
+
+/// An open file. Reads and writes are whole or throw, and several threads may do them at once.
+class File {
+ public:
+  enum class Mode : uint8_t {
+    kRead,    // a regular file; a pipe would hang
+    kUpdate,  // read and write
+    kCreate,  // the same, and it must not exist yet
+    kFolder,
+  };
+
+  File(Path path, Mode mode);
+  File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File();
+
+  const Path& path() const { return path_; }
+  int descriptor() const { return fd_; }
+  int64_t size() const;
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+  std::string read_text(int64_t offset, int64_t size) const;
+  void write(int64_t offset, std::span<const std::byte> bytes) const;
+  void write(int64_t offset, std::string_view text) const {
+    write(offset, std::as_bytes(std::span(text)));
+  }
+  void resize(int64_t size) const;
+  void sync() const;
+  /// Reports what a network file system holds back until then, such as a full quota.
+  void close();
+
+ private:
+  Path path_;
+  int fd_;
+};
+
+}  // namespace restride
