@@ -1,0 +1,91 @@
+# Every target installs what it needs. docs/contributing.md describes them.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/release
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+JOBS := $(shell nproc)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
+                  libhwy-dev libfmt-dev nlohmann-json3-dev
+TEST_PACKAGES := git libgtest-dev libbenchmark-dev
+CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+
+.PHONY: example install develop test test-sanitize test-package fuzz lint format wheel bench clean
+
+example: install
+	$(BIN)/python examples/reshard_gpt2.py out/gpt2
+
+install: .venv/.build
+	@scripts/system-packages.sh $(BUILD_PACKAGES)
+	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) \
+	  -Ccmake.define.RESTRIDE_BUILD_TESTS=OFF -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=OFF .
+
+# The installed package, and in $(BUILD) the C++ library, tests and benchmarks.
+develop: .venv/.build
+	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Cbuild.targets=all \
+	  -Ccmake.define.RESTRIDE_BUILD_TESTS=ON -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=ON .
+
+test: develop .venv/.test
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest
+
+test-sanitize:
+	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	cmake -S . -B build/sanitize -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow
+	cmake --build build/sanitize --target restride_tests
+	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error \
+	  --exclude-regex '^Huge'
+
+test-package: wheel
+	scripts/test-package.sh
+
+FUZZ_SECONDS ?= 30
+fuzz:
+	@scripts/system-packages.sh $(BUILD_PACKAGES) clang-19 libclang-rt-19-dev
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_BUILD_FUZZER=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" \
+	  -DRESTRIDE_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build/fuzz --target header_fuzzer
+	mkdir -p build/fuzz/corpus
+	build/fuzz/tests/fuzz/header_fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 \
+	  -print_final_stats=1 -print_funcs=0 -artifact_prefix=build/fuzz/ \
+	  build/fuzz/corpus tests/fuzz/seeds
+
+lint: develop .venv/.lint
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format: .venv/.lint
+	$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff format .
+
+# auditwheel puts the installed Highway and fmt into the wheel, so that it runs without them.
+wheel: install .venv/.wheel
+	rm -rf build/wheel dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=$(BUILD) -w build/wheel .
+	PATH=$(BIN):$$PATH auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+bench: develop .venv/.test
+	$(BUILD)/bench/restride_small_calls
+	$(BIN)/restride bench
+
+clean:
+	rm -rf build dist out
+
+.venv/.pip:
+	@scripts/system-packages.sh $(BUILD_PACKAGES)
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	@touch $@
+
+# One of pyproject.toml's dependency groups.
+.venv/.%: pyproject.toml .venv/.pip
+	$(PIP) --group $*
+	@touch $@

@@ -1,0 +1,13 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE restride_objects restride_warnings Python::NumPy)
+# Calls inside the module need not go through its symbol table.
+target_link_options(_core PRIVATE LINKER:-Bsymbolic)
+set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS _core DESTINATION restride COMPONENT python)
+set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS "RESTRIDE_VERSION=\"${PROJECT_VERSION}\"")

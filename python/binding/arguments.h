@@ -1,0 +1,29 @@
+#pragma once
+
+// Python values as C++ arguments. `op` and `what` name the call and the argument in errors.
+
+#include <vector>
+
+#include "python.h"
+#include "restride/core/dims.h"
+#include "restride/core/dtype.h"
+#include "restride/core/scalar.h"
+#include "restride/runtime/device.h"
+
+namespace restride::python {
+
+int64_t to_int(std::string_view op, std::string_view what, nb::handle value);
+/// The items of any iterable.
+nb::tuple to_items(std::string_view op, std::string_view what, nb::handle values);
+std::vector<int64_t> to_ints(std::string_view op, std::string_view what, nb::handle values);
+/// One integer or several.
+Dims to_dims(std::string_view op, std::string_view what, nb::handle values);
+/// A name, or a NumPy or PyTorch dtype.
+DType to_dtype(nb::handle value);
+/// A name, or anything that prints as one.
+Device to_device(nb::handle value);
+Scalar to_scalar(std::string_view op, nb::handle value);
+
+nb::tuple to_tuple(const Dims& dims);
+
+}  // namespace restride::python

@@ -1,0 +1,78 @@
+// For the command line. None of this is public API.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "io/reshard.h"
+#include "python.h"
+
+namespace restride::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+ReshardOptions make_options(const std::string& to, const std::optional<Path>& rules,
+                            const std::optional<std::string>& dtype,
+                            const std::optional<std::string>& max_memory, bool verify, bool dry_run,
+                            bool force) {
+  ReshardOptions options{
+      .to = to, .rules = rules, .verify = verify, .dry_run = dry_run, .force = force};
+  if (dtype) options.dtype = parse_dtype(*dtype);
+  if (max_memory) {
+    const std::optional<int64_t> bytes = parse_size(*max_memory);
+    if (!bytes) fail("--max-memory {} is not a size such as 256MiB or 1GB", quote(*max_memory));
+    options.max_memory_bytes = *bytes;
+  }
+  check_options(options);
+  return options;
+}
+
+ReshardResult run_reshard(const Path& source, const Path& destination, ReshardOptions options,
+                          nb::handle progress) {
+  options.progress = [progress](std::string_view stage, int64_t done_bytes, int64_t total_bytes) {
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    progress(stage, done_bytes, total_bytes);
+  };
+  const nb::gil_scoped_release released;
+  return reshard(source, destination, options);
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& module) {
+  using Summary = CheckpointSummary;
+  nb::class_<Summary>(module, "CheckpointSummary")
+      .def_ro("layout", &Summary::layout)
+      .def_ro("tensor_bytes", &Summary::tensor_bytes)
+      .def_prop_ro("files",
+                   [](const Summary& self) {
+                     nb::list files;
+                     for (const CatalogFile& file : self.files)
+                       files.append(nb::make_tuple(to_python(file.path.filename().native()),
+                                                   file.size_bytes));
+                     return files;
+                   })
+      .def_prop_ro("tensors", [](const Summary& self) {
+        nb::list rows;
+        for (const Summary::Row& row : self.tensors)
+          rows.append(nb::make_tuple(row.name, row.dtype, row.shape, row.split, row.local_shapes));
+        return rows;
+      });
+  nb::class_<ReshardResult>(module, "ReshardResult")
+      .def_ro("source_layout", &ReshardResult::source_layout)
+      .def_ro("output", &ReshardResult::output)
+      .def_ro("tp_cut_nothing", &ReshardResult::tp_cut_nothing)
+      .def_ro("write_seconds", &ReshardResult::write_seconds)
+      .def_ro("verify_seconds", &ReshardResult::verify_seconds);
+  nb::class_<ReshardOptions>(module, "ReshardOptions")
+      .def(nb::new_(&make_options), "to"_a, "rules"_a.none(), "dtype"_a.none(),
+           "max_memory"_a.none(), "verify"_a, "dry_run"_a, "force"_a);
+  module.def("reshard", run_reshard);
+  module.def("inspect", inspect);
+}
+
+}  // namespace restride::python

@@ -1,0 +1,319 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "dist/state.h"
+#include "interop.h"
+#include "plan/owner_grid.h"
+#include "plan/redistribution.h"
+
+namespace restride::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+/// A DistTensor, and the kind of tensor that it hands out.
+struct PyDistTensor {
+  DistTensor tensor;
+  Origin origin;
+};
+
+struct PyPlan {
+  RedistributePlan plan;
+  nb::dict outputs;
+};
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+template <class T>
+const T& to_instance(std::string_view op, std::string_view what, nb::handle value,
+                     std::string_view expected) {
+  if (!nb::isinstance<T>(value)) wrong_type(op, what, value, expected);
+  return nb::cast<const T&>(value);
+}
+
+Placements to_placements(std::string_view op, nb::handle values) {
+  Placements placements;
+  for (const nb::handle item : to_items(op, "placements", values)) {
+    if (item.is_none() || !nb::try_cast(item, placements.emplace_back())) {
+      wrong_type(op, "a placement", item, "rs.Shard, rs.StridedShard, rs.Replicate or rs.Partial");
+    }
+  }
+  return placements;
+}
+
+std::string to_name(std::string_view op, nb::handle key) {
+  if (!nb::isinstance<nb::str>(key)) wrong_type(op, "a name", key, "a string");
+  return nb::cast<std::string>(key);
+}
+
+/// A copy of any mapping, which nobody else can change while the GIL is released.
+nb::dict to_dict(nb::handle mapping) {
+  return nb::borrow<nb::dict>(nb::handle(&PyDict_Type)(mapping));
+}
+
+NamedTensors to_named_tensors(std::string_view op, const nb::dict& tensors) {
+  NamedTensors named;
+  for (const auto [name, value] : tensors) {
+    named.emplace(to_name(op, name),
+                  to_instance<PyDistTensor>(op, "a tensor", value, "an rs.DistTensor").tensor);
+  }
+  return named;
+}
+
+PyPlan plan_all(std::string_view op, const nb::dict& tensors, const nb::dict& placements,
+                const std::optional<nb::dict>& out, const std::optional<Mesh>& mesh) {
+  const NamedTensors inputs = to_named_tensors(op, tensors);
+  const NamedTensors targets = out ? to_named_tensors(op, *out) : NamedTensors();
+  NamedPlacements wanted;
+  for (const auto [name, value] : placements)
+    wanted.emplace(to_name(op, name), to_placements(op, value));
+  PyPlan result{without_gil([&] {
+                  return plan_redistribute(inputs, wanted, {mesh, out ? &targets : nullptr});
+                }),
+                {}};
+  for (const auto [name, value] : tensors) {
+    result.outputs[name] =
+        out ? nb::borrow((*out)[name])
+            : nb::cast(PyDistTensor{result.plan.outputs().at(to_name(op, name)),
+                                    nb::cast<const PyDistTensor&>(value).origin});
+  }
+  return result;
+}
+
+template <class T>
+nb::class_<T> bind_placement(nb::module_& module, const char* name, const char* doc) {
+  return nb::class_<T>(module, name, doc)
+      .def("__repr__", [](const T& self) { return to_string(Placement(self)); })
+      .def("__hash__",
+           [](const T& self) { return nb::hash(to_python(to_string(Placement(self)))); })
+      .def(
+          "__eq__", [](const T& self, const T& other) { return self == other; }, nb::is_operator());
+}
+
+void bind_placements(nb::module_& module) {
+  bind_placement<Replicate>(module, "Replicate", "Every rank along the axis holds the same values.")
+      .def(nb::init<>());
+  bind_placement<Shard>(module, "Shard",
+                        "Cuts a dimension as DTensor does, or into the given sizes.")
+      .def(
+          "__init__",
+          [](Shard* self, nb::handle dim, nb::handle sizes) {
+            Shard shard{to_int("Shard", "dim", dim)};
+            if (!sizes.is_none()) {
+              shard.sizes = to_ints("Shard", "sizes", sizes);
+              RESTRIDE_CHECK(!shard.sizes.empty(),
+                             "Shard: sizes is empty; give one per rank, or None");
+            }
+            new (self) Shard(std::move(shard));
+          },
+          "dim"_a, "sizes"_a = nb::none())
+      .def_ro("dim", &Shard::dim)
+      .def_prop_ro("sizes", [](const Shard& self) {
+        return self.sizes.empty() ? std::nullopt : std::optional(self.sizes);
+      });
+  bind_placement<StridedShard>(module, "StridedShard",
+                               "Cuts a dimension into split_factor pieces and shards each.")
+      .def(nb::init<int64_t, int64_t>(), "dim"_a, "split_factor"_a)
+      .def_ro("dim", &StridedShard::dim)
+      .def_ro("split_factor", &StridedShard::split_factor);
+  bind_placement<Partial>(module, "Partial",
+                          "The tensor is the reduction of what the ranks along the axis hold.")
+      .def(
+          "__init__",
+          [](Partial* self, std::string_view op) { new (self) Partial{parse_reduce_op(op)}; },
+          "op"_a = "sum")
+      .def_prop_ro("op", [](const Partial& self) { return to_string(self.op); });
+}
+
+void bind_mesh(nb::module_& module) {
+  const auto names_of = [](const Mesh& self) {
+    return self.names().empty() ? nb::object(nb::none()) : nb::tuple(nb::cast(self.names()));
+  };
+  nb::class_<Mesh>(module, "Mesh", "Devices on a grid, in row-major order. A device may repeat.")
+      .def(
+          "__init__",
+          [](Mesh* self, nb::handle devices_or_group, nb::handle shape, nb::handle names) {
+            std::vector<Device> devices;
+            for (const nb::handle item : to_items("Mesh", "the list of devices", devices_or_group))
+              devices.push_back(to_device(item));
+            std::vector<std::string> labels;
+            if (!names.is_none()) {
+              for (const nb::handle item : to_items("Mesh", "names", names))
+                labels.push_back(to_name("Mesh", item));
+            }
+            new (self) Mesh(
+                std::move(devices),
+                shape.is_none() ? std::nullopt : std::optional(to_dims("Mesh", "the shape", shape)),
+                std::move(labels));
+          },
+          "devices_or_group"_a, "shape"_a = nb::none(), "names"_a = nb::none())
+      .def_prop_ro("devices",
+                   [](const Mesh& self) {
+                     nb::list names;
+                     for (const Device device : self.devices()) names.append(to_string(device));
+                     return names;
+                   })
+      .def_prop_ro("shape", [](const Mesh& self) { return to_tuple(self.shape()); })
+      .def_prop_ro("names", names_of)
+      .def_prop_ro("ndim", &Mesh::ndim)
+      .def_prop_ro("size", &Mesh::size)
+      .def(
+          "__eq__", [](const Mesh& self, const Mesh& other) { return self == other; },
+          nb::is_operator())
+      .def("__hash__", [](const Mesh& self) { return nb::hash(to_tuple(self.shape())); })
+      .def("__repr__", [names_of](const Mesh& self) {
+        return fmt::format("Mesh(shape={}, names={})", to_string(self.shape()),
+                           nb::repr(names_of(self)).c_str());
+      });
+}
+
+nb::object local(const PyDistTensor& self, std::optional<int64_t> rank) {
+  if (rank) return self.origin.give(self.tensor.local(*rank));
+  nb::list all;
+  for (const Tensor& tensor : self.tensor.local()) all.append(self.origin.give(tensor));
+  return all;
+}
+
+nb::object redistribute(const PyDistTensor& self, nb::handle placements,
+                        const std::optional<Mesh>& mesh, nb::handle out) {
+  constexpr std::string_view kOp = "redistribute";
+  const Placements wanted = to_placements(kOp, placements);
+  const DistTensor* target =
+      out.is_none() ? nullptr
+                    : &to_instance<PyDistTensor>(kOp, "out", out, "an rs.DistTensor").tensor;
+  const DistTensor result =
+      without_gil([&] { return self.tensor.redistribute(wanted, {mesh, target}); });
+  return out.is_none() ? nb::cast(PyDistTensor{result, self.origin}) : nb::borrow(out);
+}
+
+void bind_dist_tensor(nb::module_& module) {
+  using Self = const PyDistTensor&;
+  nb::class_<PyDistTensor>(module, "DistTensor",
+                           "One tensor, held as a local tensor on each rank of a mesh.")
+      .def_prop_ro("shape", [](Self self) { return to_tuple(self.tensor.shape()); })
+      .def_prop_ro("dtype", [](Self self) { return to_string(self.tensor.dtype()); })
+      .def_prop_ro("mesh", [](Self self) { return self.tensor.mesh(); })
+      .def_prop_ro(
+          "placements", [](Self self) { return self.tensor.placements(); }, nb::rv_policy::copy)
+      .def("local", local, "rank"_a = nb::none(),
+           "What a rank holds, not a copy of it; with no rank, a list for all.")
+      .def(
+          "full",
+          [](Self self) {
+            return self.origin.give(without_gil([&] { return self.tensor.full(); }));
+          },
+          "The whole tensor, in new memory.")
+      .def("redistribute", redistribute, "placements"_a, "mesh"_a = nb::none(),
+           "out"_a = nb::none(), "The same tensor under other placements, on this mesh or another.")
+      .def(
+          "show",
+          [](nb::handle_t<PyDistTensor> self) {
+            nb::module_::import_("restride._show").attr("show")(self);
+          },
+          "Draws who owns what.")
+      .def("_repr_html_",
+           [](nb::handle_t<PyDistTensor> self) {
+             return nb::module_::import_("restride._show").attr("to_html")(self);
+           })
+      .def("__repr__", [](Self self) {
+        return fmt::format("DistTensor(shape={}, dtype='{}', placements={}, mesh_shape={})",
+                           to_string(self.tensor.shape()), to_string(self.tensor.dtype()),
+                           to_string(self.tensor.placements()),
+                           to_string(self.tensor.mesh().shape()));
+      });
+  nb::class_<PyPlan>(module, "RedistributePlan", "A redistribution bound to its buffers.")
+      .def(
+          "run", [](const PyPlan& self) { without_gil([&] { self.plan.run(); }); },
+          "Writes the outputs from what the inputs hold now.")
+      .def_prop_ro("outputs", [](const PyPlan& self) { return self.outputs.attr("copy")(); });
+}
+
+/// Plans one rank's share of a change, as a process of a large job would, and counts its moves.
+size_t plan_one_rank(nb::handle shape, nb::handle mesh_shape, nb::handle from, nb::handle to,
+                     int64_t rank) {
+  constexpr std::string_view kOp = "plan_one_rank";
+  const auto sharding = [&](nb::handle placements) {
+    return Sharding(kOp, to_dims(kOp, "shape", shape), DType::kFloat32,
+                    to_dims(kOp, "mesh_shape", mesh_shape), to_placements(kOp, placements));
+  };
+  const Sharding target = sharding(to);
+  RESTRIDE_CHECK(0 <= rank && rank < target.num_ranks(), "{}: rank {} is outside the mesh", kOp,
+                 rank);
+  return plan_rank(sharding(from), target, rank).moves().size();
+}
+
+void bind_internals(nb::module_& module) {
+  nb::class_<OwnerGrid>(module, "OwnerGrid")
+      .def("__init__",
+           [](OwnerGrid* self, const PyDistTensor& of, int64_t max_rows, int64_t max_columns) {
+             new (self) OwnerGrid(
+                 owner_grid(DistTensorAccess::sharding(of.tensor), max_rows, max_columns));
+           })
+      .def_ro("corner", &OwnerGrid::corner)
+      .def_ro("row_labels", &OwnerGrid::row_labels)
+      .def_ro("column_labels", &OwnerGrid::column_labels)
+      .def_ro("owners", &OwnerGrid::owners)
+      .def_ro("truncated", &OwnerGrid::truncated);
+  module.def("plan_one_rank", plan_one_rank);
+}
+
+}  // namespace
+
+void bind_dist(nb::module_& module) {
+  bind_placements(module);
+  bind_mesh(module);
+  bind_dist_tensor(module);
+  bind_internals(module);
+
+  module.def(
+      "distribute",
+      [](nb::handle x, const Mesh& mesh, nb::handle placements) {
+        const Tensor tensor = to_tensor("distribute", x, Use::kRead);
+        const Placements wanted = to_placements("distribute", placements);
+        return PyDistTensor{without_gil([&] { return distribute(tensor, mesh, wanted); }),
+                            Origin(x)};
+      },
+      "x"_a, "mesh"_a, "placements"_a, "Copies each rank's part out of x.");
+  module.def(
+      "from_local",
+      [](nb::handle xs, const Mesh& mesh, nb::handle placements, nb::handle shape) {
+        constexpr std::string_view kOp = "from_local";
+        const nb::tuple items =
+            is_tensor(xs) ? nb::make_tuple(xs) : to_items(kOp, "the list of tensors", xs);
+        DistTensor tensor = from_local(
+            to_tensors(kOp, items, Use::kKeep), mesh, to_placements(kOp, placements),
+            shape.is_none() ? std::nullopt : std::optional(to_dims(kOp, "the shape", shape)));
+        return PyDistTensor{std::move(tensor), Origin(items[0])};
+      },
+      "xs_or_x"_a, "mesh"_a, "placements"_a, "shape"_a = nb::none(),
+      "Adopts one tensor per rank, without copying.");
+  module.def(
+      "plan_redistribute",
+      [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
+         const std::optional<Mesh>& mesh) {
+        return plan_all("plan_redistribute", to_dict(tensors), to_dict(placements), out, mesh);
+      },
+      "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
+      "Plans a whole model's change once, to run any number of times.");
+  module.def(
+      "redistribute_all",
+      [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
+         const std::optional<Mesh>& mesh) {
+        const PyPlan planned =
+            plan_all("redistribute_all", to_dict(tensors), to_dict(placements), out, mesh);
+        without_gil([&] { planned.plan.run(); });
+        return planned.outputs;
+      },
+      "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
+      "Redistributes a whole model as one plan.");
+}
+
+}  // namespace restride::python

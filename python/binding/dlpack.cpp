@@ -1,0 +1,148 @@
+#include "dlpack.h"
+
+#include <array>
+
+#include "core/dtype_traits.h"
+#include "restride/ops/ops.h"
+
+namespace restride::python {
+namespace {
+
+/// DLPack's type code, by DType.
+constexpr std::array<uint8_t, kNumDTypes> kCodes = {6,  0,  0,  0,  0, 1, 1, 1, 1, 10,
+                                                    11, 12, 13, 14, 2, 4, 2, 2, 5, 5};
+
+DType dtype_of(std::string_view op, dlpack::DataType type) {
+  for (size_t i = 0; i < kCodes.size() && type.lanes == 1; ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (kCodes[i] == type.code && 8 * itemsize(dtype) == type.bits) return dtype;
+  }
+  fail("{}: the tensor's dtype (DLPack code {}, {} bits, {} lanes) is not supported", op, type.code,
+       type.bits, type.lanes);
+}
+
+template <class Managed>
+std::shared_ptr<void> owner_of(Managed* managed) {
+  return {managed, [](Managed* m) {
+            if (m->deleter != nullptr && Py_IsInitialized() != 0) m->deleter(m);
+          }};
+}
+
+/// Marks the capsule as used, which makes its content ours to delete.
+template <class Managed>
+Managed* consume(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), Managed::kCapsule) == 0) return nullptr;
+  void* managed = PyCapsule_GetPointer(capsule.ptr(), Managed::kCapsule);
+  PyCapsule_SetName(capsule.ptr(), Managed::kUsedCapsule);
+  return static_cast<Managed*>(managed);
+}
+
+template <class Managed>
+Managed* share(const Tensor& tensor) {
+  struct Shared {
+    Managed managed;
+    Tensor tensor;
+  };
+  auto* shared = new Shared{{}, tensor};
+  shared->managed.context = shared;
+  shared->managed.deleter = [](Managed* self) { delete static_cast<Shared*>(self->context); };
+  // The offset is folded into the address, because consumers have been known to ignore it.
+  shared->managed.view = {.data = tensor.numel() > 0 ? tensor.data_ptr() : nullptr,
+                          .device_type = dlpack::kCpu,
+                          .device_id = 0,
+                          .ndim = tensor.ndim(),
+                          .dtype = {kCodes[static_cast<size_t>(tensor.dtype())],
+                                    static_cast<uint8_t>(8 * itemsize(tensor.dtype())), 1},
+                          .shape = const_cast<int64_t*>(shared->tensor.shape().begin()),
+                          .strides = const_cast<int64_t*>(shared->tensor.strides().begin()),
+                          .byte_offset = 0};
+  return &shared->managed;
+}
+
+template <class Managed>
+nb::object to_capsule(Managed* managed) {
+  PyObject* capsule = PyCapsule_New(managed, Managed::kCapsule, [](PyObject* self) {
+    const nb::error_scope keep_pending_error;
+    if (auto* unused = consume<Managed>(self)) unused->deleter(unused);
+  });
+  if (capsule == nullptr) managed->deleter(managed);
+  return own(capsule);
+}
+
+}  // namespace
+
+Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
+  if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
+    fail<DeviceError>(
+        "{}: the tensor is on a device (DLPack type {}); this build has only the cpu backend", op,
+        view.device_type);
+  }
+  RESTRIDE_CHECK(0 <= view.ndim && view.ndim <= kMaxDims,
+                 "{}: the tensor has {} dimensions; the limit is {}", op, view.ndim, kMaxDims);
+  if (view.strides != nullptr) options.strides.emplace(std::span(view.strides, view.ndim));
+  void* data =
+      view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
+  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype_of(op, view.dtype),
+                      std::move(options));
+}
+
+Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
+  std::shared_ptr<void> owner = owner_of(managed);
+  RESTRIDE_CHECK(managed->version.major == dlpack::kVersion.major,
+                 "{}: the tensor uses DLPack {}.x; only 1.x and older are supported", op,
+                 managed->version.major);
+  return from_dlpack_view(
+      op, managed->view,
+      {.owner = std::move(owner), .read_only = (managed->flags & dlpack::kReadOnlyFlag) != 0});
+}
+
+Tensor from_dlpack_producer(std::string_view op, nb::handle producer) {
+  nb::object capsule;
+  try {
+    capsule = producer.attr("__dlpack__")(
+        nb::arg("max_version") = nb::make_tuple(dlpack::kVersion.major, dlpack::kVersion.minor));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    capsule = producer.attr("__dlpack__")();
+  }
+  if (auto* managed = consume<dlpack::Versioned>(capsule)) return from_dlpack_tensor(op, managed);
+  auto* legacy = consume<dlpack::Legacy>(capsule);
+  if (legacy == nullptr)
+    wrong_type(op, "the result of __dlpack__", capsule, "an unused DLPack capsule");
+  return from_dlpack_view(op, legacy->view, {.owner = owner_of(legacy)});
+}
+
+dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {
+  auto* managed = share<dlpack::Versioned>(tensor);
+  managed->version = dlpack::kVersion;
+  managed->flags = tensor.read_only() ? dlpack::kReadOnlyFlag : 0;
+  return managed;
+}
+
+nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle max_version,
+                             nb::handle device, std::optional<bool> copy) {
+  RESTRIDE_CHECK(stream.is_none() || stream.equal(nb::int_(-1)),
+                 "__dlpack__: stream is {}; a cpu tensor takes None", nb::repr(stream).c_str());
+  if (!device.is_none() && !nb::tuple(device).equal(nb::make_tuple(dlpack::kCpu, 0))) {
+    throw nb::buffer_error(
+        fmt::format("__dlpack__: cannot export a cpu tensor to device {}", nb::repr(device).c_str())
+            .c_str());
+  }
+  const bool copies = copy.value_or(false);
+  const Tensor exported = [&] {
+    const ReleaseGil released(copies ? tensor.numel() : 0);
+    return copies ? contiguous(tensor) : tensor;
+  }();
+  if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1) {
+    dlpack::Versioned* managed = to_dlpack_tensor(exported);
+    if (copies) managed->flags |= dlpack::kCopiedFlag;
+    return to_capsule(managed);
+  }
+  if (exported.read_only()) {
+    throw nb::buffer_error(
+        "__dlpack__: the tensor is read-only, which only DLPack 1.0 can say; pass max_version");
+  }
+  return to_capsule(share<dlpack::Legacy>(exported));
+}
+
+}  // namespace restride::python

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "dlpack_abi.h"
+#include "python.h"
+#include "restride/runtime/tensor.h"
+
+namespace restride::python {
+
+Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options);
+/// Takes ownership, also when it throws.
+Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed);
+/// Through the object's `__dlpack__`.
+Tensor from_dlpack_producer(std::string_view op, nb::handle producer);
+
+/// The caller owns the result.
+dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor);
+/// `Tensor.__dlpack__`.
+nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle max_version,
+                             nb::handle device, std::optional<bool> copy);
+
+}  // namespace restride::python

@@ -1,0 +1,56 @@
+#include "interop.h"
+
+#include "dlpack.h"
+#include "numpy_arrays.h"
+#include "torch_tensors.h"
+
+namespace restride::python {
+namespace {
+
+bool is_ours(nb::handle object) {
+  static const nb::handle kType = nb::type<Tensor>();
+  return object.type().is(kType) && nb::inst_ready(object);
+}
+
+}  // namespace
+
+Origin::Origin(nb::handle tensor) {
+  if (is_ours(tensor)) return;
+  if (is_numpy(tensor)) {
+    kind_ = Kind::kNumpy;
+  } else if (is_torch(tensor)) {
+    kind_ = Kind::kTorch;
+  } else if (nb::hasattr(tensor, "__array_namespace__")) {
+    kind_ = Kind::kOther;
+    from_dlpack_ = tensor.attr("__array_namespace__")().attr("from_dlpack");
+  }
+}
+
+nb::object Origin::give(const Tensor& tensor) const {
+  if (kind_ == Kind::kNumpy) return to_numpy(tensor);
+  if (kind_ == Kind::kTorch) return to_torch(tensor);
+  const nb::object ours = nb::cast(tensor, nb::rv_policy::copy);
+  return kind_ == Kind::kOther ? from_dlpack_(ours) : ours;
+}
+
+Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
+  if (is_ours(object)) return *nb::inst_ptr<Tensor>(object);
+  if (is_numpy(object)) return from_numpy(op, object, use == Use::kKeep);
+  if (is_torch(object)) return from_torch(op, object, use);
+  if (!is_tensor(object)) {
+    wrong_type(op, "a tensor", object,
+               "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");
+  }
+  return from_dlpack_producer(op, object);
+}
+
+std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(objects.size());
+  for (const nb::handle object : objects) tensors.push_back(to_tensor(op, object, use));
+  return tensors;
+}
+
+bool is_tensor(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
+
+}  // namespace restride::python

@@ -1,0 +1,62 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include "python.h"
+#include "restride/runtime/process.h"
+
+namespace restride::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+void raise(PyObject* type, const std::exception& error) {
+  PyErr_SetObject(type, to_python(error.what()).ptr());
+}
+
+void bind_errors(nb::module_& module) {
+  static PyObject* const kError = PyErr_NewException("restride.Error", PyExc_RuntimeError, nullptr);
+  static PyObject* const kDeviceError = PyErr_NewException("restride.DeviceError", kError, nullptr);
+  module.attr("Error") = nb::handle(kError);
+  module.attr("DeviceError") = nb::handle(kDeviceError);
+  nb::register_exception_translator([](const std::exception_ptr& pointer, void* /*payload*/) {
+    try {
+      std::rethrow_exception(pointer);
+    } catch (const ValueError& error) {
+      raise(PyExc_ValueError, error);
+    } catch (const IndexError& error) {
+      raise(PyExc_IndexError, error);
+    } catch (const MemoryError& error) {
+      raise(PyExc_MemoryError, error);
+    } catch (const OSError& error) {
+      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code(), to_python(error.what())).ptr());
+    } catch (const DeviceError& error) {
+      raise(kDeviceError, error);
+    } catch (const Error& error) {
+      raise(kError, error);
+    }
+  });
+}
+
+void bind_process(nb::module_& module) {
+  module.def("get_num_threads", get_num_threads, "The threads that CPU work may use.");
+  module.def("set_num_threads", set_num_threads, "count"_a, "Sets that number, from 1 to 1024.");
+  module.def("empty_cache", empty_cache,
+             "Returns the freed memory that is being kept for reuse to the system.");
+  module.def("config", config, "The build and what it found on this machine.");
+}
+
+}  // namespace
+}  // namespace restride::python
+
+NB_MODULE(_core, module) {
+  namespace python = restride::python;
+  // Arrays and frames of other libraries may hold our tensors at exit; that is no leak of ours.
+  nanobind::set_leak_warnings(false);
+  module.attr("__version__") = RESTRIDE_VERSION;
+  python::bind_errors(module);
+  python::bind_process(module);
+  python::bind_tensor(module);
+  python::bind_ops(module);
+  python::bind_dist(module);
+  python::bind_checkpoints(module);
+}

@@ -1,0 +1,99 @@
+#include "numpy_arrays.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include <array>
+#include <bit>
+
+#include "core/dtype_traits.h"
+
+namespace restride::python {
+namespace {
+
+void load_numpy_api() {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+/// Borrowed, and kept for the life of the process.
+PyArray_Descr* descriptor_of(DType dtype) {
+  static std::array<PyObject*, kNumDTypes> known{};
+  PyObject*& descriptor = known[static_cast<size_t>(dtype)];
+  if (descriptor == nullptr) {
+    const bool is_extra = is_minifloat(dtype) && dtype != DType::kFloat16;
+    const nb::object type =
+        nb::module_::import_(is_extra ? "ml_dtypes" : "numpy")
+            .attr(dtype == DType::kBool ? nb::str("bool_") : to_python(to_string(dtype)));
+    descriptor = nb::module_::import_("numpy").attr("dtype")(type).release().ptr();
+  }
+  return reinterpret_cast<PyArray_Descr*>(descriptor);
+}
+
+DType dtype_of(std::string_view op, PyArray_Descr* descriptor) {
+  // By type number, which ml_dtypes' types get when they register.
+  static std::array<std::optional<DType>, NPY_USERDEF + 64> known;
+  const auto number = static_cast<size_t>(descriptor->type_num);
+  const bool native = PyArray_ISNBO(descriptor->byteorder);
+  if (native && number < known.size()) {
+    if (const std::optional<DType> dtype = known[number]) return *dtype;
+  }
+  const nb::str name(nb::handle(reinterpret_cast<PyObject*>(descriptor)));
+  for (int i = 0; i < kNumDTypes && native; ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (to_string(dtype) != name.c_str()) continue;
+    if (number < known.size()) known[number] = dtype;
+    return dtype;
+  }
+  fail("{}: NumPy dtype {} is not supported{}", op, name.c_str(),
+       native ? "" : "; the byte order must be the machine's");
+}
+
+}  // namespace
+
+bool is_numpy(nb::handle object) {
+  if (PyArray_API == nullptr) {
+    if (!loaded_module("numpy")) return false;
+    load_numpy_api();
+  }
+  return PyArray_Check(object.ptr());
+}
+
+Tensor from_numpy(std::string_view op, nb::handle object, bool keep) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  const DType dtype = dtype_of(op, PyArray_DESCR(array));
+  const int ndim = PyArray_NDIM(array);
+  RESTRIDE_CHECK(ndim <= kMaxDims, "{}: the array has {} dimensions; the limit is {}", op, ndim,
+                 kMaxDims);
+  const Dims shape(std::span<const int64_t>(PyArray_DIMS(array), ndim));
+  WrapOptions options{.strides = shape,
+                      .owner = keep ? hold(object) : nullptr,
+                      .read_only = !PyArray_ISWRITEABLE(array)};
+  const int64_t size = itemsize(dtype);
+  for (int d = 0; d < ndim; ++d) {
+    const int64_t stride = PyArray_STRIDE(array, d);
+    RESTRIDE_CHECK(
+        (stride & (size - 1)) == 0 || shape[d] <= 1,
+        "{}: the array has a stride of {} bytes; it must be a multiple of the item size, {}", op,
+        stride, size);
+    (*options.strides)[d] = stride >> std::countr_zero(static_cast<uint64_t>(size));
+  }
+  return Tensor::wrap(PyArray_DATA(array), shape, dtype, std::move(options));
+}
+
+nb::object to_numpy(const Tensor& tensor) {
+  load_numpy_api();
+  Dims strides = tensor.strides();
+  for (int64_t& stride : strides) stride *= itemsize(tensor.dtype());
+  nb::object base = nb::cast(tensor, nb::rv_policy::copy);
+  PyArray_Descr* descriptor = descriptor_of(tensor.dtype());
+  Py_INCREF(descriptor);
+  nb::object array = own(PyArray_NewFromDescr(
+      &PyArray_Type, descriptor, tensor.ndim(), tensor.shape().begin(), strides.begin(),
+      tensor.data_ptr(), tensor.read_only() ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
+  if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), base.release().ptr()) <
+      0)
+    throw nb::python_error();
+  return array;
+}
+
+}  // namespace restride::python

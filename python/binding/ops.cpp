@@ -1,0 +1,117 @@
+#include "restride/ops/ops.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+#include "arguments.h"
+#include "interop.h"
+
+namespace restride::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+/// Runs `compute(out)` and returns `out` itself if given, or else a tensor of the kind of `like`.
+template <class Compute>
+nb::object produce(std::string_view op, nb::handle like, nb::handle out, int64_t elements,
+                   const Compute& compute) {
+  if (!out.is_none()) {
+    const Tensor target = to_tensor(op, out, Use::kWrite);
+    {
+      const ReleaseGil released(target.numel());
+      compute(&target);
+    }
+    return nb::borrow(out);
+  }
+  const Tensor result = [&] {
+    const ReleaseGil released(elements);
+    return compute(nullptr);
+  }();
+  return Origin(like).give(result);
+}
+
+template <class Compute>
+nb::object produce_from_list(std::string_view op, nb::handle xs, nb::handle out,
+                             const Compute& compute) {
+  if (PyList_Check(xs.ptr()) == 0 && PyTuple_Check(xs.ptr()) == 0 && is_tensor(xs)) {
+    wrong_type(op, "xs", xs, "a list of tensors");
+  }
+  const nb::tuple items = to_items(op, "xs", xs);
+  const std::vector<Tensor> tensors = to_tensors(op, items, Use::kRead);
+  int64_t elements = 0;
+  for (const Tensor& tensor : tensors) elements += std::min<int64_t>(tensor.numel(), 1 << 20);
+  const nb::handle like = tensors.empty() ? xs : nb::handle(items[0]);
+  return produce(op, like, out, elements,
+                 [&](const Tensor* target) { return compute(tensors, OutOptions{target}); });
+}
+
+nb::object copy_op(nb::handle dst, nb::handle src, bool /*non_blocking*/) {
+  const Tensor source = to_tensor("copy", src, Use::kRead);
+  return produce("copy", dst, dst, 0, [&](const Tensor* target) {
+    copy(*target, source);
+    return *target;
+  });
+}
+
+nb::object contiguous_op(nb::handle x, nb::handle dtype, nb::handle out) {
+  const Tensor input = to_tensor("contiguous", x, Use::kRead);
+  const std::optional<DType> wanted =
+      dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
+  return produce("contiguous", x, out, input.numel(),
+                 [&](const Tensor* target) { return contiguous(input, {wanted, target}); });
+}
+
+nb::object pad_op(nb::handle x, nb::handle pad_amounts, nb::handle value, nb::handle out) {
+  const Tensor input = to_tensor("pad", x, Use::kRead);
+  const std::vector<int64_t> amounts = to_ints("pad", "the amounts", pad_amounts);
+  const Scalar border = value.is_none() ? Scalar(0) : to_scalar("pad", value);
+  int64_t elements = input.numel();  // only a guide, so it may saturate
+  for (const int64_t amount : amounts)
+    elements =
+        std::min<int64_t>(elements + 1, 1 << 20) * (1 + std::clamp<int64_t>(amount, 0, 1 << 20));
+  return produce("pad", x, out, elements,
+                 [&](const Tensor* target) { return pad(input, amounts, {border, target}); });
+}
+
+template <Tensor (*kView)(const Tensor&)>
+nb::object view_op(nb::handle x) {
+  return Origin(x).give(
+      kView(to_tensor(kView == view_as_real ? "view_as_real" : "view_as_complex", x, Use::kKeep)));
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  module.def("copy", copy_op, "dst"_a, "src"_a, "non_blocking"_a = false,
+             "Copies src, broadcast and cast, into dst and returns dst. They may overlap.");
+  module.def("contiguous", contiguous_op, "x"_a, "dtype"_a = nb::none(), "out"_a = nb::none(),
+             "A row-major copy of x.");
+  module.def(
+      "pad", pad_op, "x"_a, "pad"_a, "value"_a.none() = 0, "out"_a = nb::none(),
+      "Pads by (before, after) pairs, from the last dimension outward. Negative amounts crop.");
+  module.def(
+      "cat",
+      [](nb::handle xs, nb::handle dim, nb::handle out) {
+        const int64_t d = to_int("cat", "dim", dim);
+        return produce_from_list("cat", xs, out, [&](const auto& tensors, OutOptions options) {
+          return cat(tensors, d, options);
+        });
+      },
+      "xs"_a, "dim"_a = 0, "out"_a = nb::none(), "Joins tensors along a dimension.");
+  module.def(
+      "reduce",
+      [](nb::handle xs, std::string_view op, nb::handle out) {
+        const ReduceOp reduction = parse_reduce_op(op);
+        return produce_from_list("reduce", xs, out, [&](const auto& tensors, OutOptions options) {
+          return reduce(tensors, reduction, options);
+        });
+      },
+      "xs"_a, "op"_a = "sum", "out"_a = nb::none(),
+      "Combines tensors of one shape and dtype, in order, in one pass.");
+  module.def("view_as_real", view_op<view_as_real>, "x"_a,
+             "A complex tensor as reals, with a last dimension of 2.");
+  module.def("view_as_complex", view_op<view_as_complex>, "x"_a, "The inverse of view_as_real.");
+}
+
+}  // namespace restride::python

@@ -1,0 +1,32 @@
+#include "python.h"
+
+namespace restride::python {
+
+std::shared_ptr<void> hold(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            // During shutdown the interpreter may be gone, and leaking is the only safe course.
+            if (Py_IsInitialized() == 0) return;
+            const PyGILState_STATE state = PyGILState_Ensure();
+            Py_DECREF(held);
+            PyGILState_Release(state);
+          }};
+}
+
+nb::handle loaded_module(const char* name) {
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
+  return module == Py_None ? nullptr : module;
+}
+
+nb::str to_python(std::string_view text) {
+  return nb::borrow<nb::str>(
+      own(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace")));
+}
+
+void wrong_type(std::string_view op, std::string_view what, nb::handle value,
+                std::string_view expected) {
+  const std::string message = fmt::format("{}: {} has type {}; it must be {}", op, what,
+                                          Py_TYPE(value.ptr())->tp_name, expected);
+  throw nb::type_error(message.c_str());
+}
+
+}  // namespace restride::python

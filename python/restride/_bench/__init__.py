@@ -1,0 +1,1 @@
+"""`restride bench`. docs/benchmarks.md gives the method."""

@@ -1,0 +1,76 @@
+"""Runs the suites in a process that is fair to the peers."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import restride as rs
+
+# Peers get a warm allocator, so that we win nothing on page faults, and idle OpenMP workers sleep
+# instead of spinning on the next contender's cores. These are read when a process starts.
+FAIR_ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "KMP_BLOCKTIME": "0",
+}
+
+
+def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:
+    if not 1 <= scale <= 64:
+        raise ValueError(f"bench: --scale {scale} is outside [1, 64]")
+    for path in filter(None, (json_path, chart_path)):
+        if not Path(path).parent.is_dir() or Path(path).is_dir():
+            raise ValueError(f"bench: cannot save to {path!r}; name a file in a folder that exists")
+    if chart_path and not chart_path.lower().endswith((".png", ".svg", ".pdf")):
+        raise ValueError(f"bench: --chart {chart_path!r} must end in .png, .svg or .pdf")
+    if chart_path and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("bench: --chart needs matplotlib; install restride[bench]")
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(
+        (line.partition(":")[2].strip() for line in lines if "model name" in line), "unknown"
+    )
+
+
+def run(
+    suites: Sequence[str],
+    scale: int,
+    quick: bool,
+    compile: bool,
+    json_path: str | None,
+    chart_path: str | None,
+) -> int:
+    _check_arguments(scale, json_path, chart_path)
+    if any(name not in os.environ for name in FAIR_ENVIRONMENT):
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            FAIR_ENVIRONMENT | dict(os.environ),
+        )
+
+    from restride._bench import report
+    from restride._bench.measure import Settings, torch
+
+    machine = rs.config() | {"processor": _processor()}
+    if torch is not None:
+        torch.set_num_threads(rs.get_num_threads())
+        machine["torch"] = torch.__version__
+    title = f"{machine['processor']}, {machine['threads']} threads, {machine['cpu'].split()[0]}"
+    print(f"{title}; PyTorch {machine.get('torch', 'is not installed')}")
+    print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
+    results = {}
+    for suite in suites:
+        module = importlib.import_module(f"restride._bench.{suite}")
+        results[suite] = list(module.run(Settings(scale, quick, compile and not quick)))
+        print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
+    if json_path:
+        report.save_json(json_path, machine, results)
+    if chart_path:
+        report.save_chart(chart_path, title, results)
+    return 0

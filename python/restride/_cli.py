@@ -1,0 +1,158 @@
+"""The `restride` command. Start-up time counts against every job, so heavy imports wait."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from restride import _core
+from restride._hub import locate
+from restride._progress import progress_bar
+from restride._text import format_bytes, format_table, printable
+
+BENCH_SUITES = ("moves", "permutations", "calls", "redistribute", "checkpoints")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _print_layout(summary: _core.CheckpointSummary) -> None:
+    files, tensors = summary.files, summary.tensors
+    print(
+        f"layout {printable(summary.layout)}: {_count(len(tensors), 'tensor')},",
+        f"{format_bytes(summary.tensor_bytes)}, in {_count(len(files), 'file')}\n",
+    )
+    print(format_table([(name, format_bytes(size)) for name, size in files], right=[1]), end="\n\n")
+    print(format_table([("tensor", "dtype", "shape", "split", "local shapes"), *tensors]))
+
+
+def _reshard(args: argparse.Namespace) -> int:
+    options = _core.ReshardOptions(
+        args.to, args.rules, args.dtype, args.max_memory, args.verify, args.dry_run, args.force
+    )
+    source = locate(args.src)
+    with progress_bar() as progress:
+        result = _core.reshard(source, args.dst, options, progress)
+    if result.tp_cut_nothing:
+        print(
+            "restride: warning: no rule cut any tensor; all tp ranks hold the same", file=sys.stderr
+        )
+    output = result.output
+    if args.dry_run:
+        _print_layout(output)
+        print("\ndry run: nothing was written")
+        return 0
+    written = sum(size for _, size in output.files)
+    print(
+        f"{printable(result.source_layout)} -> {output.layout}: wrote {format_bytes(written)}",
+        f"in {_count(len(output.files), 'file')} to {printable(args.dst)}",
+        f"in {result.write_seconds:.2f} s ({format_bytes(written / result.write_seconds)}/s)",
+    )
+    if args.verify:
+        print(f"verified: every element matches the source ({result.verify_seconds:.2f} s)")
+    return 0
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    _print_layout(_core.inspect(locate(args.path)))
+    return 0
+
+
+def _info(args: argparse.Namespace) -> int:
+    print(format_table(list(_core.config().items())))
+    return 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    for suite in args.suites:
+        if suite not in BENCH_SUITES:
+            raise ValueError(f"bench: suite {suite!r} is not one of {', '.join(BENCH_SUITES)}")
+    from restride._bench.runner import run
+
+    return run(
+        args.suites or BENCH_SUITES,
+        args.scale,
+        args.quick,
+        not args.no_compile,
+        args.json,
+        args.chart,
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="restride",
+        description="Moves tensors at the speed of a plain copy.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"restride {_core.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    source_help = "a safetensors file, a checkpoint folder or a Hugging Face model name"
+
+    reshard = commands.add_parser(
+        "reshard", help="write a checkpoint in another layout", allow_abbrev=False
+    )
+    reshard.set_defaults(run=_reshard)
+    add = reshard.add_argument
+    add("src", metavar="SRC", help=source_help)
+    add("dst", metavar="DST", help="the folder to create")
+    add("--to", required=True, metavar="LAYOUT", help="full, tp=N, fsdp=N or fsdp=N,tp=M")
+    add("--rules", metavar="FILE", help="tensor-parallel rules, in place of the built-in ones")
+    add("--dtype", metavar="T", help="cast the floating tensors, for example to bf16")
+    add("--max-memory", metavar="SIZE", help="memory for data in flight (default 256MiB)")
+    add("--verify", action="store_true", help="reread the output and compare it with the source")
+    add("--dry-run", action="store_true", help="show the layout and write nothing")
+    add("--force", action="store_true", help="replace DST if it exists")
+
+    inspect = commands.add_parser("inspect", help="check a checkpoint and show its layout")
+    inspect.set_defaults(run=_inspect)
+    inspect.add_argument("path", metavar="PATH", help=source_help)
+
+    commands.add_parser("info", help="show the build and this machine").set_defaults(run=_info)
+
+    bench = commands.add_parser(
+        "bench", help="measure restride beside the installed peers", allow_abbrev=False
+    )
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(BENCH_SUITES)} (default all)"
+    )
+    add("--scale", type=int, default=1, metavar="N", help="make the moves N times as large")
+    add("--quick", action="store_true", help="tiny sizes: checks the set-up, not the speed")
+    add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    add("--json", metavar="FILE", help="save the results")
+    add("--chart", metavar="FILE", help="save a chart, as .png or .svg (needs matplotlib)")
+    return parser
+
+
+def _stop(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = _parser().parse_args(argv)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Unwinding removes a half-written output. A signal that nohup ignores stays ignored.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _stop)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("restride: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # `restride inspect ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, IndexError, OSError, MemoryError, _core.Error) as error:
+        ours = isinstance(error, OSError) and error.filename is None and error.strerror
+        message = str(getattr(error, "strerror", "") if ours else error) or type(error).__name__
+        print("restride:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        return 1

@@ -1,0 +1,11 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(restride_tests ${sources} ../fuzz/header_fuzzer.cpp)
+target_link_libraries(restride_tests PRIVATE restride_objects restride_warnings GTest::gtest_main)
+target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds")
+# The reference executor is the hot loop; the rest compiles faster unoptimized.
+target_compile_options(restride_tests PRIVATE -O0)
+set_source_files_properties(reference.cpp guarded_buffer.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+include(GoogleTest)
+gtest_discover_tests(restride_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                     PROPERTIES TIMEOUT 600)

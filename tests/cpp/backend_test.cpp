@@ -1,0 +1,314 @@
+// Every backend, and every way to configure one, against the reference executor.
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <functional>
+
+#include "backends/cpu/options.h"
+#include "core/dtype_traits.h"
+#include "guarded_buffer.h"
+#include "reference.h"
+#include "runtime/executor.h"
+#include "support.h"
+
+namespace restride::test {
+namespace {
+
+struct BackendUnderTest {
+  std::string name;
+  std::function<std::unique_ptr<Backend>()> make;
+};
+
+std::vector<BackendUnderTest> all_backends() {
+  std::vector<BackendUnderTest> all;
+  for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
+    const cpu::Options usual{.kernels = &kernels};
+    cpu::Options streaming = usual;
+    streaming.streaming_bytes = streaming.prefetching_bytes = streaming.search_bytes = 0;
+    streaming.grain_bytes = 4096;
+    cpu::Options tiny = streaming;
+    tiny.dst_run_bytes = 128;
+    tiny.src_run_bytes = 64;
+    tiny.min_tile_bytes = 512;
+    tiny.max_tile_bytes = 4096;
+    for (const auto& [name, options] :
+         {std::pair("usual", usual), {"streaming", streaming}, {"tiny", tiny}}) {
+      all.push_back({"cpu_" + kernels.name + "_" + name,
+                     [copy = options] { return cpu::make_backend(copy); }});
+    }
+  }
+  return all;
+}
+
+const std::vector<DType> kBySize = {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64,
+                                    DType::kComplex128};
+
+/// A view of `shape` with its dimensions in any order, and some cropped, stepped or reversed.
+Layout random_layout(Random& random, const Dims& shape, bool may_broadcast) {
+  const Dims order = random.one_in(3) ? Dims() : random.permutation(shape.size());
+  Dims strides = shape;
+  int64_t stride = 1;
+  for (int i = shape.size() - 1; i >= 0; --i) {
+    const int d = order.empty() ? i : static_cast<int>(order[i]);
+    if (may_broadcast && random.one_in(15)) {
+      strides[d] = 0;
+      continue;
+    }
+    if (random.one_in(8)) stride *= random.between(2, 3);
+    strides[d] = random.one_in(8) ? -stride : stride;
+    stride *= std::max<int64_t>(shape[d], 1) + (random.one_in(4) ? random.between(1, 3) : 0);
+  }
+  return {shape, strides};
+}
+
+Dims random_shape(Random& random, int64_t most_elements) {
+  Dims shape;
+  for (int64_t d = random.between(0, 5); d > 0; --d) {
+    const auto largest = random.pick<int64_t>({3, 5, 20, 70, 300, 3000});
+    const int64_t size =
+        std::min(random.one_in(6) ? int64_t{1} << random.between(1, 8) : random.between(1, largest),
+                 most_elements);
+    shape.insert(static_cast<int>(random.between(0, shape.size())), size);
+    most_elements /= size;
+  }
+  return shape;
+}
+
+/// Buffers and moves under construction. Outputs are added first.
+class Scenario {
+ public:
+  explicit Scenario(Random& random) : random_(random) {}
+
+  /// `slack_bytes` sets the alignment; by default the buffer often touches a guard page.
+  Operand add(const Layout& layout, DType dtype,
+              std::optional<int64_t> slack_bytes = std::nullopt) {
+    const int64_t size = itemsize(dtype);
+    const int64_t below = layout.numel() > 0 ? -layout.min_offset() : 0;
+    const int64_t span = layout.numel() > 0 ? below + layout.max_offset() + 1 : 0;
+    const int64_t slack = slack_bytes.value_or(random_.one_in(2) ? 0 : random_.between(1, 64));
+    const GuardedBuffer& buffer = buffers_.emplace_back(
+        span * size, slack, !slack_bytes && random_.one_in(2), random_.bits());
+    tensors_.push_back(Tensor::wrap(buffer.data() + below * size, layout.shape(), dtype,
+                                    {.strides = layout.strides()}));
+    return Operand::of(static_cast<int>(tensors_.size()) - 1, dtype, layout);
+  }
+
+  std::byte* address(const Operand& operand) const {
+    return static_cast<std::byte*>(tensors_[operand.buffer].data_ptr());
+  }
+
+  /// Compares every byte of every buffer, guard bytes and inputs included.
+  testing::AssertionResult matches_reference(Executor& executor, size_t num_outputs = 1) {
+    std::vector<std::vector<std::byte>> expected;
+    std::vector<std::byte*> addresses;
+    std::vector<const Tensor*> tensors;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const std::span<std::byte> bytes = buffers_[i].accessible();
+      expected.emplace_back(bytes.begin(), bytes.end());
+      addresses.push_back(expected[i].data() +
+                          (static_cast<std::byte*>(tensors_[i].data_ptr()) - bytes.data()));
+      tensors.push_back(&tensors_[i]);
+    }
+    run_reference(moves, addresses);
+    const auto plan = executor.compile(Plan(moves));
+    executor.run("test", plan, {tensors, num_outputs});
+    executor.synchronize(0);
+    const bool computes = !moves[0].sources.empty() && !moves[0].is_plain_copy();
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const std::span<std::byte> actual = buffers_[i].accessible();
+      if (std::memcmp(actual.data(), expected[i].data(), actual.size()) == 0) continue;
+      if (computes && i < num_outputs) accept_other_nans(tensors_[i], addresses[i]);
+      const auto wrong = std::ranges::mismatch(actual, expected[i]).in1;
+      if (wrong == actual.end()) continue;
+      return testing::AssertionFailure()
+             << "buffer " << i << " differs at byte "
+             << &*wrong - static_cast<std::byte*>(tensors_[i].data_ptr()) << "\n"
+             << to_string(plan->plan) << plan->program->describe();
+    }
+    return testing::AssertionSuccess();
+  }
+
+  std::vector<Move> moves;
+
+ private:
+  static void accept_other_nans(const Tensor& tensor, std::byte* expected) {
+    const int64_t size = itemsize(tensor.dtype());
+    Dims index = Dims::filled(tensor.ndim(), 0);
+    do {
+      const int64_t offset = dot(index, tensor.strides()) * size;
+      const std::byte* actual = static_cast<std::byte*>(tensor.data_ptr()) + offset;
+      if (same_value(tensor.dtype(), actual, expected + offset))
+        std::memcpy(expected + offset, actual, size);
+    } while (next_index(index, tensor.shape()));
+  }
+
+  Random& random_;
+  std::deque<GuardedBuffer> buffers_;
+  std::vector<Tensor> tensors_;
+};
+
+class BackendTest : public testing::TestWithParam<BackendUnderTest> {
+ protected:
+  BackendTest() { set_num_threads(3); }
+
+  testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {
+    Scenario scenario(random_);
+    const Operand output = scenario.add(dst, to);
+    scenario.moves = {{dst.shape(), output, {scenario.add(src, from)}, Expr()}};
+    return scenario.matches_reference(executor_);
+  }
+
+  Layout random_output(const Dims& shape) {
+    return random_.one_in(3) ? random_layout(random_, shape, false) : Layout::contiguous(shape);
+  }
+  DType random_dtype() { return static_cast<DType>(random_.between(0, kNumDTypes - 1)); }
+
+  Executor executor_{GetParam().make()};
+  Random random_{20261225};
+};
+
+TEST_P(BackendTest, RunsOfEveryLengthAndAlignment) {
+  for (int64_t length = 0; length <= 400; ++length) {
+    for (const int64_t dst_slack : {int64_t{0}, int64_t{1}, int64_t{63}, random_.between(2, 62)}) {
+      Scenario scenario(random_);
+      const Dims shape = {3, length};
+      const Operand dst = scenario.add(Layout(shape, {length + 5, 1}), DType::kUInt8, dst_slack);
+      scenario.moves = {
+          {shape, dst, {scenario.add(Layout::contiguous(shape), DType::kUInt8)}, Expr()}};
+      ASSERT_TRUE(scenario.matches_reference(executor_));
+    }
+  }
+}
+
+TEST_P(BackendTest, TransposesOfEverySizeNearAVector) {
+  for (const DType dtype : kBySize) {
+    for (int64_t rows = 1; rows <= 70; rows += rows < 18 ? 1 : 13) {
+      for (const int64_t columns : {2, 3, 7, 15, 16, 17, 33, 64, 131}) {
+        for (const Dims& shape : {Dims{rows, columns}, Dims{columns, 8 * rows}}) {
+          ASSERT_TRUE(
+              copies(Layout::contiguous(shape), dtype, Layout(shape, {1, shape[0]}), dtype));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(BackendTest, RandomViews) {
+  for (int i = 0; i < 1500; ++i) {
+    const DType dtype = random_.pick(kBySize);
+    const Dims shape = random_shape(random_, i % 25 == 0 ? 400'000 : 12'000);
+    ASSERT_TRUE(copies(random_output(shape), dtype, random_layout(random_, shape, true), dtype));
+  }
+}
+
+TEST_P(BackendTest, CastsBetweenAllDTypes) {
+  for (int i = 0; i < kNumDTypes * kNumDTypes; ++i) {
+    const auto from = static_cast<DType>(i / kNumDTypes);
+    const auto to = static_cast<DType>(i % kNumDTypes);
+    const Layout row = Layout::contiguous({random_.between(1500, 1600)});
+    ASSERT_TRUE(copies(row, to, row, from));
+    const Dims shape = random_shape(random_, 6000);
+    ASSERT_TRUE(copies(random_output(shape), to, random_layout(random_, shape, true), from));
+  }
+}
+
+/// Random bits almost never make a tie, or a double within a small float's range.
+TEST_P(BackendTest, CastsOfTiesAndTheirNeighbours) {
+  std::vector<double> values;
+  for (int exponent = -140; exponent <= 129;
+       exponent += std::abs(exponent) < 34 || std::abs(exponent) > 120 ? 1 : 3) {
+    for (const int bits : {1, 3, 4, 8, 11, 24}) {
+      for (const double steps : {1, 3, (1 << bits) - 1, (1 << bits) - 3}) {
+        const double tie = std::ldexp(1 + std::ldexp(steps, -bits), exponent);
+        values.insert(values.end(),
+                      {tie, -tie, std::nextafter(tie, 0), std::nextafter(tie, HUGE_VAL)});
+      }
+    }
+  }
+  values.insert(values.end(),
+                {0.0, -0.0, HUGE_VAL, -HUGE_VAL, std::nan(""), 0x1p31, -0x1p31, 0x1p63, 0x1p64});
+  const std::vector<float> floats(values.begin(), values.end());
+  const Layout row = Layout::contiguous({std::ssize(values)});
+  for (int to = 0; to < kNumDTypes; ++to) {
+    for (const bool wide : {true, false}) {
+      Scenario scenario(random_);
+      const Operand dst = scenario.add(row, static_cast<DType>(to));
+      const Operand src = scenario.add(row, wide ? DType::kFloat64 : DType::kFloat32);
+      std::ranges::copy(wide ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(floats)),
+                        scenario.address(src));
+      scenario.moves = {{row.shape(), dst, {src}, Expr()}};
+      ASSERT_TRUE(scenario.matches_reference(executor_));
+    }
+  }
+}
+
+TEST_P(BackendTest, ReductionsOfEveryKind) {
+  for (int i = 0; i < kNumDTypes * 8 * 3; ++i) {
+    const auto dtype = static_cast<DType>(i % kNumDTypes);
+    const auto op = static_cast<ReduceOp>(i / kNumDTypes % 8);
+    if (message_of([&] { check_reduction("test", op, dtype); }) != "nothing thrown") continue;
+    Scenario scenario(random_);
+    const bool plain = i < kNumDTypes * 8;
+    const Dims shape = plain ? Dims{random_.between(1100, 1300)} : random_shape(random_, 5000);
+    const int64_t count = plain ? 3 : random_.pick<int64_t>({1, 2, 7, 20});
+    Move move{
+        shape,
+        scenario.add(random_output(shape), plain || random_.one_in(2) ? dtype : random_dtype()),
+        {},
+        Expr::reduce(op, op == ReduceOp::kAvg ? count + 1 : 1)};
+    for (int64_t s = 0; s < count; ++s) {
+      move.sources.push_back(scenario.add(plain || random_.one_in(2)
+                                              ? Layout::contiguous(shape)
+                                              : random_layout(random_, shape, true),
+                                          dtype));
+    }
+    scenario.moves = {move};
+    ASSERT_TRUE(scenario.matches_reference(executor_));
+  }
+}
+
+/// Pads and cats: neighbouring boxes, each a fill or a copy, written to one or two outputs.
+TEST_P(BackendTest, BoxesSideBySide) {
+  for (int i = 0; i < 600; ++i) {
+    Scenario scenario(random_);
+    const DType dtype = random_.pick(kBySize);
+    std::vector<int64_t> widths(random_.pick<size_t>({2, 3, 4, 20}));
+    const auto widest = random_.pick<int64_t>({1, 4, 40, 400});
+    int64_t total = 0;
+    for (int64_t& width : widths)
+      total += width = random_.between(random_.one_in(10) ? 0 : 1, widest);
+    Dims shape = random_shape(random_, 20'000 / (total + 1) + 1);
+    const int dim =
+        random_.one_in(5) ? static_cast<int>(random_.between(0, shape.size())) : shape.size();
+    shape.insert(dim, total);
+    const Layout layout = random_output(shape);
+    const int num_outputs = random_.one_in(4) ? 2 : 1;
+    for (int output = 0; output < num_outputs; ++output) scenario.add(layout, dtype);
+
+    Dims start = Dims::filled(shape.size(), 0);
+    for (const int64_t width : widths) {
+      shape[dim] = width;
+      Move move{shape, {}, {}, Expr()};
+      if (random_.one_in(4)) {
+        move.expr = Expr::fill(encode_element(dtype, random_.bits()));
+      } else {
+        move.sources = {scenario.add(
+            random_.one_in(3) ? random_layout(random_, shape, true) : Layout::contiguous(shape),
+            dtype)};
+      }
+      for (int output = 0; output < num_outputs; ++output) {
+        move.dst = Operand::of(output, dtype, layout, start);
+        scenario.moves.push_back(move);
+      }
+      start[dim] += width;
+    }
+    ASSERT_TRUE(scenario.matches_reference(executor_, num_outputs));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, BackendTest, testing::ValuesIn(all_backends()),
+                         [](const auto& test_info) { return test_info.param.name; });
+
+}  // namespace
+}  // namespace restride::test
