@@ -69,7 +69,8 @@ DType promote_types(std::string_view op, DType a, DType b) {
   const auto is_wide_unsigned = [](DType t) {
     return is_unsigned_integer(t) && t != DType::kUInt8;
   };
-  RESTRIDE_CHECK(!is_float8(a) && !is_float8(b) && !is_wide_unsigned(high),
+  RESTRIDE_CHECK(!is_float8(a) && !is_float8(b) && !is_wide_unsigned(high) &&
+                     !(is_wide_unsigned(low) && is_complex(high)),
                  "{}: {} and {} have no common dtype; cast one of them first", op, to_string(a),
                  to_string(b));
   if (low == DType::kBool) return high;

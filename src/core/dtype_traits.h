@@ -27,7 +27,7 @@ constexpr DType real_dtype(DType t) {
 }
 
 /// PyTorch's promotion. Throws where it has none: 8-bit floats, and unsigned types above 8 bits
-/// with other integers.
+/// with anything but floats.
 DType promote_types(std::string_view op, DType a, DType b);
 
 /// The one place that decides which reductions a dtype has. Throws for the others.

@@ -62,7 +62,7 @@ DistTensor from_local(std::vector<Tensor> xs, const Mesh& mesh, const Placements
                   xs, mesh, checked_placements(kOp, placements, mesh.shape(), xs[0].ndim(), dtype));
   Sharding sharding(kOp, global, dtype, mesh.shape(), placements);
   for (int64_t rank = 0; rank < mesh.size(); ++rank) {
-    const Dims expected = local_shape(sharding.region(rank));
+    const Dims expected = sharding.local_shape(rank);
     RESTRIDE_CHECK(xs[rank].shape() == expected,
                    "from_local: rank {} has shape {}, but {} of shape {} gives it {}; a ragged "
                    "split needs Shard(dim, sizes=[...])",

@@ -35,7 +35,7 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
   std::vector<Tensor> locals;
   locals.reserve(mesh.size());
   for (int64_t rank = 0; rank < mesh.size(); ++rank) {
-    locals.push_back(empty(local_shape(sharding.region(rank)), from.dtype(), mesh.devices()[rank]));
+    locals.push_back(empty(sharding.local_shape(rank), from.dtype(), mesh.devices()[rank]));
   }
   return Access::make(mesh, std::move(sharding), std::move(locals));
 }

@@ -9,11 +9,14 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/pages.h"
+
 namespace restride {
 namespace {
 
-/// MADV_POPULATE_WRITE (Linux 5.14), which older C libraries do not name.
+/// MADV_POPULATE_WRITE (Linux 5.14) and MADV_COLLAPSE (6.1), which older C libraries do not name.
 constexpr int kPopulateWrite = 23;
+constexpr int kCollapse = 25;
 
 size_t max_open_files() {
   rlimit limit{};
@@ -26,10 +29,16 @@ size_t max_open_files() {
 std::span<std::byte> map_if_in_memory(const File& file, int64_t size_bytes) {
   struct statfs system{};
   if (fstatfs(file.descriptor(), &system) != 0 || system.f_type != TMPFS_MAGIC) return {};
-  void* address =
-      mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
-  if (address == MAP_FAILED) return {};
-  return {static_cast<std::byte*>(address), static_cast<size_t>(size_bytes)};
+  // Huge pages need an address that is aligned as the file's offsets are.
+  const int64_t size = round_up(size_bytes, kHugePage);
+  std::byte* const start = map_aligned(size, PROT_NONE);
+  if (start == nullptr) return {};
+  if (mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.descriptor(), 0) ==
+      MAP_FAILED) {
+    munmap(start, size);
+    return {};
+  }
+  return {start, static_cast<size_t>(size)};
 }
 
 bool write_mapped(std::span<std::byte> mapping, int64_t offset, std::span<const std::byte> bytes) {
@@ -79,6 +88,24 @@ void DataFiles::write(size_t file, int64_t offset, std::span<const std::byte> by
   if (taken && write_mapped(open.mapping, offset, bytes)) return;
   open.file.write(offset, bytes);
   if (!taken) open.busy = false;
+}
+
+void DataFiles::use_huge_pages(WorkBudget budget, const ProgressFn& progress) {
+  // A thread may then have two whole huge pages mapped, which a small budget cannot afford.
+  if (budget.threads < 4 * std::ssize(files_) ||
+      budget.spare_bytes < 2 * kHugePage * budget.threads)
+    return;
+  std::vector<int64_t> pages(open_.size());
+  for (size_t i = 0; i < open_.size(); ++i) {
+    if (!open_[i].mapping.empty()) pages[i] = files_[i].size_bytes / kHugePage;
+  }
+  run_slabs(pages, budget.threads, 0, progress, [&](int64_t, size_t file, int64_t page) {
+    // All hints: where they fail, writing allocates small pages or reports the error.
+    std::byte* const start = open_[file].mapping.data() + page * kHugePage;
+    if (madvise(start, 1, kPopulateWrite) == 0) madvise(start, kHugePage, kCollapse);
+    madvise(start, kHugePage, MADV_DONTNEED);
+    return 0;
+  });
 }
 
 void DataFiles::close() {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/catalog.h"
+#include "io/workers.h"
 
 namespace restride {
 
@@ -22,6 +23,9 @@ class DataFiles {
   void read(size_t file, int64_t offset, std::span<std::byte> bytes) const;
   /// The file already has its full size.
   void write(size_t file, int64_t offset, std::span<const std::byte> bytes);
+  /// On tmpfs, backs the empty files with huge pages where the kernel can. Adding small pages to
+  /// one file does not scale beyond a few threads.
+  void use_huge_pages(WorkBudget budget, const ProgressFn& progress);
   void close();
 
  private:

@@ -123,7 +123,7 @@ Json read_config_file(const Path& path) {
   return parse(replace_non_finite(read_json_text(path)), path, "it", /*allow_duplicates=*/true);
 }
 
-const Json& member(const Json& value, const std::string& key) {
+const Json& member(const Json& value, std::string_view key) {
   static const Json kNull;
   const auto found = value.find(key);
   return found == value.end() ? kNull : *found;

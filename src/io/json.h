@@ -28,7 +28,7 @@ Json read_json_file(const Path& path);
 Json read_config_file(const Path& path);
 
 /// The member `key`, or null if there is none or `value` is no object.
-const Json& member(const Json& value, const std::string& key);
+const Json& member(const Json& value, std::string_view key);
 
 /// An integer from 0 to 2^62.
 std::optional<int64_t> as_count(const Json& value);

@@ -174,7 +174,7 @@ int64_t TpRules::resolve(const Json& count, const std::string& tensor) {
     if (option.is_string()) {
       value = &config();
       for (const std::string_view key : split(option.get_ref<const std::string&>(), '.')) {
-        value = &member(*value, std::string(key));
+        value = &member(*value, key);
       }
     }
     if (value->is_null()) continue;

@@ -208,6 +208,7 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
 
   const DataFiles sources(source.files, File::Mode::kRead);
   DataFiles targets(target.files, File::Mode::kUpdate);
+  targets.use_huge_pages(budget, progress);
   std::vector<SlabMover> movers(budget.threads, SlabMover(sources, targets));
   run_slabs(slabs, budget.threads, total_bytes, progress,
             [&](int64_t worker, size_t tensor, int64_t slab) {

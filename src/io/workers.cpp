@@ -21,7 +21,8 @@ WorkBudget WorkBudget::within(int64_t max_memory_bytes) {
   RESTRIDE_CHECK(max_memory_bytes >= kMiB,
                  "--max-memory of {} bytes is too small; give at least 1MiB", max_memory_bytes);
   const int64_t threads = std::min(get_num_threads(), max_memory_bytes / (kCopies * kSmallestSlab));
-  return {threads, std::min(kBestSlab, max_memory_bytes / (kCopies * threads))};
+  const int64_t slab_bytes = std::min(kBestSlab, max_memory_bytes / (kCopies * threads));
+  return {threads, slab_bytes, max_memory_bytes - kCopies * threads * slab_bytes};
 }
 
 void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_bytes,
@@ -30,7 +31,8 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
   std::vector<int64_t> starts(slabs.size() + 1);
   std::inclusive_scan(slabs.begin(), slabs.end(), starts.begin() + 1);
   // Turns alternate between distant stretches of the checkpoint, so that threads seldom want the
-  // same file at once and each stretch is still read in order.
+  // same file at once and each stretch is still read in order. Each starts at another point, since
+  // stretches may be layers that all look alike.
   const int64_t stretch = ceil_div(starts.back(), threads);
   std::atomic<int64_t> next_turn = 0;
   std::atomic<int64_t> done_bytes = 0;
@@ -42,7 +44,9 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
           progress(done_bytes, total_bytes);
           next_report = Clock::now() + std::chrono::milliseconds(50);
         }
-        const int64_t slab = turn % threads * stretch + turn / threads;
+        const int64_t lane = turn % threads;
+        const int64_t slab =
+            lane * stretch + (turn / threads + lane * (ceil_div(stretch, threads) | 1)) % stretch;
         if (slab >= starts.back()) continue;
         const auto tensor =
             static_cast<size_t>(std::ranges::upper_bound(starts, slab) - starts.begin() - 1);

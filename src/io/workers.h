@@ -17,6 +17,7 @@ using ProgressFn = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
 struct WorkBudget {
   int64_t threads;
   int64_t slab_bytes;
+  int64_t spare_bytes;
 
   static WorkBudget within(int64_t max_memory_bytes);
 };

@@ -184,10 +184,10 @@ void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
 }
 
 Plan plan_rank(const Sharding& from, const Sharding& to, int64_t rank) {
-  const Layout output = Layout::contiguous(local_shape(to.region(rank)));
+  const Layout output = Layout::contiguous(to.local_shape(rank));
   Layout input;  // of the rank last asked for
   const auto source_of = [&](int64_t source) {
-    input = Layout::contiguous(local_shape(from.region(source)));
+    input = Layout::contiguous(from.local_shape(source));
     return LocalBuffer{1 + static_cast<int>(source), &input};
   };
   std::vector<Move> moves;

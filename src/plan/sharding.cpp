@@ -29,6 +29,17 @@ void check_shard(std::string_view op, const Shard& shard, int64_t ranks) {
   }
 }
 
+/// The size of cut(), without listing the indices.
+int64_t cut_size(int64_t extent, const Placement& placement, int64_t parts, int64_t index) {
+  if (const auto* shard = std::get_if<Shard>(&placement)) {
+    return shard->sizes.empty() ? chunk(extent, parts, index).size() : shard->sizes[index];
+  }
+  if (extent == 0) return 0;
+  const int64_t piece = ceil_div(extent, std::get<StridedShard>(placement).split_factor);
+  return extent / piece * chunk(piece, parts, index).size() +
+         chunk(extent % piece, parts, index).size();
+}
+
 }  // namespace
 
 std::optional<int64_t> cut_dim(const Placement& placement) {
@@ -104,9 +115,8 @@ void Sharding::check_ragged_sizes(std::string_view op, int dim) const {
         next.insert(shard->sizes.begin(), shard->sizes.end());
         continue;
       }
-      const IndexSet whole({0, extent});
       for (int64_t i = 0; i < mesh_shape_[axis]; ++i) {
-        next.insert(cut(whole, placement, mesh_shape_[axis], i).size());
+        next.insert(cut_size(extent, placement, mesh_shape_[axis], i));
       }
     }
     extents = std::move(next);
@@ -122,6 +132,18 @@ Region Sharding::region(int64_t rank) const {
     }
   }
   return region;
+}
+
+Dims Sharding::local_shape(int64_t rank) const {
+  const Dims coordinate = unravel(rank, mesh_shape_);
+  Dims shape = shape_;
+  for (int axis = 0; axis < mesh_shape_.size(); ++axis) {
+    if (const std::optional<int64_t> dim = cut_dim(placements_[axis])) {
+      int64_t& extent = shape[static_cast<int>(*dim)];
+      extent = cut_size(extent, placements_[axis], mesh_shape_[axis], coordinate[axis]);
+    }
+  }
+  return shape;
 }
 
 }  // namespace restride

@@ -35,6 +35,7 @@ class Sharding {
   int64_t num_ranks() const { return product(mesh_shape_); }
 
   Region region(int64_t rank) const;
+  Dims local_shape(int64_t rank) const;
 
  private:
   void check_ragged_sizes(std::string_view op, int dim) const;

@@ -118,6 +118,7 @@ bool try_join(Sweep& left, Sweep& right, SweepLimits limits) {
   const int64_t last_bytes = left.parts.back().extent * element_bytes(left);
   if (left.targets[0].offset_bytes + row_bytes(left) != right.targets[0].offset_bytes ||
       std::min(last_bytes, row_bytes(right)) >= limits.narrow_bytes ||
+      std::max(last_bytes, row_bytes(right)) >= limits.wide_bytes ||
       row_bytes(left) + row_bytes(right) > limits.max_row_bytes || !refine(right, left.shape) ||
       !refine(left, right.shape)) {
     return false;

@@ -29,6 +29,8 @@ struct Sweep {
 struct SweepLimits {
   /// Neighbours join only if one of them has rows shorter than this.
   int64_t narrow_bytes;
+  /// Rows this long stay alone: the two cache lines at their ends cost less than a detour.
+  int64_t wide_bytes;
   int64_t max_row_bytes;
 };
 

@@ -154,29 +154,33 @@ void run_on_pool(int64_t threads, FunctionRef<void(int64_t)> work) {
   }
 }
 
-void parallel_for(int64_t total, int64_t grain, FunctionRef<void(int64_t, int64_t)> work) {
+Interval RangeSource::next() {
+  for (; exhausted_ < shares_.size(); ++exhausted_) {
+    Share& share = shares_[(own_ + exhausted_) % shares_.size()];
+    const int64_t begin = share.next.fetch_add(step_, std::memory_order_relaxed);
+    if (begin < share.end) return {begin, std::min(begin + step_, share.end)};
+  }
+  return {};
+}
+
+void parallel_for(int64_t total, int64_t grain, FunctionRef<void(RangeSource&)> work) {
   const int64_t threads = total < 2 * grain ? 1 : std::min(get_num_threads(), total / grain);
   if (threads == 1) {
-    work(0, total);
+    RangeSource::Share all{0, total};
+    RangeSource ranges({&all, 1}, 0, total);
+    work(ranges);
     return;
   }
-  // Each thread starts on a share of its own, which a repeated call finds in its cache, and then
-  // helps with the others'.
-  struct alignas(64) Share {
-    std::atomic<int64_t> next{0};
-  };
-  std::vector<Share> shares(threads);
-  const int64_t share_size = ceil_div(total, threads);
-  const int64_t step = std::max(grain, ceil_div(share_size, 16));
+  std::vector<RangeSource::Share> shares(threads);
+  for (int64_t i = 0; i < threads; ++i) {
+    const Interval share = chunk(total, threads, i);
+    shares[i].next = share.begin;
+    shares[i].end = share.end;
+  }
+  const int64_t step = std::max(grain, total / threads / 32);
   run_on_pool(threads, [&](int64_t worker) {
-    for (int64_t i = 0; i < threads; ++i) {
-      const int64_t owner = (worker + i) % threads;
-      const int64_t end = std::min(total, (owner + 1) * share_size);
-      for (int64_t begin = 0;
-           (begin = owner * share_size + shares[owner].next.fetch_add(step)) < end;) {
-        work(begin, std::min(begin + step, end));
-      }
-    }
+    RangeSource ranges(shares, worker, step);
+    work(ranges);
   });
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <span>
 
+#include "core/box.h"
 #include "core/function_ref.h"
 
 namespace restride {
@@ -12,7 +15,30 @@ namespace restride {
 /// includes nested use, the caller works alone. Rethrows the first exception.
 void run_on_pool(int64_t threads, FunctionRef<void(int64_t worker)> work);
 
-/// Covers [0, total) with calls of `work(begin, end)`, on as many threads as can each have `grain`.
-void parallel_for(int64_t total, int64_t grain, FunctionRef<void(int64_t begin, int64_t end)> work);
+/// Hands one thread its ranges: first from a share of its own, in order, which a repeated call
+/// finds in that thread's cache; then from the others' shares.
+class RangeSource {
+ public:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  RangeSource(std::span<Share> shares, size_t own, int64_t step)
+      : shares_(shares), own_(own), step_(step) {}
+
+  /// Empty once everything is taken.
+  Interval next();
+
+ private:
+  std::span<Share> shares_;
+  size_t own_;
+  int64_t step_;
+  size_t exhausted_ = 0;
+};
+
+/// Covers [0, total) on as many threads as can each have `grain`. Each calls `work`, which takes
+/// ranges until there are none.
+void parallel_for(int64_t total, int64_t grain, FunctionRef<void(RangeSource& ranges)> work);
 
 }  // namespace restride

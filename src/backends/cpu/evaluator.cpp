@@ -61,7 +61,7 @@ Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kern
 /// Leaves the result in `out` if no cast follows, and else in the accumulator.
 const std::byte* Evaluator::reduce(std::byte* out, std::span<const std::byte* const> sources,
                                    int64_t offset, int64_t count, Workspace& workspace,
-                                   Prefetcher& prefetcher) const {
+                                   Pump& pump) const {
   std::byte* const accumulator = workspace.accumulator.data();
   std::byte* const result = casts_.empty() ? out : accumulator;
   const std::byte* sum = sources[0] + offset;
@@ -70,7 +70,7 @@ const std::byte* Evaluator::reduce(std::byte* out, std::span<const std::byte* co
     sum = accumulator;
   }
   for (size_t i = 1; i < sources.size(); ++i) {
-    prefetcher.advance(count * from_bytes_);
+    pump.advance(count * from_bytes_);
     const std::byte* next = sources[i] + offset;
     if (!combine_widens_) {
       widen_(workspace.temporaries[0].data(), next, count);
@@ -85,16 +85,16 @@ const std::byte* Evaluator::reduce(std::byte* out, std::span<const std::byte* co
 }
 
 void Evaluator::run(std::byte* out, std::span<const std::byte* const> sources, int64_t count,
-                    Prefetcher& prefetcher) const {
+                    Pump& pump) const {
   Workspace workspace;  // NOLINT(*-member-init)
   const int64_t chunk = kChunkBytes / from_bytes_;
   for (int64_t done = 0; done < count; done += chunk) {
     const int64_t size = std::min(chunk, count - done);
     std::byte* const result = out + done * to_bytes_;
-    prefetcher.advance(size * from_bytes_);
-    const std::byte* values = combine_ == nullptr ? sources[0] + done * from_bytes_
-                                                  : reduce(result, sources, done * from_bytes_,
-                                                           size, workspace, prefetcher);
+    pump.advance(size * from_bytes_);
+    const std::byte* values =
+        combine_ == nullptr ? sources[0] + done * from_bytes_
+                            : reduce(result, sources, done * from_bytes_, size, workspace, pump);
     for (size_t i = 0; i < casts_.size(); ++i) {
       std::byte* into = i + 1 == casts_.size() ? result : workspace.temporaries[i % 2].data();
       casts_[i](into, values, size);

@@ -13,15 +13,15 @@ class Evaluator {
  public:
   Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels);
 
-  /// `out` may be exactly one of the sources. Advances the prefetcher by the bytes it reads.
+  /// `out` may be exactly one of the sources. Advances the pump by the bytes it reads.
   void run(std::byte* out, std::span<const std::byte* const> sources, int64_t count,
-           Prefetcher& prefetcher) const;
+           Pump& pump) const;
 
  private:
   struct Workspace;
 
   const std::byte* reduce(std::byte* out, std::span<const std::byte* const> sources, int64_t offset,
-                          int64_t count, Workspace& workspace, Prefetcher& prefetcher) const;
+                          int64_t count, Workspace& workspace, Pump& pump) const;
 
   int64_t from_bytes_;
   int64_t to_bytes_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/arithmetic.h"
+
 namespace restride::cpu {
 namespace {
 
@@ -38,7 +40,7 @@ Runs plan_runs(const TileMove& move, bool follow_source) {
 int64_t size_bytes(const Runs& runs) { return bytes_of(runs.origins); }
 
 Gather::Gather(const TileMove& move, ScratchPlace place, const Kernels& kernels, bool search)
-    : kernels_(&kernels), offset_(place.offset) {
+    : kernels_(&kernels), offset_(place.offset), work_bytes_(move.units() * move.unit_bytes) {
   if (search && kernels.vector_bytes >= kBlockBytes && !move.axes.empty()) {
     double cycles = estimate_run_cycles(move);
     transpose_ = plan_transpose(move, kernels.vector_bytes, place.spare_offset - place.offset);
@@ -46,20 +48,26 @@ Gather::Gather(const TileMove& move, ScratchPlace place, const Kernels& kernels,
     shuffle_ = plan_shuffle(move, place.offset, place.shared, cycles);
     if (shuffle_ || (transpose_ && transpose_->cycles > cycles)) transpose_.reset();
   }
+  if (transpose_) {
+    const Transpose& table = transpose_->table;
+    work_bytes_ = round_up(std::ssize(table.rows), table.store_bytes / table.unit_bytes) *
+                  std::ssize(table.windows) * table.window_bytes;
+  } else if (shuffle_) {
+    work_bytes_ = shuffle_->blocks * kBlockBytes;
+  }
   if (!shuffle_ && (!transpose_ || transpose_->src_end > move.src_end())) {
     runs_ = plan_runs(move, /*follow_source=*/true);
   }
 }
 
 void Gather::run(std::byte* scratch, const std::byte* src, int64_t readable_bytes,
-                 Prefetcher& prefetcher) const {
+                 Pump& pump) const {
   if (shuffle_) {
-    for (const Shuffle& table : shuffle_->tables)
-      kernels_->shuffle(scratch, src, table, prefetcher);
+    for (const Shuffle& table : shuffle_->tables) kernels_->shuffle(scratch, src, table, pump);
   } else if (transpose_ && transpose_->src_end <= readable_bytes) {
-    kernels_->transpose(scratch + offset_, src, transpose_->table, prefetcher);
+    kernels_->transpose(scratch + offset_, src, transpose_->table, pump);
   } else {
-    kernels_->copy_runs(scratch + offset_, src, runs_, prefetcher);
+    kernels_->copy_runs(scratch + offset_, src, runs_, pump);
   }
 }
 

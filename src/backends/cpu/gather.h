@@ -26,15 +26,19 @@ class Gather {
   Gather(const TileMove& move, ScratchPlace place, const Kernels& kernels, bool search);
 
   /// Loads nothing at or beyond `src + readable_bytes`.
-  void run(std::byte* scratch, const std::byte* src, int64_t readable_bytes,
-           Prefetcher& prefetcher) const;
+  void run(std::byte* scratch, const std::byte* src, int64_t readable_bytes, Pump& pump) const;
 
+  /// The rows that a transpose works through, a cache line's worth at a time; 0 for other kinds.
+  int64_t transposed_rows() const { return transpose_ ? std::ssize(transpose_->table.rows) : 0; }
+  /// How far run() advances the pump.
+  int64_t work_bytes() const { return work_bytes_; }
   std::string describe() const;
   int64_t size_bytes() const;
 
  private:
   const Kernels* kernels_;
   int64_t offset_;
+  int64_t work_bytes_;
   std::optional<TransposePlan> transpose_;
   std::optional<ShufflePlan> shuffle_;
   Runs runs_;  // also for the tiles where a transpose would load beyond the source

@@ -4,12 +4,12 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/pages.h"
 
 namespace restride::cpu {
 namespace {
 
 constexpr int64_t kAlignment = 64;
-constexpr int64_t kHugePage = 2 * kMiB;
 /// malloc reuses smaller blocks well by itself.
 constexpr int64_t kSmallestMapped = 128 * kKiB;
 
@@ -22,17 +22,10 @@ int64_t block_size(int64_t size_bytes) {
 }
 
 std::byte* map_block(int64_t size_bytes) {
-  const int64_t slack = size_bytes % kHugePage == 0 ? kHugePage : 0;
-  void* mapped =
-      mmap(nullptr, size_bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* data = static_cast<std::byte*>(mapped);
-  if (slack == 0) return data;
-  const auto lead = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
-  if (lead > 0) munmap(data, lead);
-  munmap(data + lead + size_bytes, slack - lead);
-  madvise(data + lead, size_bytes, MADV_HUGEPAGE);  // only a hint, so failure does not matter
-  return data + lead;
+  std::byte* data = map_aligned(size_bytes, PROT_READ | PROT_WRITE);
+  // Only a hint, so failure does not matter.
+  if (data != nullptr && size_bytes >= kHugePage) madvise(data, size_bytes, MADV_HUGEPAGE);
+  return data;
 }
 
 }  // namespace

@@ -10,19 +10,26 @@
 namespace restride::cpu {
 namespace {
 
-struct ThreadMemory {
-  struct alignas(kLineBytes) Line {
-    std::array<std::byte, kLineBytes> bytes;
-  };
-  std::vector<Line> scratch;
-  std::vector<int64_t> lines;
-};
+std::vector<int> ragged_dims(const Dims& shape, const Dims& tile) {
+  std::vector<int> dims;
+  for (int d = 0; d < shape.size(); ++d) {
+    if (shape[d] % tile[d] != 0) dims.push_back(d);
+  }
+  return dims;
+}
 
-ThreadMemory& thread_memory(int64_t scratch_bytes) {
-  thread_local ThreadMemory memory;
-  const auto lines = static_cast<size_t>(scratch_bytes / kLineBytes + 1);
-  if (memory.scratch.size() < lines) memory.scratch.resize(lines);
-  return memory;
+std::vector<TileProgram> plan_variants(const Sweep& sweep, const Dims& tile,
+                                       const std::vector<int>& ragged, const Options& options,
+                                       Traffic traffic) {
+  std::vector<TileProgram> programs;
+  for (size_t variant = 0; variant < size_t{1} << ragged.size(); ++variant) {
+    Dims shape = tile;
+    for (size_t i = 0; i < ragged.size(); ++i) {
+      if ((variant >> i & 1) != 0) shape[ragged[i]] = sweep.shape[ragged[i]] % tile[ragged[i]];
+    }
+    programs.emplace_back(sweep, shape, options, traffic);
+  }
+  return programs;
 }
 
 }  // namespace
@@ -33,29 +40,17 @@ struct Job::Position {
   const TileProgram* program = nullptr;
 
   explicit Position(const Job& job) : targets(job.targets_.size()), sources(job.sources_.size()) {}
+  TilePlace place() { return {targets.span(), sources.span()}; }
 };
 
 Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
-    : tile_(choose_tile(sweep, options)), prefetches_(traffic.prefetches) {
-  Dims walked;  // the sweep's dimensions that have several tiles, outermost first
-  for (const int64_t d : memory_order(leading_operand(sweep).strides_bytes)) {
-    if (tile_[static_cast<int>(d)] < sweep.shape[static_cast<int>(d)]) walked.insert(0, d);
-  }
-  std::vector<Dims> shapes = {tile_};
-  for (const int64_t dim : walked) {
-    const auto d = static_cast<int>(dim);
-    if (const int64_t rest = sweep.shape[d] % tile_[d]; rest > 0) {
-      ragged_.push_back(grid_.size());
-      for (size_t i = 0, known = shapes.size(); i < known; ++i)
-        shapes.emplace_back(Dims(shapes[i]))[d] = rest;
-    }
-    grid_.push_back(ceil_div(sweep.shape[d], tile_[d]));
-  }
-  num_tiles_ = product(grid_);
-  for (const Dims& shape : shapes) {
-    const TileProgram& program = programs_.emplace_back(sweep, shape, options, traffic);
+    : tile_(choose_tile(sweep, options)),
+      ragged_(ragged_dims(sweep.shape, tile_)),
+      programs_(plan_variants(sweep, tile_, ragged_, options, traffic)),
+      order_(sweep, tile_, options.stretch_runs / programs_[0].num_runs()),
+      prefetches_(traffic.prefetches) {
+  for (const TileProgram& program : programs_)
     scratch_bytes_ = std::max(scratch_bytes_, program.scratch_bytes());
-  }
 
   int64_t total_bytes = 0;
   const auto walk_of = [&](const Operand& operand, int64_t extent) {
@@ -66,9 +61,7 @@ Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
         operand.buffer, operand.offset_bytes, operand.offset_bytes + itemsize(operand.dtype), {}};
     for (int d = 0; d < shape.size(); ++d) {
       walk.end_bytes += std::max<int64_t>(operand.strides_bytes[d], 0) * (shape[d] - 1);
-    }
-    for (const int64_t d : walked) {
-      walk.steps.push_back(operand.strides_bytes[static_cast<int>(d)] * tile_[static_cast<int>(d)]);
+      walk.steps.push_back(operand.strides_bytes[d] * tile_[d]);
     }
     return walk;
   };
@@ -77,7 +70,7 @@ Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
   for (const Sweep::Part& part : sweep.parts) {
     for (const Operand& source : part.sources) sources_.push_back(walk_of(source, part.extent));
   }
-  tile_cost_ = ceil_div(total_bytes, num_tiles_);
+  visit_cost_ = ceil_div(total_bytes, num_visits());
 }
 
 void Job::locate(std::span<std::byte* const> addresses, const Dims& index,
@@ -93,38 +86,34 @@ void Job::locate(std::span<std::byte* const> addresses, const Dims& index,
   }
   size_t variant = 0;
   for (size_t i = 0; i < ragged_.size(); ++i) {
-    if (index[ragged_[i]] == grid_[ragged_[i]] - 1) variant |= size_t{1} << i;
+    if (index[ragged_[i]] == order_.grid()[ragged_[i]] - 1) variant |= size_t{1} << i;
   }
   position.program = &programs_[variant];
 }
 
-void Job::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end) const {
-  ThreadMemory* memory =
-      scratch_bytes_ > 0 || prefetches_ ? &thread_memory(scratch_bytes_) : nullptr;
-  auto* scratch =
-      memory == nullptr ? nullptr : reinterpret_cast<std::byte*>(memory->scratch.data());
+void Job::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
+              Worker& worker) const {
   std::array<Position, 2> positions = {Position(*this), Position(*this)};
-  Dims index = unravel(begin, grid_);
-  locate(addresses, index, positions[begin % 2]);
-  for (int64_t tile = begin; tile < end; ++tile) {
-    Position& current = positions[tile % 2];
-    Prefetcher prefetcher;
+  Position* current = positions.data();
+  Position* next = &positions[1];
+  TileOrder::Cursor cursor(order_, begin);
+  locate(addresses, cursor.index(), *current);
+  const auto runs = static_cast<size_t>(programs_[0].num_runs());
+  for (int64_t visit = cursor.visit(); visit < end; visit = cursor.visit()) {
+    cursor.next();
     // Also past `end`: this thread usually takes the next range too.
-    if (next_index(index, grid_)) {
-      Position& next = positions[(tile + 1) % 2];
-      locate(addresses, index, next);
-      if (prefetches_) {
-        memory->lines.clear();
-        next.program->list_lines(next.targets.span(), next.sources.span(), memory->lines);
-        prefetcher = Prefetcher(memory->lines, current.program->work_bytes());
-      }
+    if (cursor.visit() < num_visits()) {
+      locate(addresses, cursor.index(), *next);
+      if (prefetches_) next->program->prefetch(next->place(), current->place(), worker);
     }
-    current.program->run(current.targets.span(), current.sources.span(), scratch, prefetcher);
+    const size_t first_slot = order_.stretch() > 1 ? visit % order_.stretch() * runs : 0;
+    current->program->run(current->place(), {first_slot, order_.stretch() * runs}, worker);
+    std::swap(current, next);
   }
 }
 
 std::string Job::describe() const {
-  return fmt::format("{} tiles of {}, {} in, {} out: {}", num_tiles_, to_string(tile_),
+  return fmt::format("{} tiles of {}, {} in, {} out: {}", product(order_.grid()), to_string(tile_),
                      sources_.size(), targets_.size(), programs_[0].describe());
 }
 

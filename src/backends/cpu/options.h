@@ -24,9 +24,14 @@ struct Options {
 
   /// Memory gives its full speed only to runs of several cache lines.
   int64_t dst_run_bytes = 512;
-  int64_t src_run_bytes = 512;
+  int64_t src_run_bytes = 256;
+  int64_t part_run_bytes = 1 * kKiB;  // of each part of a sweep, on average
   int64_t min_tile_bytes = 16 * kKiB;
   int64_t max_tile_bytes = 64 * kKiB;
+  /// How many of the destination's runs may wait for their continuation at once.
+  int64_t stretch_runs = 2048;
+  /// Runs this long stream straight from the source, partial lines and all.
+  int64_t direct_bytes = 1 * kKiB;
 
   /// The defaults, with this machine's kernels and cache size.
   static Options for_this_host();

@@ -21,7 +21,8 @@ class CpuProgram final : public Program {
   std::vector<Job> jobs_;
   std::vector<int64_t> starts_;  // of each job on that axis, then its end
   int64_t grain_bytes_;
-  void (*fence_)() = nullptr;
+  const Kernels* kernels_;
+  int64_t scratch_bytes_ = 0;
 };
 
 }  // namespace restride::cpu

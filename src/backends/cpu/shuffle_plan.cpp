@@ -35,8 +35,8 @@ class ShuffleBuilder {
         if (inside) sources[i] = kAbsent;
       }
     }
-    plan_.cycles +=
-        0.7 * static_cast<double>(terms_.size()) + (keep == Shuffle::Mask{} ? 0.8 : 1.5);
+    plan_.cycles += static_cast<double>(terms_.size()) + (keep == Shuffle::Mask{} ? 1 : 2);
+    ++plan_.blocks;
     extend(table_for(keep), {origin, dst});
   }
 
@@ -67,7 +67,7 @@ class ShuffleBuilder {
       }
     }
     table.series.push_back({at, 1});
-    plan_.cycles += 3;
+    plan_.cycles += 8;
   }
 
   int64_t last_load_;
@@ -84,7 +84,7 @@ std::optional<ShufflePlan> plan_shuffle(const TileMove& move, int64_t dst_offset
   const int64_t units = move.units();
   const auto blocks = static_cast<double>(ceil_div(units * move.unit_bytes, kBlockBytes));
   if (move.unit_bytes >= kBlockBytes || move.src_end() - move.src_begin() < kBlockBytes ||
-      most_cycles < 1.5 * blocks) {
+      most_cycles < 2 * blocks) {
     return std::nullopt;
   }
   Dims shape;

@@ -10,6 +10,7 @@ namespace restride::cpu {
 struct ShufflePlan {
   /// One per pattern: blocks that differ only in where they start share a table.
   std::vector<Shuffle> tables;
+  int64_t blocks = 0;
   double cycles = 0;
 };
 

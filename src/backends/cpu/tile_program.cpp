@@ -41,8 +41,8 @@ std::vector<std::byte> repeat(const ElementBytes& value, int64_t element_bytes, 
 
 /// Whether a detour through scratch memory would make the destination's runs no longer, or not by
 /// enough to pay for it.
-bool goes_direct(const TileMove& move, bool streams) {
-  if (move.axes.empty() || move.unit_bytes >= (streams ? kKiB : kLineBytes)) return true;
+bool goes_direct(const TileMove& move, int64_t direct_bytes) {
+  if (move.axes.empty() || move.unit_bytes >= direct_bytes) return true;
   const Axis& inner = move.axes.back();
   return inner.step.dst != move.unit_bytes &&
          (move.unit_bytes >= kLineBytes || std::ranges::none_of(move.axes, [&](const Axis& axis) {
@@ -66,14 +66,20 @@ TileProgram::TileProgram(const Sweep& sweep, const Dims& tile, const Options& op
       (!first.sources.empty() && first.sources[0].dtype != target.dtype)) {
     plan_expression(sweep, tile, search);
   } else {
-    plan_copy(sweep, tile, search);
+    plan_copy(sweep, tile, search, streams_ ? options.direct_bytes : kLineBytes);
   }
   streams_ &= write_.bytes >= 2 * kLineBytes;
-  work_bytes_ += product(tile) * itemsize(target.dtype) * std::ssize(sweep.targets);
+  keeps_alignment_ =
+      write_.bytes % kLineBytes == 0 && write_.step.dst % kLineBytes == 0 &&
+      std::ranges::all_of(write_.origins, [](Offsets o) { return o.dst % kLineBytes == 0; });
+  if (!streams_ || scratch_bytes_ == 0) {
+    work_bytes_ += product(tile) * itemsize(target.dtype) * std::ssize(sweep.targets);
+  }
   if (traffic.prefetches) plan_prefetches(sweep, tile);
 }
 
-void TileProgram::plan_copy(const Sweep& sweep, const Dims& tile, bool search) {
+void TileProgram::plan_copy(const Sweep& sweep, const Dims& tile, bool search,
+                            int64_t direct_bytes) {
   const Operand& target = sweep.targets[0];
   const int64_t element_bytes = itemsize(target.dtype);
   int next_source = 0;
@@ -88,24 +94,23 @@ void TileProgram::plan_copy(const Sweep& sweep, const Dims& tile, bool search) {
   if (sweep.parts.size() == 1) {
     const TileMove move(tile, source_strides(sweep.parts[0], tile.size(), element_bytes),
                         target.strides_bytes, element_bytes);
-    if (!search || goes_direct(move, streams_)) {
+    if (!search || goes_direct(move, direct_bytes)) {
       write_ = plan_runs(move, /*follow_source=*/false);
       return;
     }
   }
   const Dims strides =
-      scaled(scratch_strides(tile, target, changes_inner_dim(sweep)), element_bytes);
+      scaled(scratch_strides(tile, target, streams_, changes_inner_dim(sweep)), element_bytes);
   const int64_t tile_bytes = round_up(tile[0] * strides[0], kLineBytes);
   for (size_t i = 0; i < sweep.parts.size(); ++i) {
     const Sweep::Part& part = sweep.parts[i];
     const TileMove move(part_shape(sweep, part, tile),
                         source_strides(part, tile.size(), element_bytes), strides, element_bytes);
     const ScratchPlace place{part.begin * element_bytes, tile_bytes, sweep.parts.size() > 1};
-    inputs_[i].gather.emplace(move, place, *kernels_, search);
+    work_bytes_ += inputs_[i].gather.emplace(move, place, *kernels_, search).work_bytes();
   }
   write_ = plan_runs(TileMove(tile, strides, target.strides_bytes, element_bytes), false);
   scratch_bytes_ = 2 * tile_bytes;
-  work_bytes_ = product(tile) * element_bytes;
 }
 
 void TileProgram::plan_expression(const Sweep& sweep, const Dims& tile, bool search) {
@@ -116,7 +121,7 @@ void TileProgram::plan_expression(const Sweep& sweep, const Dims& tile, bool sea
   evaluator_.emplace(part.expr, part.sources[0].dtype, target.dtype, *kernels_);
 
   // The expression runs over the padding too, which is cheaper than stepping around it.
-  const Dims strides = scratch_strides(tile, target, changes_inner_dim(sweep));
+  const Dims strides = scratch_strides(tile, target, streams_, changes_inner_dim(sweep));
   evaluated_count_ = 1;
   for (int d = 0; d < tile.size(); ++d) evaluated_count_ += (tile[d] - 1) * strides[d];
   const bool dense = evaluated_count_ == product(tile);
@@ -133,7 +138,7 @@ void TileProgram::plan_expression(const Sweep& sweep, const Dims& tile, bool sea
     scratch_bytes_ += slot_bytes;
     input.gather.emplace(move, ScratchPlace{input.scratch_offset, scratch_bytes_, false}, *kernels_,
                          search);
-    work_bytes_ += product(tile) * from_bytes;
+    work_bytes_ += input.gather->work_bytes();
   }
   scratch_bytes_ += slot_bytes;
 
@@ -143,48 +148,47 @@ void TileProgram::plan_expression(const Sweep& sweep, const Dims& tile, bool sea
 }
 
 void TileProgram::plan_prefetches(const Sweep& sweep, const Dims& tile) {
-  auto input = inputs_.begin();
   for (const Sweep::Part& part : sweep.parts) {
-    if (part.sources.empty()) ++input;
     for (const Operand& source : part.sources) {
-      (input++)->lines =
-          cache_lines(part_shape(sweep, part, tile), source.strides_bytes, itemsize(source.dtype));
+      source_lines_.emplace_back(part_shape(sweep, part, tile), source.strides_bytes,
+                                 itemsize(source.dtype));
     }
+  }
+  // Rows a power of two apart share few cache sets, and a whole tile of them would not stay until
+  // it is used. Where they are used in order, fetching runs only a little ahead.
+  if (const int64_t rows = inputs_[0].gather ? inputs_[0].gather->transposed_rows() : 0;
+      inputs_.size() == 1 && source_lines_.size() == 1 && rows > 0 &&
+      rows == source_lines_[0].num_inner_runs()) {
+    constexpr int64_t kRowsAhead = 16;  // of the line's worth that is being transposed
+    const int64_t ahead = kLineBytes / itemsize(sweep.parts[0].sources[0].dtype) + kRowsAhead;
+    lead_ = std::min(static_cast<double>(ahead) / static_cast<double>(rows), 1.0);
   }
   const Operand& target = sweep.targets[0];
   if (!streams_) {
-    target_lines_ = cache_lines(tile, target.strides_bytes, itemsize(target.dtype));
-    return;
-  }
-  // A streamed run reads only the lines at its ends, and only if it shares them.
-  rows_keep_alignment_ = write_.bytes % kLineBytes == 0;
-  for (const Offsets origin : write_.origins) {
-    for (int64_t i = 0; i < write_.count; ++i) {
-      const int64_t begin = origin.dst + i * write_.step.dst;
-      rows_keep_alignment_ &= begin % kLineBytes == 0;
-      target_lines_.insert(target_lines_.end(), {begin, begin + write_.bytes});
+    target_lines_ = BoxLines(tile, target.strides_bytes, itemsize(target.dtype));
+  } else if (scratch_bytes_ == 0) {
+    // Streaming reads only the lines that a run shares with its neighbours.
+    for (const Offsets origin : write_.origins) {
+      for (int64_t i = 0; i < write_.count; ++i) {
+        const int64_t begin = origin.dst + i * write_.step.dst;
+        run_ends_.insert(run_ends_.end(), {begin, begin + write_.bytes - 1});
+      }
     }
   }
 }
 
-void TileProgram::list_lines(std::span<std::byte* const> targets,
-                             std::span<const SourceCursor> sources,
-                             std::vector<int64_t>& lines) const {
-  const auto append = [&](const void* base, const std::vector<int64_t>& offsets) {
-    const auto address = reinterpret_cast<int64_t>(base);
-    const size_t size = lines.size();
-    lines.resize(size + offsets.size());
-    std::ranges::transform(offsets, lines.data() + size, [=](int64_t at) { return address + at; });
-  };
-  for (const Input& input : inputs_) append(address_of(input, sources), input.lines);
-  for (const std::byte* target : targets) {
-    const auto address = reinterpret_cast<int64_t>(target);
+void TileProgram::prefetch(TilePlace place, TilePlace previous, Worker& worker) const {
+  worker.begin_fetches();
+  for (size_t i = 0; i < place.sources.size(); ++i) {
+    const std::byte* address = place.sources[i].address;
+    worker.fetch(address, source_lines_[i].at(address, previous.sources[i].address), lead_);
+  }
+  for (size_t i = 0; i < place.targets.size(); ++i) {
+    const std::byte* address = place.targets[i];
     if (!streams_) {
-      append(target, target_lines_);
-    } else if (!rows_keep_alignment_ || address % kLineBytes != 0) {
-      for (const int64_t boundary : target_lines_) {
-        if ((address + boundary) % kLineBytes != 0) lines.push_back(address + boundary);
-      }
+      worker.fetch(address, target_lines_.at(address, previous.targets[i]));
+    } else if (!run_ends_.empty() && (!keeps_alignment_ || offset_in_line(address) != 0)) {
+      worker.fetch(address, run_ends_);
     }
   }
 }
@@ -194,8 +198,11 @@ const std::byte* TileProgram::address_of(const Input& input,
   return input.source < 0 ? input.pattern.data() : sources[input.source].address;
 }
 
-void TileProgram::run(std::span<std::byte* const> targets, std::span<const SourceCursor> sources,
-                      std::byte* scratch, Prefetcher& prefetcher) const {
+void TileProgram::run(TilePlace place, Slots slots, Worker& worker) const {
+  const auto [targets, sources] = place;
+  std::byte* const scratch = worker.scratch();
+  Pump& pump = worker.pump();
+  pump.start(work_bytes_);
   SmallBuffer<const std::byte*> values(evaluator_ ? inputs_.size() : 0);
   const std::byte* result = scratch;
   for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -204,20 +211,24 @@ void TileProgram::run(std::span<std::byte* const> targets, std::span<const Sourc
     if (input.gather) {
       const int64_t readable =
           input.source < 0 ? std::ssize(input.pattern) : sources[input.source].readable_bytes;
-      input.gather->run(scratch, result, readable, prefetcher);
+      input.gather->run(scratch, result, readable, pump);
       result = scratch + input.scratch_offset;
     }
     if (evaluator_) values[i] = result;
   }
   if (evaluator_) {
     evaluator_->run(evaluates_into_target_ ? targets[0] : scratch, values.span(), evaluated_count_,
-                    prefetcher);
-    if (evaluates_into_target_) return;
+                    pump);
+    if (evaluates_into_target_) return pump.finish();
     result = scratch;
   }
+  if (streams_ && scratch_bytes_ > 0)
+    return worker.stream_later(targets, write_, keeps_alignment_, slots);
+  if (streams_) worker.streamed();
   for (std::byte* target : targets) {
-    (streams_ ? kernels_->stream_runs : kernels_->copy_runs)(target, result, write_, prefetcher);
+    (streams_ ? kernels_->stream_runs : kernels_->copy_runs)(target, result, write_, pump);
   }
+  pump.finish();
 }
 
 std::string TileProgram::describe() const {
@@ -232,10 +243,10 @@ std::string TileProgram::describe() const {
 
 int64_t TileProgram::size_bytes() const {
   int64_t bytes = static_cast<int64_t>(sizeof(TileProgram) + inputs_.capacity() * sizeof(Input)) +
-                  cpu::size_bytes(write_) + 8 * std::ssize(target_lines_);
+                  cpu::size_bytes(write_) + target_lines_.size_bytes() + 8 * std::ssize(run_ends_);
+  for (const BoxLines& lines : source_lines_) bytes += lines.size_bytes();
   for (const Input& input : inputs_) {
-    bytes += std::ssize(input.pattern) + 8 * std::ssize(input.lines) +
-             (input.gather ? input.gather->size_bytes() : 0);
+    bytes += std::ssize(input.pattern) + (input.gather ? input.gather->size_bytes() : 0);
   }
   return bytes;
 }

@@ -5,9 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "backends/cpu/box_lines.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/gather.h"
 #include "backends/cpu/options.h"
+#include "backends/cpu/worker.h"
 #include "plan/sweep.h"
 
 namespace restride::cpu {
@@ -24,6 +26,12 @@ struct SourceCursor {
   int64_t readable_bytes;
 };
 
+/// Where a tile is. `sources` has those of all parts, in order.
+struct TilePlace {
+  std::span<std::byte* const> targets;
+  std::span<const SourceCursor> sources;
+};
+
 /// The steps for tiles of one shape: gather the sources into scratch memory, evaluate the
 /// expression there, and write the result to each target. Steps that add nothing are left out, so
 /// a copy of long runs goes straight from source to target.
@@ -31,17 +39,14 @@ class TileProgram {
  public:
   TileProgram(const Sweep& sweep, const Dims& tile, const Options& options, Traffic traffic);
 
-  /// `sources` has those of all parts, in order.
-  void run(std::span<std::byte* const> targets, std::span<const SourceCursor> sources,
-           std::byte* scratch, Prefetcher& prefetcher) const;
+  void run(TilePlace place, Slots slots, Worker& worker) const;
 
-  /// Appends the addresses worth prefetching for a tile.
-  void list_lines(std::span<std::byte* const> targets, std::span<const SourceCursor> sources,
-                  std::vector<int64_t>& lines) const;
+  /// Has the worker fetch the tile at `place` while the one at `previous` runs.
+  void prefetch(TilePlace place, TilePlace previous, Worker& worker) const;
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
-  /// How far one run() advances the prefetcher.
-  int64_t work_bytes() const { return work_bytes_; }
+  /// How many runs a tile has in a target.
+  int64_t num_runs() const { return std::ssize(write_.origins) * write_.count; }
   std::string describe() const;
   int64_t size_bytes() const;
 
@@ -51,10 +56,9 @@ class TileProgram {
     std::vector<std::byte> pattern;  // a row of the fill's value
     std::optional<Gather> gather;    // absent where the source is read in place
     int64_t scratch_offset = 0;
-    std::vector<int64_t> lines;
   };
 
-  void plan_copy(const Sweep& sweep, const Dims& tile, bool search);
+  void plan_copy(const Sweep& sweep, const Dims& tile, bool search, int64_t direct_bytes);
   void plan_expression(const Sweep& sweep, const Dims& tile, bool search);
   void plan_prefetches(const Sweep& sweep, const Dims& tile);
   static const std::byte* address_of(const Input& input, std::span<const SourceCursor> sources);
@@ -66,10 +70,13 @@ class TileProgram {
   int64_t evaluated_count_ = 0;
   bool evaluates_into_target_ = false;
   Runs write_;  // from scratch offset 0, or from the only input if that is not gathered
-  std::vector<int64_t> target_lines_;
-  bool rows_keep_alignment_ = false;
+  bool keeps_alignment_ = false;  // all runs are whole lines if the first is
+  std::vector<BoxLines> source_lines_;
+  double lead_ = 1;                // the share of a tile's lines to fetch before it starts
+  BoxLines target_lines_;          // if it stores through the cache
+  std::vector<int64_t> run_ends_;  // if it streams straight from the source
   int64_t scratch_bytes_ = 0;
-  int64_t work_bytes_ = 0;
+  int64_t work_bytes_ = 0;  // how far one run() advances the pump
 };
 
 }  // namespace restride::cpu

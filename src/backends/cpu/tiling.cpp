@@ -4,8 +4,6 @@
 #include <limits>
 #include <numeric>
 
-#include "backends/cpu/axes.h"
-
 namespace restride::cpu {
 namespace {
 
@@ -34,7 +32,7 @@ void grow(Dims& tile, const Dims& shape, const Operand& operand, int64_t wanted_
 /// Each part reads its own source, so only more rows can lengthen their runs.
 Dims choose_row_tile(const Sweep& sweep, const Options& options) {
   const int64_t row_bytes = sweep.shape.back() * itemsize(sweep.targets[0].dtype);
-  const int64_t wanted = std::clamp(std::ssize(sweep.parts) * options.src_run_bytes,
+  const int64_t wanted = std::clamp(std::ssize(sweep.parts) * options.part_run_bytes,
                                     options.min_tile_bytes, 4 * options.max_tile_bytes);
   Dims tile = Dims::filled(sweep.shape.size(), 1);
   tile.back() = sweep.shape.back();
@@ -74,7 +72,11 @@ Dims choose_tile(const Sweep& sweep, const Options& options) {
   const Operand& source = leading_operand(sweep);
   const int64_t element_bytes =
       std::max(itemsize(target.dtype), itemsize(source.dtype) * std::ssize(sweep.parts[0].sources));
-  int64_t dst_run = options.dst_run_bytes;
+  // Runs that begin inside a cache line have more to do at each end.
+  const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
+    return stride < options.dst_run_bytes || stride % kLineBytes == 0;
+  });
+  int64_t dst_run = options.dst_run_bytes * (aligned ? 1 : 2);
   int64_t src_run = options.src_run_bytes;
   const auto tile_for_runs = [&] {
     Dims tile = Dims::filled(sweep.shape.size(), 1);
@@ -94,47 +96,26 @@ Dims choose_tile(const Sweep& sweep, const Options& options) {
   return tile;
 }
 
-Dims scratch_strides(const Dims& tile, const Operand& target, bool pad) {
+Dims scratch_strides(const Dims& tile, const Operand& target, bool spaced, bool transposed) {
   const int64_t element_bytes = itemsize(target.dtype);
   Dims strides = tile;
   int64_t stride = 1;
+  bool in_run = true;
   for (int d = tile.size() - 1; d >= 0; --d) {
     const int64_t bytes = stride * element_bytes;
-    if (pad && tile[d] > 1 && bytes >= 4 * kLineBytes) {
+    if (in_run && tile[d] > 1) {
       const bool ends_run = target.strides_bytes[d] != bytes;
-      if (ends_run || bytes % (2 * kLineBytes) == 0) {
-        stride = (ceil_div(bytes, kLineBytes) | 1) * kLineBytes / element_bytes;
-        pad = false;
+      const bool collides = transposed && bytes % (4 * kLineBytes) == 0;
+      if (collides || (ends_run && spaced && bytes >= 2 * kLineBytes)) {
+        const int64_t lines = ceil_div(bytes, kLineBytes) + 1;
+        stride = (lines % 4 == 0 ? lines + 1 : lines) * kLineBytes / element_bytes;
       }
+      in_run = !ends_run && !collides;
     }
     strides[d] = stride;
     stride *= tile[d];
   }
   return strides;
-}
-
-std::vector<int64_t> cache_lines(const Dims& shape, const Dims& strides_bytes,
-                                 int64_t element_bytes) {
-  int64_t first = 0;
-  int64_t run_bytes = element_bytes;
-  std::vector<Axis> outer;
-  for (const int64_t dim : memory_order(strides_bytes)) {
-    const int64_t size = shape[static_cast<int>(dim)];
-    const int64_t stride = strides_bytes[static_cast<int>(dim)];
-    first += std::min<int64_t>(stride, 0) * (size - 1);
-    if (size == 1 || stride == 0) continue;
-    if (outer.empty() && std::abs(stride) < run_bytes + kLineBytes) {
-      run_bytes += std::abs(stride) * (size - 1);
-    } else {
-      outer.insert(outer.begin(), {size, {.src = std::abs(stride)}});
-    }
-  }
-  std::vector<int64_t> lines;
-  for (const Offsets run : enumerate(outer)) {
-    for (int64_t i = 0; i < run_bytes; i += kLineBytes) lines.push_back(first + run.src + i);
-    if (run_bytes > element_bytes) lines.push_back(first + run.src + run_bytes - 1);
-  }
-  return lines;
 }
 
 }  // namespace restride::cpu

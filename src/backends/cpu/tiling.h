@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "backends/cpu/options.h"
 #include "plan/sweep.h"
 
@@ -17,12 +15,9 @@ Dims memory_order(const Dims& strides);
 /// At most two dimensions are neither whole nor 1.
 Dims choose_tile(const Sweep& sweep, const Options& options);
 
-/// The strides, in elements, of a tile in scratch memory: the destination's order, with padding
-/// between runs so that a transpose's stores do not fight over a few cache sets.
-Dims scratch_strides(const Dims& tile, const Operand& target, bool pad);
-
-/// An offset in every cache line that a box touches, whatever its alignment, in rising order.
-std::vector<int64_t> cache_lines(const Dims& shape, const Dims& strides_bytes,
-                                 int64_t element_bytes);
+/// The strides, in elements, of a tile in scratch memory, in the destination's order. A spare line
+/// follows each of the destination's runs if `spaced`. If `transposed`, runs are also padded or
+/// broken so that stores to many at once do not fight over a few cache sets.
+Dims scratch_strides(const Dims& tile, const Operand& target, bool spaced, bool transposed);
 
 }  // namespace restride::cpu

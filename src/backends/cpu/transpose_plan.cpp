@@ -25,15 +25,22 @@ void place_windows(std::span<const Offsets> columns, int32_t spare_offset, Trans
   }
 }
 
+/// Whole vectors take the fewest stores, if the rows fill them and few registers spill.
+int64_t choose_store_bytes(int64_t column_bytes, int64_t window_bytes, int64_t unit_bytes) {
+  constexpr int64_t kMostVectors = 32;
+  if (column_bytes < kBlockBytes) return kHalfBlockBytes;
+  return column_bytes >= 2 * window_bytes && window_bytes / unit_bytes <= kMostVectors
+             ? window_bytes
+             : kBlockBytes;
+}
+
 double estimate_cycles(const Transpose& table, int64_t num_rows) {
-  const int64_t side = kBlockBytes / table.unit_bytes;
-  const auto shuffles = static_cast<double>(side * std::countr_zero(static_cast<uint64_t>(side)));
-  const auto loads_and_stores = static_cast<double>(side + table.window_bytes / table.unit_bytes);
+  const int64_t rows = table.store_bytes / table.unit_bytes;
+  const auto shuffles = static_cast<double>(rows * std::countr_zero(static_cast<uint64_t>(rows)));
+  const auto loads_and_stores = static_cast<double>(rows + table.window_bytes / table.unit_bytes);
   const double per_window =
-      shuffles * (table.window_bytes > 32 ? 1.0 : 0.5) + 0.7 * loads_and_stores + 2;
-  const double per_group =
-      per_window * static_cast<double>(table.windows.size()) + static_cast<double>(side);
-  return per_group * static_cast<double>(ceil_div(num_rows, side));
+      shuffles * (table.window_bytes > 32 ? 0.8 : 0.5) + 0.7 * loads_and_stores + 2;
+  return per_window * static_cast<double>(std::ssize(table.windows) * ceil_div(num_rows, rows));
 }
 
 }  // namespace
@@ -51,7 +58,7 @@ std::optional<TransposePlan> plan_transpose(const TileMove& move, int64_t vector
   int64_t num_rows = 1;
   for (size_t split = axes.size(); split > 1 && axes[split - 1].step.dst == num_rows * unit;) {
     num_rows *= axes[--split].size;
-    if (num_rows * unit < kBlockBytes) continue;
+    if (num_rows * unit < (unit <= 2 ? kHalfBlockBytes : kBlockBytes)) continue;
     const std::span<const Axis> outer = axes.first(split);
     if (std::ranges::none_of(outer, [](const Axis& a) {
           return a.step.src != 0 && std::abs(a.step.src) < kBlockBytes;
@@ -61,7 +68,8 @@ std::optional<TransposePlan> plan_transpose(const TileMove& move, int64_t vector
     std::vector<Offsets> columns = enumerate(outer);
     std::ranges::sort(columns, {}, &Offsets::src);
     for (int64_t window_bytes = vector_bytes; window_bytes >= kBlockBytes; window_bytes /= 2) {
-      Transpose table{unit, window_bytes, {}, {}, {}};
+      Transpose table{unit, window_bytes, choose_store_bytes(num_rows * unit, window_bytes, unit),
+                      {},   {},           {}};
       place_windows(columns, static_cast<int32_t>(spare_offset), table);
       const double cycles = estimate_cycles(table, num_rows);
       if (best && best->cycles <= cycles) continue;

@@ -62,9 +62,8 @@ HWY_INLINE void move_under_a_line(std::byte* dst, const std::byte* src, int64_t 
 
 template <int64_t kBytes, bool kExact>
 HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Runs& runs,
-                                  Prefetcher& shared) {
+                                  Pump& pump) {
   // Locals, because a store of bytes could change anything that the compiler sees by reference.
-  Prefetcher prefetcher = shared;
   const int64_t bytes = runs.bytes;
   const int64_t count = runs.count;
   const Offsets step = runs.step;
@@ -74,7 +73,7 @@ HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Ru
     int64_t to = origin.dst;
     for (int64_t left = count; left > 0; left -= kBatch) {
       const int64_t batch = left < kBatch ? left : kBatch;
-      prefetcher.advance(batch * bytes);
+      pump.advance(batch * bytes);
       HWY_UNROLL(4)
       for (int64_t i = 0; i < batch; ++i, from += step.src, to += step.dst) {
         if constexpr (kExact) {
@@ -85,7 +84,6 @@ HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Ru
       }
     }
   }
-  shared = prefetcher;
 }
 
 HWY_INLINE void stream_line(std::byte* dst, const std::byte* src) {
@@ -113,8 +111,7 @@ HWY_INLINE void move_line(std::byte* dst, const std::byte* src) {
 /// at all, because mixing the two kinds of store flushes it.
 template <bool kStream>
 HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Runs& runs,
-                                 Prefetcher& shared) {
-  Prefetcher prefetcher = shared;
+                                 Pump& pump) {
   const int64_t bytes = runs.bytes;
   const int64_t count = runs.count;
   const Offsets step = runs.step;
@@ -126,12 +123,12 @@ HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Run
       if (done > 0) kStream ? move_under_a_line(to, from, done) : move_fixed<kLineBytes>(to, from);
       int64_t paced = 0;
       for (; done + kPaceBytes <= bytes; done += kPaceBytes, paced += kPaceBytes) {
-        prefetcher.advance(kPaceBytes);
+        pump.advance(kPaceBytes);
         for (int64_t j = 0; j < kPaceBytes; j += kLineBytes) {
           move_line<kStream>(to + done + j, from + done + j);
         }
       }
-      prefetcher.advance(bytes - paced);
+      pump.advance(bytes - paced);
       for (; done + kLineBytes <= bytes; done += kLineBytes)
         move_line<kStream>(to + done, from + done);
       if (done == bytes) continue;
@@ -142,28 +139,75 @@ HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Run
       }
     }
   }
-  shared = prefetcher;
 }
 
 template <int64_t kBytes = 1>
-void copy_runs(std::byte* dst, const std::byte* src, const Runs& runs, Prefetcher& prefetcher) {
+void copy_runs(std::byte* dst, const std::byte* src, const Runs& runs, Pump& pump) {
   if constexpr (kBytes > kLineBytes) {
-    move_long_runs<false>(dst, src, runs, prefetcher);
+    move_long_runs<false>(dst, src, runs, pump);
   } else if (runs.bytes == kBytes) {
-    copy_short_runs<kBytes, true>(dst, src, runs, prefetcher);
+    copy_short_runs<kBytes, true>(dst, src, runs, pump);
   } else if (runs.bytes < 2 * kBytes) {
-    copy_short_runs<kBytes, false>(dst, src, runs, prefetcher);
+    copy_short_runs<kBytes, false>(dst, src, runs, pump);
   } else {
-    copy_runs<2 * kBytes>(dst, src, runs, prefetcher);
+    copy_runs<2 * kBytes>(dst, src, runs, pump);
   }
 }
 
-void stream_runs(std::byte* dst, const std::byte* src, const Runs& runs, Prefetcher& prefetcher) {
+void stream_runs(std::byte* dst, const std::byte* src, const Runs& runs, Pump& pump) {
   if (runs.bytes < 2 * kLineBytes) {
-    copy_runs(dst, src, runs, prefetcher);
+    copy_runs(dst, src, runs, pump);
   } else {
-    move_long_runs<true>(dst, src, runs, prefetcher);
+    move_long_runs<true>(dst, src, runs, pump);
   }
+}
+
+/// Into the L2 cache, where the processor has the choice: L1 cannot hold two tiles.
+HWY_INLINE void prefetch(int64_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+HWY_INLINE void fetch_lines(LineFetch fetch) {
+  int64_t i = 0;
+  for (; i + 4 <= fetch.lines; i += 4) {
+    for (int64_t j = 0; j < 4; ++j) prefetch(fetch.address + fetch.offsets[i + j]);
+  }
+  for (; i < fetch.lines; ++i) prefetch(fetch.address + fetch.offsets[i]);
+}
+
+HWY_INLINE void stream_lines(LineRun run) {
+  if (run.lines % 2 != 0) stream_line(run.to, run.from);
+  for (int64_t i = (run.lines & 1) * kLineBytes; i < run.lines * kLineBytes; i += 2 * kLineBytes) {
+    stream_line(run.to + i, run.from + i);
+    stream_line(run.to + i + kLineBytes, run.from + i + kLineBytes);
+  }
+}
+
+/// Does one stroke's share. It runs on to the end of an item that is nearly done, and the next
+/// stroke does that much less.
+template <auto kWork, class Item>
+HWY_INLINE void work_off(LineQueue<Item>& queue) {
+  Item* item = queue.items.data();
+  Item* const end = item + queue.items.size();
+  int64_t due = queue.due + queue.per_stroke;
+  while (due > 0 && item != end) {
+    Item piece = *item;
+    if (piece.lines > due + 8) {
+      piece.lines = due;
+      item->skip(due);
+    } else {
+      ++item;
+    }
+    due -= piece.lines;
+    kWork(piece);
+  }
+  queue.items = {item, end};
+  queue.due = due;
+}
+
+void stroke(Pump& pump) {
+  work_off<fetch_lines>(pump.fetches);
+  work_off<stream_lines>(pump.writes);
 }
 
 void fence() { hwy::FlushStream(); }
@@ -172,6 +216,7 @@ void add_kernels(Kernels& kernels) {
   kernels.vector_bytes = kVectorBytes;
   kernels.copy_runs = copy_runs<>;
   kernels.stream_runs = stream_runs;
+  kernels.stroke = stroke;
   kernels.fence = fence;
 }
 

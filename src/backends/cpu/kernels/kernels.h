@@ -11,38 +11,15 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/kernels/pump.h"
 #include "restride/core/dtype.h"
 #include "restride/core/reduce_op.h"
 
 namespace restride::cpu {
 
-inline constexpr int64_t kLineBytes = 64;
 /// Shuffles and transposes work within blocks of this size, whatever the vector's.
 inline constexpr int64_t kBlockBytes = 16;
-
-/// Fetches the next tile's cache lines at the pace at which kernels work through this one, so that
-/// reading memory overlaps with shuffling and writing.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  /// Spreads `lines` (addresses) over `work_bytes` of calls to advance().
-  Prefetcher(std::span<const int64_t> lines, int64_t work_bytes)
-      : lines_(lines.data()), count_(std::ssize(lines)), rate_((count_ << 20) / work_bytes + 1) {}
-
-  [[gnu::always_inline]] void advance(int64_t bytes) {
-    progress_ += bytes * rate_;
-    const int64_t due = (progress_ >> 20) < count_ ? progress_ >> 20 : count_;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    for (; done_ < due; ++done_) __builtin_prefetch(reinterpret_cast<void*>(lines_[done_]), 0, 2);
-  }
-
- private:
-  const int64_t* lines_ = nullptr;
-  int64_t count_ = 0;
-  int64_t rate_ = 0;  // lines per byte, times 2^20
-  int64_t progress_ = 0;
-  int64_t done_ = 0;
-};
+inline constexpr int64_t kHalfBlockBytes = 8;
 
 /// Byte offsets, or steps, in a source and a destination.
 struct Offsets {
@@ -61,10 +38,11 @@ struct Runs {
 };
 
 /// Loads `window_bytes` at each window of each row, and stores each column of the windows as
-/// consecutive units. There are at least 16 / `unit_bytes` rows.
+/// consecutive units. There are rows enough for one store.
 struct Transpose {
   int64_t unit_bytes = 0;        // 1, 2, 4 or 8
   int64_t window_bytes = 0;      // 16 up to the vector size
+  int64_t store_bytes = 0;       // 8 (for units of 1 or 2), 16, or a window
   std::vector<int64_t> rows;     // source offsets
   std::vector<int64_t> windows;  // source offsets, added to a row's
   std::vector<int32_t> columns;  // a destination offset for each unit of each window
@@ -97,7 +75,7 @@ using CombineFn = void (*)(std::byte* out, const std::byte* a, const std::byte* 
 using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, int64_t count);
 
 template <class Table>
-using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Prefetcher&);
+using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Pump&);
 
 struct Kernels {
   std::string name;
@@ -106,6 +84,7 @@ struct Kernels {
   MoveFn<Runs> copy_runs = nullptr;
   /// Writes whole cache lines past the cache. Call `fence` before another thread may read them.
   MoveFn<Runs> stream_runs = nullptr;
+  void (*stroke)(Pump&) = nullptr;
   void (*fence)() = nullptr;
   MoveFn<Transpose> transpose = nullptr;
   MoveFn<Shuffle> shuffle = nullptr;

@@ -1,0 +1,45 @@
+#include "backends/cpu/worker.h"
+
+#include "core/arithmetic.h"
+
+namespace restride::cpu {
+
+Worker::Worker(const Kernels& kernels, int64_t scratch_bytes)
+    : kernels_(kernels), pump_{.stroke = kernels.stroke} {
+  thread_local Memory memory;
+  memory_ = &memory;
+  if (scratch_bytes == 0) return;
+  const int64_t each = round_up(scratch_bytes, kLineBytes) + kLineBytes;
+  std::vector<std::byte>& scratch = memory_->scratch;
+  if (std::ssize(scratch) < 2 * each + kLineBytes) scratch.resize(2 * each + kLineBytes);
+  scratch_[0] =
+      scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % kLineBytes + kLineBytes;
+  scratch_[1] = scratch_[0] + each;
+}
+
+Worker::~Worker() {
+  if (!streamed_) return;
+  pump_.fetches = {};
+  pump_.finish();
+  memory_->writer.flush();
+  kernels_.fence();
+}
+
+void Worker::stream_later(std::span<std::byte* const> targets, const Runs& runs,
+                          bool keeps_alignment, Slots slots) {
+  streamed_ = true;
+  pump_.finish();
+  LineWriter& writer = memory_->writer;
+  writer.begin_tile();
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (keeps_alignment && offset_in_line(targets[i]) == 0) {
+      writer.queue_whole_lines(targets[i], scratch_[0], runs);
+    } else {
+      writer.queue(targets[i], scratch_[0], runs, slots.first + i * slots.per_target);
+    }
+  }
+  pump_.writes = writer.queued();
+  std::swap(scratch_[0], scratch_[1]);
+}
+
+}  // namespace restride::cpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "backends/cpu/line_writer.h"
+
+namespace restride::cpu {
+
+/// Which of a LineWriter's slots a tile uses.
+struct Slots {
+  size_t first;
+  size_t per_target;
+};
+
+/// What one thread carries from tile to tile while it works on a program.
+class Worker {
+ public:
+  /// `scratch_bytes` is the most that any tile needs.
+  Worker(const Kernels& kernels, int64_t scratch_bytes);
+  /// Completes the writes, also on the way out of an exception, so that none is left for the next
+  /// program to do into memory that is gone by then.
+  ~Worker();
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  /// For the current tile. A spare line comes before it.
+  std::byte* scratch() const { return scratch_[0]; }
+  Pump& pump() { return pump_; }
+
+  /// Starts the list of lines to fetch during the current tile.
+  void begin_fetches() {
+    memory_->fetches.assign(1, postponed_);
+    pump_.fetches = {memory_->fetches, std::exchange(postponed_.lines, 0)};
+  }
+  /// Adds the first `share` of the lines, and leaves the rest for the next tile's list.
+  void fetch(const std::byte* address, std::span<const int64_t> offsets, double share = 1) {
+    LineFetch now{reinterpret_cast<int64_t>(address), offsets.data(), std::ssize(offsets)};
+    if (share < 1) {
+      postponed_ = now;
+      now.lines = static_cast<int64_t>(share * static_cast<double>(now.lines));
+      postponed_.skip(now.lines);
+    }
+    memory_->fetches.push_back(now);
+    pump_.fetches = {memory_->fetches, pump_.fetches.total_lines + now.lines};
+  }
+
+  /// Has the current scratch streamed to each target while the next tile is worked on.
+  void stream_later(std::span<std::byte* const> targets, const Runs& runs, bool keeps_alignment,
+                    Slots slots);
+  /// Says that a kernel streamed by itself.
+  void streamed() { streamed_ = true; }
+
+ private:
+  struct Memory {
+    std::vector<std::byte> scratch;
+    std::vector<LineFetch> fetches;
+    LineWriter writer;
+  };
+
+  const Kernels& kernels_;
+  Memory* memory_;  // the thread's, kept between programs
+  LineFetch postponed_{};
+  std::array<std::byte*, 2> scratch_{};
+  Pump pump_;
+  bool streamed_ = false;
+};
+
+}  // namespace restride::cpu
