@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(restride VERSION 0.1.0 LANGUAGES CXX)
 
-option(RESTRIDE_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(RESTRIDE_BUILD_PYTHON "Build the Python module (pip always does)" OFF)
 option(RESTRIDE_BUILD_TESTS "Build the C++ tests" OFF)
 option(RESTRIDE_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(RESTRIDE_BUILD_FUZZER "Build the header fuzzer (needs Clang)" OFF)
@@ -42,7 +42,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 
 add_subdirectory(src)
-if(RESTRIDE_BUILD_PYTHON)
+if(SKBUILD OR RESTRIDE_BUILD_PYTHON)
   add_subdirectory(python/binding)
 endif()
 if(RESTRIDE_BUILD_TESTS)

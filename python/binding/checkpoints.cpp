@@ -37,7 +37,7 @@ ReshardResult run_reshard(const Path& source, const Path& destination, ReshardOp
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     progress(stage, done_bytes, total_bytes);
   };
-  const nb::gil_scoped_release released;
+  const ReleaseGil released;
   return reshard(source, destination, options);
 }
 

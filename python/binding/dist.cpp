@@ -28,7 +28,7 @@ struct PyPlan {
 
 template <class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
+  const ReleaseGil released;
   return work();
 }
 

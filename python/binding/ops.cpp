@@ -48,10 +48,12 @@ nb::object produce_from_list(std::string_view op, nb::handle xs, nb::handle out,
 
 nb::object copy_op(nb::handle dst, nb::handle src, bool /*non_blocking*/) {
   const Tensor source = to_tensor("copy", src, Use::kRead);
-  return produce("copy", dst, dst, 0, [&](const Tensor* target) {
-    copy(*target, source);
-    return *target;
-  });
+  const Tensor target = to_tensor("copy", dst, Use::kWrite);
+  {
+    const ReleaseGil released(target.numel());
+    copy(target, source);
+  }
+  return nb::borrow(dst);
 }
 
 nb::object contiguous_op(nb::handle x, nb::handle dtype, nb::handle out) {

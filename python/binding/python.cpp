@@ -1,12 +1,33 @@
 #include "python.h"
 
+#include <unistd.h>
+
 namespace restride::python {
+
+namespace {
+
+/// Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding it,
+/// and unwinding through a destructor aborts the process. Such a thread sleeps instead.
+template <class Acquire>
+auto acquire_or_sleep(const Acquire& acquire) {
+  try {
+    return acquire();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
+}  // namespace
+
+void ReleaseGil::reacquire(PyThreadState* state) {
+  acquire_or_sleep([&] { PyEval_RestoreThread(state); });
+}
 
 std::shared_ptr<void> hold(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* held) {
             // During shutdown the interpreter may be gone, and leaking is the only safe course.
             if (Py_IsInitialized() == 0) return;
-            const PyGILState_STATE state = PyGILState_Ensure();
+            const PyGILState_STATE state = acquire_or_sleep(PyGILState_Ensure);
             Py_DECREF(held);
             PyGILState_Release(state);
           }};

@@ -32,15 +32,21 @@ nb::str to_python(std::string_view text);
 [[noreturn]] void wrong_type(std::string_view op, std::string_view what, nb::handle value,
                              std::string_view expected);
 
-/// Releases the GIL, unless the work is so small that releasing it would take longer.
 class ReleaseGil {
  public:
-  explicit ReleaseGil(int64_t elements) {
-    if (elements > 4096) released_.emplace();
+  ReleaseGil() : state_(PyEval_SaveThread()) {}
+  /// Keeps it if the work is so small that releasing it would take longer.
+  explicit ReleaseGil(int64_t elements) : state_(elements > 4096 ? PyEval_SaveThread() : nullptr) {}
+  ~ReleaseGil() {
+    if (state_ != nullptr) reacquire(state_);
   }
+  ReleaseGil(const ReleaseGil&) = delete;
+  ReleaseGil& operator=(const ReleaseGil&) = delete;
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  static void reacquire(PyThreadState* state);
+
+  PyThreadState* state_;
 };
 
 void bind_tensor(nb::module_& module);

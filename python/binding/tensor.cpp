@@ -204,7 +204,7 @@ void bind_tensor(nb::module_& module) {
         const Dims dims = to_dims("zeros", "the shape", shape);
         const DType type_of_elements = to_dtype(dtype);
         const Device place = to_device(device);
-        const nb::gil_scoped_release released;
+        const ReleaseGil released;
         return zeros(dims, type_of_elements, place);
       },
       "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", "A row-major tensor of zeros.");

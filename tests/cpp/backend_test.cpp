@@ -32,6 +32,7 @@ std::vector<BackendUnderTest> all_backends() {
     tiny.src_run_bytes = 64;
     tiny.min_tile_bytes = 512;
     tiny.max_tile_bytes = 4096;
+    tiny.stretch_runs = 100;
     for (const auto& [name, options] :
          {std::pair("usual", usual), {"streaming", streaming}, {"tiny", tiny}}) {
       all.push_back({"cpu_" + kernels.name + "_" + name,

@@ -12,7 +12,7 @@ namespace restride::test {
 namespace {
 
 constexpr DType kF32 = DType::kFloat32;
-constexpr SweepLimits kLimits{.narrow_bytes = 1024, .max_row_bytes = 65536};
+constexpr SweepLimits kLimits{.narrow_bytes = 1024, .wide_bytes = 4096, .max_row_bytes = 65536};
 
 Plan copy_plan(const Layout& dst, const Layout& src) {
   const TensorSpec source{&src, kF32};

@@ -15,8 +15,10 @@ namespace {
 
 bool covers_once(int64_t total) {
   std::vector<int> visits(total);
-  parallel_for(total, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) ++visits[i];
+  parallel_for(total, 1, [&](RangeSource& ranges) {
+    for (Interval range; !(range = ranges.next()).empty();) {
+      for (int64_t i = range.begin; i < range.end; ++i) ++visits[i];
+    }
   });
   return std::ranges::count(visits, 1) == total;
 }
@@ -45,7 +47,7 @@ TEST(ThreadPool, ServesConcurrentAndNestedCallers) {
     for (std::jthread& caller : callers) {
       caller = std::jthread([&] {
         for (int i = 0; i < 200; ++i)
-          parallel_for(8, 1, [&](int64_t, int64_t) { failures += covers_once(50) ? 0 : 1; });
+          parallel_for(8, 1, [&](RangeSource&) { failures += covers_once(50) ? 0 : 1; });
       });
     }
   }

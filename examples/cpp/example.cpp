@@ -1,0 +1,33 @@
+#include <restride/restride.h>
+
+#include <array>
+#include <iostream>
+#include <span>
+
+namespace rs = restride;
+
+int main() {
+  std::array<float, 6> values = {0, 1, 2, 3, 4, 5};
+  const rs::Tensor x = rs::Tensor::wrap(values.data(), {2, 3}, rs::DType::kFloat32);
+
+  // The transpose is a view, so this is one pass over memory.
+  const rs::Tensor padded = rs::pad(x.transpose(0, 1), {0, 1}, {.value = -1});
+
+  const rs::Mesh mesh({rs::Device(), rs::Device()});
+  const rs::DistTensor rows =
+      rs::distribute(padded, mesh, {rs::Shard{1}}).redistribute({rs::Shard{0}});
+  for (int rank = 0; rank < mesh.size(); ++rank) {
+    const rs::Tensor& local = rows.local(rank);
+    std::cout << "rank " << rank << ":";
+    for (const float value : std::span(static_cast<float*>(local.data_ptr()), local.numel())) {
+      std::cout << " " << value;
+    }
+    std::cout << "\n";
+  }
+
+  try {
+    rs::cat({});
+  } catch (const rs::ValueError& error) {
+    std::cout << "refused: " << error.what() << "\n";
+  }
+}

@@ -1,0 +1,147 @@
+"""The layers, the stubs, the examples, the docs and the benchmark command."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import RESTRIDE, ROOT, cli, run_python, shard_name
+
+import restride as rs
+from restride import _core
+
+LAYERS = ["core", "plan", "runtime", "backends", "ops", "dist", "io"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_each_layer_includes_only_those_before_it():
+    edges = 0
+    for base in (ROOT / "src", ROOT / "include/restride"):
+        for path in base.glob("*/**/*"):
+            if path.suffix not in (".h", ".cpp"):
+                continue
+            layer = LAYERS.index(path.relative_to(base).parts[0])
+            text = path.read_text()
+            assert not re.search(r"#include <(Python|nanobind|torch|ATen)", text), path
+            for public, included in re.findall(r'#include "(restride/)?(\w+)/', text):
+                edges += 1
+                assert LAYERS.index(included) <= layer, f"{path} includes {included}"
+                assert included != "backends" or LAYERS[layer] == "backends", (
+                    f"{path} knows a backend"
+                )
+                assert public or base.name == "src", (
+                    f"{path} is public, but includes a private header"
+                )
+    assert edges > 100
+
+
+def test_the_stubs_name_what_the_module_has():
+    def public(names):
+        return {name for name in names if not name.startswith("_")}
+
+    def declared(body):
+        return {
+            getattr(node, "name", None) or node.target.id: node
+            for node in body
+            if hasattr(node, "name") or hasattr(node, "target")
+        }
+
+    stubs = declared(ast.parse(Path(rs.__file__).with_name("_core.pyi").read_text()).body)
+    assert public(stubs) == public(vars(_core))
+    for name in public(stubs):
+        if isinstance(stubs[name], ast.ClassDef):
+            assert public(declared(stubs[name].body)) == public(vars(getattr(_core, name))), name
+
+
+def test_the_manual_has_every_public_name():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in rs.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_in_the_docs_runs_and_prints_what_it_says(page):
+    printed = run_python("\n".join(blocks(page, "python")), env=os.environ | {"PYTHONUTF8": "1"})
+    for shown in blocks(page, "output"):
+        assert shown in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):
+    env = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path / "empty"),
+        "PATH": f"{Path(RESTRIDE).parent}:{os.environ['PATH']}",
+    }
+    for _ in range(2):
+        done = subprocess.run(
+            [sys.executable, ROOT / "examples/reshard_gpt2.py", "out/gpt2"],
+            cwd=tmp_path,
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        assert "generated" in done.stdout and "verified" in done.stdout
+        assert (tmp_path / "out/gpt2" / shard_name(3)).exists()
+
+    page = ROOT / "docs/checkpoints.md"
+    (tmp_path / "rules.json").write_text(blocks(page, "json")[0])
+    subprocess.run(
+        ["sh", "-ec", "".join(blocks(page, "sh"))],
+        cwd=tmp_path,
+        env=env,
+        check=True,
+        capture_output=True,
+    )
+    assert (tmp_path / "out/merged/model.safetensors").exists()
+
+
+def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
+    build = ROOT / "build/release"
+    if not list(build.glob("src/librestride.so*")):
+        pytest.skip("the C++ library is not built; `make test` builds it")
+    for command in (
+        ["cmake", "--install", build, "--component", "cpp", "--prefix", tmp_path / "prefix"],
+        [
+            "cmake",
+            "-S",
+            ROOT / "examples/cpp",
+            "-B",
+            tmp_path / "b",
+            "-GNinja",
+            f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
+        ],
+        ["cmake", "--build", tmp_path / "b"],
+        [tmp_path / "b/example"],
+    ):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert (
+        done.stdout
+        == "rank 0: 0 3 -1 1 4 -1\nrank 1: 2 5 -1\nrefused: cat: the list is empty; give at least one tensor\n"
+    )
+
+
+def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
+    done = cli("bench", "--quick", "--json", tmp_path / "b.json", "--chart", tmp_path / "b.png")
+    assert done.returncode == 0, done.stderr
+    suites = json.loads((tmp_path / "b.json").read_text())["suites"]
+    assert list(suites) == ["moves", "permutations", "calls", "redistribute", "checkpoints"]
+    assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
+    assert all(row["case"] in done.stdout for row in suites["moves"])
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")

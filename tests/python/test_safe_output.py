@@ -1,0 +1,182 @@
+"""Output appears whole or not at all, and nothing else is ever lost."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import RESTRIDE, assert_refused, assert_same_bits, cli, reshard, shard_name, snapshot
+from safetensors.torch import load_file, save_file
+
+WEIGHT = torch.arange(1 << 22, dtype=torch.int32)
+
+
+@pytest.fixture
+def source(tmp_path):
+    (folder := tmp_path / "source").mkdir()
+    save_file({"w": WEIGHT}, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+@pytest.fixture
+def earlier(tmp_path, source):
+    return reshard(source, tmp_path / "outputs/model", "fsdp=3")
+
+
+def test_force_is_needed_and_replaces_everything(source, earlier):
+    before = snapshot(earlier)
+    assert_refused(cli("reshard", source, earlier, "--to", "fsdp=2"), earlier, "--force")
+    assert snapshot(earlier) == before
+    reshard(source, f"{earlier}/", "fsdp=2", "--force")
+    assert sorted(snapshot(earlier.parent)) == [
+        f"model/{name}" for name in ("config.json", shard_name(0), shard_name(1))
+    ]
+
+
+def test_an_empty_folder_needs_no_force_and_a_link_is_followed(tmp_path, source):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    assert cli("reshard", source, tmp_path / "link", "--to", "full", umask=0o027).returncode == 0
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o750
+    assert (tmp_path / "real/model.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_the_source_is_never_overwritten(tmp_path, source):
+    (tmp_path / "alias").symlink_to(source)
+    for name, target in [("middle", source), ("links", tmp_path / "middle")]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").symlink_to(target / "model.safetensors")
+    before = snapshot(tmp_path)
+    for src, dst in [
+        (source, source),
+        (source, tmp_path / "alias"),
+        (source, source / "../source/."),
+        (source, tmp_path),
+        (source, source / "config.json"),
+        (source / "model.safetensors", source),
+        (tmp_path / "links", source),
+        (tmp_path / "links", tmp_path / "middle"),
+    ]:
+        assert_refused(cli("reshard", src, dst, "--to", "fsdp=2", "--force"), "never overwritten")
+    assert snapshot(tmp_path) == before
+
+
+def test_force_does_not_delete_a_tree_that_is_no_checkpoint(tmp_path, source):
+    (tmp_path / "home/projects").mkdir(parents=True)
+    assert_refused(
+        cli("reshard", source, tmp_path / "home", "--to", "full", "--force"), "will not delete"
+    )
+    assert (tmp_path / "home/projects").is_dir()
+
+
+# Stops itself once data is written and before it is committed, so that the signal comes at a known point.
+STOP_MIDWAY = """
+import contextlib, os, signal, sys
+from restride import _cli
+def stop(stage, done, total):
+    if done > 0 and stage == "write":
+        os.kill(os.getpid(), signal.SIGSTOP)
+_cli.progress_bar = lambda: contextlib.nullcontext(stop)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.exit(_cli.main(sys.argv[1:]))
+"""
+
+
+def start_and_stop(source, destination):
+    arguments = ["reshard", source, destination, "--to", "fsdp=2", "--force"]
+    process = subprocess.Popen(
+        [sys.executable, "-c", STOP_MIDWAY, *arguments], stderr=subprocess.PIPE, text=True
+    )
+    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+    return process
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_a_signal_leaves_the_source_and_the_earlier_output(source, earlier, number, status):
+    before = snapshot(source), snapshot(earlier)
+    process = start_and_stop(source, earlier)
+    process.send_signal(number)
+    process.send_signal(signal.SIGCONT)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == status
+    assert (snapshot(source), snapshot(earlier)) == before
+    if number == signal.SIGKILL:
+        assert len(os.listdir(earlier.parent)) == 2
+        reshard(source, earlier, "full", "--force")
+    assert os.listdir(earlier.parent) == ["model"]
+
+
+def test_a_living_runs_folder_is_not_cleared_away(source, earlier):
+    process = start_and_stop(source, earlier)
+    try:
+        reshard(source, earlier, "full", "--force")
+        assert len(os.listdir(earlier.parent)) == 2
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def test_a_failed_write_leaves_the_earlier_output(source, earlier):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    before = snapshot(earlier.parent)
+    assert_refused(
+        cli("reshard", source, earlier, "--to", "full", "--force", preexec_fn=small_files),
+        "File too large",
+    )
+    assert snapshot(earlier.parent) == before
+
+
+@pytest.mark.parametrize("limit", ["size=20m", "size=64m,nr_inodes=12"])
+def test_a_full_disk(tmp_path, source, limit):
+    (disk := tmp_path / "disk").mkdir()
+    in_own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    mount = f'mount -t tmpfs -o {limit} tmpfs "$1"'
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*in_own_mounts, mount, "sh", disk], capture_output=True).returncode
+    ):
+        pytest.skip("cannot mount a small file system here")
+    script = f"""{mount}
+        "$2" reshard "$3" "$1/out" --to full >/dev/null
+        "$2" reshard "$3" "$1/out" --to fsdp=9 --force || status=$?
+        cp -r "$1/." "$4"
+        exit $status"""
+    done = subprocess.run(
+        [*in_own_mounts, script, "sh", disk, RESTRIDE, source, tmp_path / "left"],
+        capture_output=True,
+        text=True,
+    )
+    assert_refused(done, "No space left")
+    assert sorted(snapshot(tmp_path / "left")) == ["out/config.json", "out/model.safetensors"]
+    assert_same_bits(load_file(tmp_path / "left/out/model.safetensors")["w"], WEIGHT)
+
+
+@pytest.mark.parametrize("memory", ["5MB", "1GB"])
+def test_many_threads_write_one_file_in_memory(source, memory):
+    if not os.access("/dev/shm", os.W_OK) or shutil.disk_usage("/dev/shm").free < 1 << 25:
+        pytest.skip("no room in /dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        done = cli(
+            "reshard",
+            source,
+            f"{folder}/out",
+            "--to",
+            "full",
+            "--max-memory",
+            memory,
+            env=os.environ | {"OMP_NUM_THREADS": "8"},
+        )
+        assert done.returncode == 0, done.stderr
+        assert_same_bits(load_file(Path(folder) / "out/model.safetensors")["w"], WEIGHT)

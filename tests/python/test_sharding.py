@@ -1,0 +1,267 @@
+import itertools
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_bits, iota, run_python
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+import restride as rs
+
+
+def mesh_of(*shape, names=None):
+    return rs.Mesh(["cpu"] * int(np.prod(shape)), shape, names)
+
+
+def torch_locals(x, mesh, placements):
+    """By DTensor's own splitting code."""
+    parts = [torch.from_numpy(x)]
+    for ranks, p in zip(mesh.shape, placements, strict=True):
+        if isinstance(p, rs.Replicate):
+            parts = [part for part in parts for _ in range(ranks)]
+        elif isinstance(p, rs.Shard) and p.sizes:
+            parts = [piece for part in parts for piece in part.split(p.sizes, p.dim)]
+        else:
+            theirs = (
+                Shard(p.dim)
+                if isinstance(p, rs.Shard)
+                else _StridedShard(p.dim, split_factor=p.split_factor)
+            )
+            parts = [
+                piece
+                for part in parts
+                for piece in theirs._split_tensor(part, ranks, with_padding=False)[0]
+            ]
+    return parts
+
+
+@st.composite
+def shardings(draw, shape, mesh=None):
+    mesh = mesh or mesh_of(
+        *draw(st.sampled_from([(1,), (2,), (3,), (7,), (2, 2), (3, 2), (2, 2, 2)]))
+    )
+    placements, cut = [], set()
+    for ranks in mesh.shape:
+        dim = draw(st.integers(0, len(shape) - 1))
+        options = [rs.Replicate(), rs.Shard(dim), rs.StridedShard(dim, draw(st.integers(1, 4)))]
+        if dim not in cut:
+            edges = draw(
+                st.lists(st.integers(0, shape[dim]), min_size=ranks - 1, max_size=ranks - 1)
+            )
+            options.append(rs.Shard(dim, sizes=np.diff([0, *sorted(edges), shape[dim]])))
+        placements.append(draw(st.sampled_from(options)))
+        cut.add(dim)
+    return mesh, placements
+
+
+@given(st.lists(st.integers(0, 13), min_size=1, max_size=3), st.booleans(), st.data())
+def test_any_sharding_goes_to_any_other(shape, same_mesh, data):
+    x = iota(*shape)
+    mesh, placements = data.draw(shardings(shape))
+    new_mesh, new_placements = data.draw(shardings(shape, mesh if same_mesh else None))
+    expected = torch_locals(x, mesh, placements)
+    for ours, theirs in zip(rs.distribute(x, mesh, placements).local(), expected, strict=True):
+        assert_same_bits(ours, theirs)
+
+    adopted = rs.from_local(expected, mesh, placements)
+    assert adopted.shape == x.shape
+    moved = adopted.redistribute(new_placements, new_mesh)
+    for ours, theirs in zip(moved.local(), torch_locals(x, new_mesh, new_placements), strict=True):
+        assert ours.is_contiguous()
+        assert_same_bits(ours, theirs)
+    assert_same_bits(moved.full(), x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32])
+def test_every_pair_of_placements_keeps_the_tensor(dtype):
+    x = iota(5, 6, dtype=dtype) * (1 - 2j if dtype == np.complex64 else 1)
+    kinds = [rs.Replicate(), rs.Shard(0), rs.Shard(1), rs.StridedShard(0, 2), rs.Partial()]
+    kinds += [] if dtype == np.int32 else [rs.Partial("avg")]
+    pairs = list(itertools.product(kinds, repeat=2))
+    for before in pairs:
+        source = rs.distribute(x, mesh_of(2, 4), before)
+        for after in pairs:
+            np.testing.assert_array_equal(
+                source.redistribute(after).full(), x, f"{before} {after}", strict=True
+            )
+
+
+@pytest.mark.parametrize(
+    ("op", "reference"),
+    [("sum", np.sum), ("avg", np.mean), ("min", np.min), ("max", np.max), ("product", np.prod)],
+)
+def test_partial_reduces_along_its_axis_only(op, reference):
+    parts = (
+        np.random.default_rng(0)
+        .permutation(iota(2 * 4 * 3 * 5, dtype=np.float64))
+        .reshape(2, 4, 3, 5)
+    )
+    tensor = rs.from_local(
+        list(parts.reshape(8, 3, 5)), mesh_of(2, 4), [rs.Shard(0), rs.Partial(op)]
+    )
+    expected = reference(parts, axis=1).reshape(6, 5)
+    assert_same_bits(tensor.full(), expected)
+    assert_same_bits(tensor.redistribute([rs.Replicate(), rs.Shard(1)]).local(6), expected[:, 4:])
+    kept = tensor.redistribute([rs.Replicate(), rs.Partial(op)])
+    assert_same_bits(kept.local(5), parts[:, 1].reshape(6, 5))
+
+
+def test_what_each_rank_holds_after_becoming_partial():
+    mesh = mesh_of(2)
+
+    def locals_of(x, before, op):
+        return [
+            a.tolist()
+            for a in rs.distribute(x, mesh, [before]).redistribute([rs.Partial(op)]).local()
+        ]
+
+    x = np.array([3.0, 5.0])
+    assert locals_of(x, rs.Replicate(), "sum") == [[1.5, 2.5], [1.5, 2.5]]
+    assert locals_of(x, rs.Replicate(), "max") == [[3, 5], [3, 5]]
+    assert locals_of(x, rs.Replicate(), "product") == [[3, 5], [1, 1]]
+    assert locals_of(x.astype(int), rs.Replicate(), "sum") == [[3, 5], [0, 0]]
+    assert locals_of(x, rs.Shard(0), "sum") == [[3, 0], [0, 5]]
+
+
+def test_a_scalar_can_be_replicated_or_partial():
+    parts = [np.array(value) for value in (1.0, 2.0, 4.0)]
+    assert rs.from_local(parts, mesh_of(3), [rs.Partial()]).redistribute(
+        [rs.Replicate()]
+    ).local() == [7, 7, 7]
+
+
+def test_results_are_new_memory_and_out_may_be_the_input():
+    x = iota(4, 4)
+    rows = rs.from_local([x[:2], x[2:]], mesh_of(2), [rs.Shard(0)])
+    assert np.shares_memory(rows.local(1), x)
+    assert not np.shares_memory(rows.redistribute([rs.Shard(0)]).local(1), x)
+    columns = rs.from_local([x[:2].T, x[2:].T], mesh_of(2), [rs.Shard(1)])
+    assert rows.redistribute([rs.Shard(-1)], out=columns) is columns
+    assert_same_bits(x, iota(4, 4).T)
+
+
+def test_a_whole_model_is_one_plan_that_can_run_again():
+    mesh = mesh_of(2, 2)
+    arrays = {"z": iota(7, 5), "a": torch.arange(9), "m": iota(2, 3, 4, dtype=np.complex128)}
+    model = {k: rs.distribute(x, mesh, [rs.Shard(0), rs.Replicate()]) for k, x in arrays.items()}
+    wanted = {k: [rs.Replicate(), rs.Shard(-1)] for k in model}
+    moved = rs.redistribute_all(model, wanted)
+    assert list(moved) == ["z", "a", "m"]
+    for name, x in arrays.items():
+        assert type(moved[name].full()) is type(x)
+        assert_same_bits(moved[name].full(), x)
+
+    plan = rs.plan_redistribute(model, wanted, out=moved)
+    for local in model["z"].local():
+        local += 100
+    del model
+    plan.run()
+    assert plan.outputs["z"] is moved["z"]
+    assert_same_bits(moved["z"].full(), arrays["z"] + 100)
+    assert rs.redistribute_all({}, {}) == {}
+
+
+def _shared_outputs(d):
+    same = rs.from_local([iota(4, 6)] * 2, d.mesh, [rs.Replicate()])
+    d.redistribute([rs.Replicate()], out=same)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda d: rs.Mesh([]), ValueError, "empty"),
+        (lambda d: rs.Mesh("cpu"), TypeError, "a list"),
+        (lambda d: rs.Mesh(["cpu"] * 4, (3, 2)), ValueError, r"\(3, 2\) does not suit 4"),
+        (lambda d: mesh_of(2, 2, names=("a", "a")), ValueError, "two axes are named 'a'"),
+        (lambda d: rs.Mesh(["cuda:0"]), rs.DeviceError, "cuda:0"),
+        (lambda d: d.redistribute([rs.Shard(2)]), IndexError, "dimension 2"),
+        (lambda d: d.redistribute([rs.Shard(0)] * 2), ValueError, "one placement per mesh axis"),
+        (lambda d: d.redistribute(["Shard(0)"]), TypeError, "rs.Shard"),
+        (
+            lambda d: d.redistribute([rs.Shard(0, sizes=[1, 2])]),
+            ValueError,
+            "add up to 3, but it cuts 4",
+        ),
+        (lambda d: d.redistribute([rs.Shard(0, sizes=[4])]), ValueError, "1 sizes"),
+        (lambda d: d.redistribute([rs.Shard(0, sizes=[5, -1])]), ValueError, "size -1"),
+        (lambda d: d.redistribute([rs.StridedShard(0, 0)]), ValueError, "split_factor 0"),
+        (
+            lambda d: d.redistribute([rs.Partial(), rs.Partial("max")], mesh_of(2, 2)),
+            ValueError,
+            "only sum and avg",
+        ),
+        (lambda d: d.redistribute([rs.Shard(1)], out=d), ValueError, "out is"),
+        (_shared_outputs, ValueError, "outputs 0 and 1 share memory"),
+        (lambda d: d.local(2), IndexError, r"rank 2 is outside \[0, 2\)"),
+        (
+            lambda d: rs.from_local([iota(2)], d.mesh, d.placements),
+            ValueError,
+            "1 tensors for a mesh of 2",
+        ),
+        (lambda d: rs.from_local([iota(1), iota(3)], d.mesh, d.placements), ValueError, "sizes="),
+        (
+            lambda d: rs.from_local([iota(2), iota(2, 1)], d.mesh, d.placements),
+            ValueError,
+            "rank 1 has",
+        ),
+        (
+            lambda d: rs.from_local(d.local(), d.mesh, d.placements, (5, 6)),
+            ValueError,
+            "rank 0 has shape",
+        ),
+        (lambda d: rs.redistribute_all({"w": d}, {}), ValueError, "'w' is missing"),
+        (lambda d: rs.redistribute_all({"w": d}, {"w": [rs.Shard(5)]}), IndexError, "tensor 'w'"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(rs.distribute(iota(4, 6), mesh_of(2), [rs.Shard(0)]))
+
+
+@pytest.mark.parametrize("op", ["min", "max", "product"])
+def test_complex_tensors_have_no_order_or_product(op):
+    x = iota(4, dtype=np.complex64)
+    for call in (rs.from_local, lambda xs, *rest: rs.distribute(xs[0], *rest)):
+        with pytest.raises(ValueError, match=f"{op} of complex64"):
+            call([x, x], mesh_of(2), [rs.Partial(op)])
+
+
+def table_of(tensor, capsys):
+    tensor.show()
+    lines = capsys.readouterr().out.splitlines()
+    return [[cell.strip() for cell in line.split("│")[1:-1]] for line in lines if "│" in line]
+
+
+def test_show_draws_who_owns_what(capsys):
+    tensor = rs.distribute(iota(5, 8), mesh_of(2, 2), [rs.Shard(0), rs.StridedShard(1, 2)])
+    assert table_of(tensor, capsys) == [
+        ["dim 0 \\ dim 1", "0:2", "2:4", "4:6", "6:8"],
+        ["0:3", "0", "1", "0", "1"],
+        ["3:5", "2", "3", "2", "3"],
+    ]
+    tensor = rs.distribute(iota(3), mesh_of(2, 2), [rs.Replicate(), rs.Shard(0)])
+    assert table_of(tensor, capsys) == [["dim 0", "0:2", "2:3"], ["", "0,2", "1,3"]]
+    assert table_of(rs.distribute(iota(), mesh_of(2), [rs.Replicate()]), capsys)[1] == ["", "0,1"]
+    assert len(table_of(rs.distribute(iota(100, 2), mesh_of(100), [rs.Shard(0)]), capsys)) == 33
+
+
+def test_show_is_coloured_and_names_stay_text():
+    name = "<b>[red]\x1b[2J"
+    html = rs.distribute(iota(4), mesh_of(2, names=[name]), [rs.Shard(0)])._repr_html_()
+    assert "&lt;b&gt;[red]\\x1b[2J" in html
+    assert len(set(re.findall(r"background-color: (#\w+)", html))) == 2
+
+    code = "import restride as rs, sys; rs.distribute(rs.zeros(4), rs.Mesh(['cpu'] * 2, names=sys.argv[1:]), [rs.Shard(0)]).show()"
+    env = {
+        "PATH": os.environ["PATH"],
+        "FORCE_COLOR": "1",
+        "TERM": "xterm-256color",
+        "LANG": "C.UTF-8",
+    }
+    text = run_python(code, name, env=env)
+    assert len(set(re.findall(r"48;5;\d+", text))) == 2
+    assert "\x1b[2J" not in text and "[red]" in text
