@@ -23,7 +23,7 @@ def locate(source: str) -> str:
         ) from error
     if not any(name.endswith(".safetensors") for name in os.listdir(folder)):
         raise ValueError(
-            f"{source!r}: the hub's copy has no safetensors weights; pickle checkpoints are not read"
+            f"{source!r}: the hub has no safetensors weights for it, and pickles are not read"
         )
     return folder
 

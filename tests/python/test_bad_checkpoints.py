@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import assert_refused, cli, read_raw, reshard, shard_name, write_raw
 from safetensors.torch import load_file, save_file
+
+from helpers import assert_refused, cli, read_raw, reshard, shard_name, write_raw
 
 W = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 

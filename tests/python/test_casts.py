@@ -1,16 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, FLOATS, INTEGERS, random_bits
 
 import restride as rs
+from helpers import DTYPES, FLOATS, INTEGERS, random_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Casting complex values to real")
 
-# Two roundings have changed in PyTorch. restride follows the newer, and is checked against the scalar
-# reference on both whichever PyTorch is installed.
+# Three roundings have changed in PyTorch. restride follows the newer ones, which the C++ tests
+# check against the scalar reference whichever PyTorch is installed.
 TORCH_ROUNDS_DOUBLES_ONCE = torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64).bfloat16() > 1
 TORCH_SATURATES_E4M3 = not torch.tensor(1e3).to(torch.float8_e4m3fn).float().isnan()
+TORCH_ROUNDS_TINY_E8M0_DOWN = torch.tensor(8e-39).to(torch.float8_e8m0fnu).view(torch.uint8) == 0
 
 
 def samples(name):
@@ -42,6 +43,8 @@ def defined(x, to):
         keep &= (values > float(limits.min - 1)) & (values < float(limits.max + 1))
     if to == "float8_e4m3fn" and not TORCH_SATURATES_E4M3:
         keep &= values.abs() < 464
+    if to == "float8_e8m0fnu" and not TORCH_ROUNDS_TINY_E8M0_DOWN:
+        keep &= values.abs() >= 2**-126
     if to in FLOATS[:-2] and not TORCH_ROUNDS_DOUBLES_ONCE:
         keep &= values == values.float()
     return x.view(torch.uint8).view(len(x), -1)[keep].view(x.dtype).view(-1)

@@ -4,9 +4,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, assert_same_bits, iota, random_bits
 
 import restride as rs
+from helpers import DTYPES, assert_same_bits, iota, random_bits
 
 
 class Producer:

@@ -4,13 +4,13 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, FLOAT8, assert_same_bits, iota, random_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.nn.functional import pad as torch_pad
 
 import restride as rs
+from helpers import DTYPES, FLOAT8, assert_same_bits, iota, random_bits
 
 shapes = arrays.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=7)
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, cli, iota, run_python
 
 import restride as rs
+from helpers import assert_same_bits, cli, iota, run_python
 
 THREADS = "import restride; print(restride.get_num_threads())"
 PLAIN = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "LOCAL_WORLD_SIZE")}
@@ -19,7 +19,9 @@ def test_importing_loads_no_array_library():
 
 
 def test_numpy_work_does_not_import_torch():
-    code = "import sys, numpy, restride; restride.pad(numpy.ones(3), (1, 1)); print('torch' in sys.modules)"
+    code = (
+        "import sys, numpy, restride; restride.cat([numpy.ones(3)]); print('torch' in sys.modules)"
+    )
     assert run_python(code).strip() == "False"
 
 

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import RESTRIDE, ROOT, cli, run_python, shard_name
 
 import restride as rs
+from helpers import RESTRIDE, ROOT, cli, run_python, shard_name
 from restride import _core
 
 LAYERS = ["core", "plan", "runtime", "backends", "ops", "dist", "io"]
@@ -131,10 +131,11 @@ def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
     ):
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-    assert (
-        done.stdout
-        == "rank 0: 0 3 -1 1 4 -1\nrank 1: 2 5 -1\nrefused: cat: the list is empty; give at least one tensor\n"
-    )
+    assert done.stdout.splitlines() == [
+        "rank 0: 0 3 -1 1 4 -1",
+        "rank 1: 2 5 -1",
+        "refused: cat: the list is empty; give at least one tensor",
+    ]
 
 
 def test_bench_runs_every_suite_and_saves_its_results(tmp_path):

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, iota, random_bits, reshard, shard_name
 from safetensors.torch import load_file, save_file
 
 import restride as rs
+from helpers import assert_same_bits, iota, random_bits, reshard, shard_name
 
 
 def mesh_of(ranks):

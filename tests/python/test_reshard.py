@@ -10,6 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
+
+import restride as rs
 from helpers import (
     RESTRIDE,
     ROOT,
@@ -23,11 +28,6 @@ from helpers import (
     snapshot,
     write_raw,
 )
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
-
-import restride as rs
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -141,7 +141,8 @@ rank, folder = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", f"file://{folder}.rendezvous", rank=rank, world_size=3)
 mesh = init_device_mesh("cpu", (3,))
 x = torch.arange(28.0).view(7, 4)
-state = {f"s{dim}": distribute_tensor(x, mesh, [Shard(dim)]) for dim in range(2)} | {"plain": x.long()}
+state = {f"s{dim}": distribute_tensor(x, mesh, [Shard(dim)]) for dim in range(2)}
+state["plain"] = x.long()
 dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder, save_distributed=True))
 dist.destroy_process_group()
 """

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import RESTRIDE, assert_refused, assert_same_bits, cli, reshard, shard_name, snapshot
 from safetensors.torch import load_file, save_file
+
+from helpers import RESTRIDE, assert_refused, assert_same_bits, cli, reshard, shard_name, snapshot
 
 WEIGHT = torch.arange(1 << 22, dtype=torch.int32)
 
@@ -77,7 +78,7 @@ def test_force_does_not_delete_a_tree_that_is_no_checkpoint(tmp_path, source):
     assert (tmp_path / "home/projects").is_dir()
 
 
-# Stops itself once data is written and before it is committed, so that the signal comes at a known point.
+# Stops itself between writing and committing, so that the signal comes at a known point.
 STOP_MIDWAY = """
 import contextlib, os, signal, sys
 from restride import _cli

@@ -5,12 +5,12 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, iota, run_python
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 import restride as rs
+from helpers import assert_same_bits, iota, run_python
 
 
 def mesh_of(*shape, names=None):
@@ -255,7 +255,10 @@ def test_show_is_coloured_and_names_stay_text():
     assert "&lt;b&gt;[red]\\x1b[2J" in html
     assert len(set(re.findall(r"background-color: (#\w+)", html))) == 2
 
-    code = "import restride as rs, sys; rs.distribute(rs.zeros(4), rs.Mesh(['cpu'] * 2, names=sys.argv[1:]), [rs.Shard(0)]).show()"
+    code = (
+        "import restride as rs, sys; mesh = rs.Mesh(['cpu'] * 2, names=sys.argv[1:]);"
+        "rs.distribute(rs.zeros(4), mesh, [rs.Shard(0)]).show()"
+    )
     env = {
         "PATH": os.environ["PATH"],
         "FORCE_COLOR": "1",

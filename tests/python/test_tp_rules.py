@@ -1,12 +1,13 @@
-"""The built-in rules, judged by what they are for: the ranks' results must add up to the model's."""
+"""The built-in rules, judged by their purpose: the ranks' results must add up to the model's."""
 
 import json
 
 import pytest
 import torch
 import transformers
-from helpers import assert_refused, assert_same_bits, cli, reshard, shard_name
 from safetensors.torch import load_file, save_file
+
+from helpers import assert_refused, assert_same_bits, cli, reshard, shard_name
 
 HEADS, HEAD = 6, 4
 SIZES = {

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, iota
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import restride as rs
+from helpers import assert_same_bits, iota
 
 
 @given(st.data())

@@ -56,8 +56,10 @@ def _write_model(folder: Path, layers: int, hidden: int) -> dict[str, int]:
 
 def _reshard(source: Path, output: Path, layout: str, *flags: str) -> float:
     """Returns the process's peak resident memory in MiB."""
-    command = [sys.executable, "-c", RESHARD, "reshard", source, output, "--to", layout, *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
+    arguments = ["reshard", str(source), str(output), "--to", layout, *flags]
+    done = subprocess.run(
+        [sys.executable, "-c", RESHARD, *arguments], capture_output=True, text=True
+    )
     if done.returncode != 0:
         raise rs.Error(f"bench: {done.stderr.strip()}")
     return int(done.stdout.split()[-1]) / 1024

@@ -9,7 +9,7 @@ namespace restride::cpu {
 namespace {
 
 /// Source bytes per step: enough to hide the calls, few enough to keep prefetches evenly spread.
-constexpr int64_t kChunkBytes = 512;
+constexpr int64_t kChunkBytes = 1024;
 
 std::vector<CastFn> plan_casts(DType from, DType to, const Kernels& kernels) {
   std::vector<CastFn> steps;

@@ -70,8 +70,8 @@ Dims choose_tile(const Sweep& sweep, const Options& options) {
   if (sweep.parts.size() > 1) return choose_row_tile(sweep, options);
   const Operand& target = sweep.targets[0];
   const Operand& source = leading_operand(sweep);
-  const int64_t element_bytes =
-      std::max(itemsize(target.dtype), itemsize(source.dtype) * std::ssize(sweep.parts[0].sources));
+  const int64_t element_bytes = std::max(itemsize(target.dtype), itemsize(source.dtype));
+  const int64_t all_sources_bytes = itemsize(source.dtype) * std::ssize(sweep.parts[0].sources);
   // Runs that begin inside a cache line have more to do at each end.
   const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
     return stride < options.dst_run_bytes || stride % kLineBytes == 0;
@@ -89,7 +89,9 @@ Dims choose_tile(const Sweep& sweep, const Options& options) {
     (dst_run <= src_run ? dst_run : src_run) *= 2;
     tile = tile_for_runs();
   }
-  while (2 * product(tile) * element_bytes > 3 * options.max_tile_bytes && product(tile) > 1) {
+  while (2 * product(tile) * std::max(element_bytes, all_sources_bytes) >
+             3 * options.max_tile_bytes &&
+         product(tile) > 1) {
     (src_run >= dst_run ? src_run : dst_run) /= 2;
     tile = tile_for_runs();
   }
