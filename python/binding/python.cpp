@@ -39,8 +39,8 @@ nb::handle loaded_module(const char* name) {
 }
 
 nb::str to_python(std::string_view text) {
-  return nb::borrow<nb::str>(
-      own(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace")));
+  return nb::borrow<nb::str>(own(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace")));
 }
 
 void wrong_type(std::string_view op, std::string_view what, nb::handle value,

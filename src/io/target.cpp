@@ -43,6 +43,7 @@ class TargetBuilder {
 
   std::vector<Member> members_of_rank(int64_t rank) {
     std::vector<Member> members;
+    members.reserve(catalog.tensors.size());
     for (Entry& entry : catalog.tensors) members.push_back({&entry, &entry.second.pieces[rank]});
     return members;
   }

@@ -12,7 +12,7 @@ namespace restride {
 struct Cover {
   struct Cell {
     Box box;
-    size_t shard;
+    size_t shard = 0;
   };
 
   std::vector<Cell> cells;

@@ -124,10 +124,10 @@ std::optional<Region> Redistribution::owned_part(Region region, const Dims& coor
     // Cut as the source did, so that each rank keeps its own values where it can. Ragged sizes
     // only fit the extent that they were written for.
     Placement placement = from_.placements()[axis];
-    if (auto* shard = std::get_if<Shard>(&placement)) {
-      if (std::reduce(shard->sizes.begin(), shard->sizes.end()) != region[*dim].size()) {
-        shard->sizes.clear();
-      }
+    auto* shard = std::get_if<Shard>(&placement);
+    if (shard != nullptr &&
+        std::reduce(shard->sizes.begin(), shard->sizes.end()) != region[*dim].size()) {
+      shard->sizes.clear();
     }
     region[*dim] = cut(region[*dim], placement, to_.mesh_shape()[axis], coordinate[axis]);
   }

@@ -21,7 +21,7 @@ class RangeSource {
  public:
   struct alignas(64) Share {
     std::atomic<int64_t> next;
-    int64_t end;
+    int64_t end = 0;
   };
 
   RangeSource(std::span<Share> shares, size_t own, int64_t step)

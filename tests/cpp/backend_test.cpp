@@ -42,8 +42,9 @@ std::vector<BackendUnderTest> all_backends() {
   return all;
 }
 
-const std::vector<DType> kBySize = {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64,
-                                    DType::kComplex128};
+std::vector<DType> one_of_each_size() {
+  return {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64, DType::kComplex128};
+}
 
 /// A view of `shape` with its dimensions in any order, and some cropped, stepped or reversed.
 Layout random_layout(Random& random, const Dims& shape, bool may_broadcast) {
@@ -183,7 +184,7 @@ TEST_P(BackendTest, RunsOfEveryLengthAndAlignment) {
 }
 
 TEST_P(BackendTest, TransposesOfEverySizeNearAVector) {
-  for (const DType dtype : kBySize) {
+  for (const DType dtype : one_of_each_size()) {
     for (int64_t rows = 1; rows <= 70; rows += rows < 18 ? 1 : 13) {
       for (const int64_t columns : {2, 3, 7, 15, 16, 17, 33, 64, 131}) {
         for (const Dims& shape : {Dims{rows, columns}, Dims{columns, 8 * rows}}) {
@@ -197,7 +198,7 @@ TEST_P(BackendTest, TransposesOfEverySizeNearAVector) {
 
 TEST_P(BackendTest, RandomViews) {
   for (int i = 0; i < 1500; ++i) {
-    const DType dtype = random_.pick(kBySize);
+    const DType dtype = random_.pick(one_of_each_size());
     const Dims shape = random_shape(random_, i % 25 == 0 ? 400'000 : 12'000);
     ASSERT_TRUE(copies(random_output(shape), dtype, random_layout(random_, shape, true), dtype));
   }
@@ -273,7 +274,7 @@ TEST_P(BackendTest, ReductionsOfEveryKind) {
 TEST_P(BackendTest, BoxesSideBySide) {
   for (int i = 0; i < 600; ++i) {
     Scenario scenario(random_);
-    const DType dtype = random_.pick(kBySize);
+    const DType dtype = random_.pick(one_of_each_size());
     std::vector<int64_t> widths(random_.pick<size_t>({2, 3, 4, 20}));
     const auto widest = random_.pick<int64_t>({1, 4, 40, 400});
     int64_t total = 0;

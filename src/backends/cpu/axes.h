@@ -10,7 +10,7 @@
 namespace restride::cpu {
 
 struct Axis {
-  int64_t size;
+  int64_t size = 1;
   Offsets step;
 };
 

@@ -28,10 +28,10 @@ class Job {
  private:
   /// An operand's place at each tile.
   struct Walk {
-    int buffer;
-    int64_t offset_bytes;
-    int64_t end_bytes;  // just past the operand's last byte
-    Dims steps;         // from tile to tile
+    int buffer = 0;
+    int64_t offset_bytes = 0;
+    int64_t end_bytes = 0;  // just past the operand's last byte
+    Dims steps;             // from tile to tile
   };
   struct Position;
 

@@ -37,7 +37,8 @@ int64_t choose_store_bytes(int64_t column_bytes, int64_t window_bytes, int64_t u
 double estimate_cycles(const Transpose& table, int64_t num_rows) {
   const int64_t rows = table.store_bytes / table.unit_bytes;
   const auto shuffles = static_cast<double>(rows * std::countr_zero(static_cast<uint64_t>(rows)));
-  const auto loads_and_stores = static_cast<double>(rows + table.window_bytes / table.unit_bytes);
+  const int64_t columns = table.window_bytes / table.unit_bytes;
+  const auto loads_and_stores = static_cast<double>(rows + columns);
   const double per_window =
       shuffles * (table.window_bytes > 32 ? 0.8 : 0.5) + 0.7 * loads_and_stores + 2;
   return per_window * static_cast<double>(std::ssize(table.windows) * ceil_div(num_rows, rows));

@@ -60,7 +60,7 @@ struct Shuffle {
   };
   struct Series {
     Offsets origin;
-    int64_t count;
+    int64_t count = 0;
   };
 
   std::vector<Term> terms;  // 1 to 16

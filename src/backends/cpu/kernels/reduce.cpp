@@ -47,7 +47,7 @@ struct Native {
 
 template <ReduceOp kOp, class Codec>
 void combine(std::byte* out, const std::byte* a, const std::byte* b, int64_t count) {
-  using Bits = typename Codec::Bits;
+  using Bits = Codec::Bits;
   using T = decltype(Codec::decode(Bits()));
   for (int64_t i = 0; i < count; ++i) {
     const T next = Codec::decode(load_unaligned<Bits>(b + i * sizeof(Bits)));
