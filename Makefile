@@ -10,9 +10,10 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
                   libhwy-dev libfmt-dev nlohmann-json3-dev
 TEST_PACKAGES := git libgtest-dev libbenchmark-dev
+CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: example install develop test test-sanitize test-package fuzz lint format wheel bench clean
+.PHONY: example install develop test test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
@@ -40,12 +41,20 @@ test-sanitize:
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error \
 	  --exclude-regex '^Huge'
 
+test-threads:
+	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
+	cmake -S . -B build/threads -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=thread
+	cmake --build build/threads --target restride_tests
+	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" ctest --test-dir build/threads --parallel $(JOBS) \
+	  --output-on-failure --no-tests=error --exclude-regex '^Huge|/cpu_'
+
 test-package: wheel
 	scripts/test-package.sh
 
 FUZZ_SECONDS ?= 30
 fuzz:
-	@scripts/system-packages.sh $(BUILD_PACKAGES) clang-19 libclang-rt-19-dev
+	@scripts/system-packages.sh $(BUILD_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_BUILD_FUZZER=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" \
 	  -DRESTRIDE_SANITIZE=fuzzer-no-link,address,undefined
@@ -56,14 +65,14 @@ fuzz:
 	  build/fuzz/corpus tests/fuzz/seeds
 
 lint: develop .venv/.lint
-	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format: .venv/.lint
-	$(BIN)/clang-format -i $(CPP_FILES)
+	@$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format .
 
 # auditwheel puts the installed Highway and fmt into the wheel, so that it runs without them.

@@ -35,4 +35,20 @@ BENCHMARK_CAPTURE(small_call, pad, 7,
                   [](Arg a, Arg, Arg) { return rs::pad(a, {1, 2}, {.value = 7}); });
 BENCHMARK_CAPTURE(small_call, cat, 3, [](Arg a, Arg t, Arg) { return rs::cat({a, t}, 1); });
 
+/// The time includes running the ops, which the same thread does as the queue fills.
+void on_device(benchmark::State& state, bool check, int result_device) {
+  rs::Simulation simulation({.check = check});
+  const rs::Tensor a = rs::empty({4, 4}, rs::DType::kFloat32, {rs::DeviceType::kSim, 0}).fill_(3);
+  const rs::Tensor b =
+      rs::empty({4, 4}, rs::DType::kFloat32, {rs::DeviceType::kSim, result_device});
+  if (*static_cast<float*>(b.copy_(a).to({}).data_ptr()) != 3) state.SkipWithError("wrong result");
+  for ([[maybe_unused]] auto iteration : state) rs::copy(b, a);
+  simulation.finish();
+}
+
+BENCHMARK_CAPTURE(on_device, copy_unchecked, false, 0);
+BENCHMARK_CAPTURE(on_device, copy_checked, true, 0);
+BENCHMARK_CAPTURE(on_device, peer_copy_unchecked, false, 1);
+BENCHMARK_CAPTURE(on_device, peer_copy_checked, true, 1);
+
 }  // namespace

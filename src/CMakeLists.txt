@@ -21,8 +21,8 @@ target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::n
 target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
 # The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
-set_source_files_properties(runtime/process.cpp PROPERTIES COMPILE_DEFINITIONS
-    "RESTRIDE_VERSION=\"${PROJECT_VERSION}\";RESTRIDE_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+target_compile_definitions(restride_objects PRIVATE RESTRIDE_VERSION="${PROJECT_VERSION}"
+                           RESTRIDE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 
 add_library(restride SHARED)
 add_library(restride::restride ALIAS restride)

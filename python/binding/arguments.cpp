@@ -49,7 +49,21 @@ DType to_dtype(nb::handle value) {
   return parse_dtype(name);
 }
 
-Device to_device(nb::handle value) { return parse_device(nb::str(value).c_str()); }
+Device to_device(nb::handle value) {
+  const nb::str text(value);
+  if (PyLong_CheckExact(value.ptr()) == 0) return parse_device(text.c_str());
+  return parse_device(fmt::format("{}:{}", to_string(Runtime::accelerator()), text.c_str()));
+}
+
+std::optional<Device> to_optional_device(nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(to_device(value));
+}
+
+Reduction to_reduction(std::string_view op, nb::handle value) {
+  if (nb::isinstance<nb::str>(value)) return parse_reduce_op(nb::str(value).c_str());
+  if (!nb::isinstance<Reduction>(value)) wrong_type(op, "op", value, "a name or an rs.premul_sum");
+  return nb::cast<Reduction>(value);
+}
 
 Scalar to_scalar(std::string_view op, nb::handle value) {
   PyObject* const object = value.ptr();

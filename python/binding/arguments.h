@@ -7,6 +7,7 @@
 #include "python.h"
 #include "restride/core/dims.h"
 #include "restride/core/dtype.h"
+#include "restride/core/reduce_op.h"
 #include "restride/core/scalar.h"
 #include "restride/runtime/device.h"
 
@@ -20,8 +21,11 @@ std::vector<int64_t> to_ints(std::string_view op, std::string_view what, nb::han
 Dims to_dims(std::string_view op, std::string_view what, nb::handle values);
 /// A name, or a NumPy or PyTorch dtype.
 DType to_dtype(nb::handle value);
-/// A name, or anything that prints as one.
+/// A name, anything that prints as one, or an index of the accelerator.
 Device to_device(nb::handle value);
+std::optional<Device> to_optional_device(nb::handle value);
+/// A name, or a premul_sum.
+Reduction to_reduction(std::string_view op, nb::handle value);
 Scalar to_scalar(std::string_view op, nb::handle value);
 
 nb::tuple to_tuple(const Dims& dims);

@@ -26,12 +26,6 @@ struct PyPlan {
   nb::dict outputs;
 };
 
-template <class Work>
-auto without_gil(const Work& work) {
-  const ReleaseGil released;
-  return work();
-}
-
 template <class T>
 const T& to_instance(std::string_view op, std::string_view what, nb::handle value,
                      std::string_view expected) {

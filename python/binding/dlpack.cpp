@@ -2,8 +2,11 @@
 
 #include <array>
 
+#include "arguments.h"
 #include "core/dtype_traits.h"
+#include "interop.h"
 #include "restride/ops/ops.h"
+#include "restride/runtime/stream.h"
 
 namespace restride::python {
 namespace {
@@ -37,19 +40,56 @@ Managed* consume(nb::handle capsule) {
   return static_cast<Managed*>(managed);
 }
 
+int32_t type_of(Device device) { return device == Device() ? dlpack::kCpu : dlpack::kExtension; }
+
+template <class Managed>
+struct Shared {
+  Managed managed;
+  Tensor tensor;
+
+  static void release(Managed* self) { delete static_cast<Shared*>(self->context); }
+};
+
+/// A simulated device means nothing to other libraries, so only our own export can come back.
+template <class Managed>
+Tensor adopt(std::string_view op, Managed* managed, std::shared_ptr<void> owner, bool read_only) {
+  if (managed->view.device_type == dlpack::kExtension &&
+      managed->deleter == Shared<Managed>::release) {
+    return static_cast<Shared<Managed>*>(managed->context)->tensor;
+  }
+  return from_dlpack_view(op, managed->view, {.owner = std::move(owner), .read_only = read_only});
+}
+
+std::optional<Device> simulated_device_of(nb::handle producer) {
+  if (!Runtime::has_devices() || !nb::hasattr(producer, "__dlpack_device__")) return std::nullopt;
+  const nb::object place = producer.attr("__dlpack_device__")();
+  if (!place[0].equal(nb::int_(dlpack::kExtension))) return std::nullopt;
+  return Device{DeviceType::kSim, nb::cast<int>(place[1])};
+}
+
+/// Makes the consumer's stream wait for the current one. None is the default stream, and -1 none.
+void order_for_consumer(Device device, nb::handle stream) {
+  if (stream.equal(nb::int_(-1))) return;
+  if (device == Device()) {
+    RESTRIDE_CHECK(stream.is_none(), "__dlpack__: stream is {}; a cpu tensor takes None",
+                   nb::repr(stream).c_str());
+    return;
+  }
+  const Stream consumer =
+      stream.is_none() ? default_stream(device)
+                       : get_stream_from_external(to_int("__dlpack__", "stream", stream), device);
+  without_gil([&] { consumer.wait_stream(current_stream(device)); });
+}
+
 template <class Managed>
 Managed* share(const Tensor& tensor) {
-  struct Shared {
-    Managed managed;
-    Tensor tensor;
-  };
-  auto* shared = new Shared{{}, tensor};
+  auto* shared = new Shared<Managed>{{}, tensor};
   shared->managed.context = shared;
-  shared->managed.deleter = [](Managed* self) { delete static_cast<Shared*>(self->context); };
+  shared->managed.deleter = Shared<Managed>::release;
   // The offset is folded into the address, because consumers have been known to ignore it.
   shared->managed.view = {.data = tensor.numel() > 0 ? tensor.data_ptr() : nullptr,
-                          .device_type = dlpack::kCpu,
-                          .device_id = 0,
+                          .device_type = type_of(tensor.device()),
+                          .device_id = tensor.device().index,
                           .ndim = tensor.ndim(),
                           .dtype = {kCodes[static_cast<size_t>(tensor.dtype())],
                                     static_cast<uint8_t>(8 * itemsize(tensor.dtype())), 1},
@@ -74,7 +114,7 @@ nb::object to_capsule(Managed* managed) {
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
   if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
     fail<DeviceError>(
-        "{}: the tensor is on a device (DLPack type {}); this build has only the cpu backend", op,
+        "{}: the tensor is on a device (DLPack type {}); this build has no backend for it", op,
         view.device_type);
   }
   RESTRIDE_CHECK(0 <= view.ndim && view.ndim <= kMaxDims,
@@ -91,25 +131,28 @@ Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
   RESTRIDE_CHECK(managed->version.major == dlpack::kVersion.major,
                  "{}: the tensor uses DLPack {}.x; only 1.x and older are supported", op,
                  managed->version.major);
-  return from_dlpack_view(
-      op, managed->view,
-      {.owner = std::move(owner), .read_only = (managed->flags & dlpack::kReadOnlyFlag) != 0});
+  return adopt(op, managed, std::move(owner), (managed->flags & dlpack::kReadOnlyFlag) != 0);
 }
 
 Tensor from_dlpack_producer(std::string_view op, nb::handle producer) {
+  nb::dict arguments;
+  if (const std::optional<Device> device = simulated_device_of(producer)) {
+    arguments["stream"] = current_stream(device).native_handle();
+  }
   nb::object capsule;
   try {
     capsule = producer.attr("__dlpack__")(
-        nb::arg("max_version") = nb::make_tuple(dlpack::kVersion.major, dlpack::kVersion.minor));
+        nb::arg("max_version") = nb::make_tuple(dlpack::kVersion.major, dlpack::kVersion.minor),
+        **arguments);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsule = producer.attr("__dlpack__")();
+    capsule = producer.attr("__dlpack__")(**arguments);
   }
   if (auto* managed = consume<dlpack::Versioned>(capsule)) return from_dlpack_tensor(op, managed);
   auto* legacy = consume<dlpack::Legacy>(capsule);
   if (legacy == nullptr)
     wrong_type(op, "the result of __dlpack__", capsule, "an unused DLPack capsule");
-  return from_dlpack_view(op, legacy->view, {.owner = owner_of(legacy)});
+  return adopt(op, legacy, owner_of(legacy), /*read_only=*/false);
 }
 
 dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {
@@ -119,20 +162,27 @@ dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {
   return managed;
 }
 
+nb::tuple to_dlpack_device(Device device) { return nb::make_tuple(type_of(device), device.index); }
+
 nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle max_version,
                              nb::handle device, std::optional<bool> copy) {
-  RESTRIDE_CHECK(stream.is_none() || stream.equal(nb::int_(-1)),
-                 "__dlpack__: stream is {}; a cpu tensor takes None", nb::repr(stream).c_str());
-  if (!device.is_none() && !nb::tuple(device).equal(nb::make_tuple(dlpack::kCpu, 0))) {
-    throw nb::buffer_error(
-        fmt::format("__dlpack__: cannot export a cpu tensor to device {}", nb::repr(device).c_str())
-            .c_str());
+  const bool moves =
+      !device.is_none() && !nb::tuple(device).equal(to_dlpack_device(tensor.device()));
+  if (moves && (copy == false || !nb::tuple(device).equal(to_dlpack_device(Device())))) {
+    throw nb::buffer_error(fmt::format("__dlpack__: cannot export a {} tensor to device {}{}",
+                                       to_string(tensor.device()), nb::repr(device).c_str(),
+                                       copy == false ? " without a copy" : "")
+                               .c_str());
   }
-  const bool copies = copy.value_or(false);
-  const Tensor exported = [&] {
-    const ReleaseGil released(copies ? tensor.numel() : 0);
-    return copies ? contiguous(tensor) : tensor;
-  }();
+  const bool copies = moves || copy.value_or(false);
+  Tensor exported = tensor;
+  if (copies) {
+    const ReleaseGil released(exported.numel());
+    exported = moves ? exported.to(Device()) : exported.clone();
+  } else if (exported.device() == Device()) {
+    expose_to_host("__dlpack__", exported);
+  }
+  order_for_consumer(exported.device(), stream);
   if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1) {
     dlpack::Versioned* managed = to_dlpack_tensor(exported);
     if (copies) managed->flags |= dlpack::kCopiedFlag;

@@ -14,6 +14,7 @@ Tensor from_dlpack_producer(std::string_view op, nb::handle producer);
 
 /// The caller owns the result.
 dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor);
+nb::tuple to_dlpack_device(Device device);
 /// `Tensor.__dlpack__`.
 nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle max_version,
                              nb::handle device, std::optional<bool> copy);

@@ -8,6 +8,7 @@ namespace restride::dlpack {
 
 inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kCudaHost = 3;
+inline constexpr int32_t kExtension = 12;
 inline constexpr uint64_t kReadOnlyFlag = 1;
 inline constexpr uint64_t kCopiedFlag = 2;
 

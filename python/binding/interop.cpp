@@ -1,5 +1,6 @@
 #include "interop.h"
 
+#include "arguments.h"
 #include "dlpack.h"
 #include "numpy_arrays.h"
 #include "torch_tensors.h"
@@ -27,6 +28,7 @@ Origin::Origin(nb::handle tensor) {
 }
 
 nb::object Origin::give(const Tensor& tensor) const {
+  if (tensor.device() != Device()) return nb::cast(tensor, nb::rv_policy::copy);
   if (kind_ == Kind::kNumpy) return to_numpy(tensor);
   if (kind_ == Kind::kTorch) return to_torch(tensor);
   const nb::object ours = nb::cast(tensor, nb::rv_policy::copy);
@@ -35,8 +37,10 @@ nb::object Origin::give(const Tensor& tensor) const {
 
 Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
   if (is_ours(object)) return *nb::inst_ptr<Tensor>(object);
-  if (is_numpy(object)) return from_numpy(op, object, use == Use::kKeep);
-  if (is_torch(object)) return from_torch(op, object, use);
+  // A device may still be using it after the call, also one that Ctrl-C has cut short.
+  const bool keep = use == Use::kKeep || Runtime::has_devices();
+  if (is_numpy(object)) return from_numpy(op, object, keep);
+  if (is_torch(object)) return from_torch(op, object, use, keep);
   if (!is_tensor(object)) {
     wrong_type(op, "a tensor", object,
                "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");
@@ -52,5 +56,24 @@ std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Us
 }
 
 bool is_tensor(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
+
+nb::tuple to_tensor_items(std::string_view op, std::string_view what, nb::handle values) {
+  if (PyList_Check(values.ptr()) == 0 && PyTuple_Check(values.ptr()) == 0 && is_tensor(values)) {
+    wrong_type(op, what, values, "a list of tensors");
+  }
+  return to_items(op, what, values);
+}
+
+Tensor expose_to_host(std::string_view op, const Tensor& tensor) {
+  if (tensor.device() == Device() && !Runtime::has_devices()) return tensor;
+  const ReleaseGil released;
+  if (tensor.device() == Device()) {
+    announce_host_access(LaunchOptions{.reads = {tensor}, .name = std::string(op)});
+    return tensor;
+  }
+  Tensor copy = tensor.to(Device());
+  copy.storage()->read_only = true;
+  return copy;
+}
 
 }  // namespace restride::python

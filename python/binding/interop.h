@@ -18,7 +18,7 @@ class Origin {
  public:
   explicit Origin(nb::handle tensor);
 
-  /// Shares the memory.
+  /// Shares the memory. A tensor on a simulated device stays an rs.Tensor.
   nb::object give(const Tensor& tensor) const;
 
  private:
@@ -32,5 +32,11 @@ class Origin {
 Tensor to_tensor(std::string_view op, nb::handle object, Use use);
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use);
 bool is_tensor(nb::handle object);
+/// The items of a list of tensors. Refuses one tensor, which is iterable too.
+nb::tuple to_tensor_items(std::string_view op, std::string_view what, nb::handle values);
+
+/// For code outside restride that is about to read it: a host tensor itself, and else a read-only
+/// copy. `op` names the read in race reports.
+Tensor expose_to_host(std::string_view op, const Tensor& tensor);
 
 }  // namespace restride::python

@@ -3,6 +3,7 @@
 
 #include "python.h"
 #include "restride/runtime/process.h"
+#include "runtime/interrupt.h"
 
 namespace restride::python {
 namespace {
@@ -16,6 +17,8 @@ void raise(PyObject* type, const std::exception& error) {
 void bind_errors(nb::module_& module) {
   static PyObject* const kError = PyErr_NewException("restride.Error", PyExc_RuntimeError, nullptr);
   static PyObject* const kDeviceError = PyErr_NewException("restride.DeviceError", kError, nullptr);
+  static PyObject* const kRaceError = PyErr_NewException("restride.RaceError", kError, nullptr);
+  module.attr("RaceError") = nb::handle(kRaceError);
   module.attr("Error") = nb::handle(kError);
   module.attr("DeviceError") = nb::handle(kDeviceError);
   nb::register_exception_translator([](const std::exception_ptr& pointer, void* /*payload*/) {
@@ -31,17 +34,22 @@ void bind_errors(nb::module_& module) {
       PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code(), to_python(error.what())).ptr());
     } catch (const DeviceError& error) {
       raise(kDeviceError, error);
+    } catch (const RaceError& error) {
+      raise(kRaceError, error);
     } catch (const Error& error) {
       raise(kError, error);
     }
   });
 }
 
+void check_signals() {
+  const AcquireGil acquired;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 void bind_process(nb::module_& module) {
   module.def("get_num_threads", get_num_threads, "The threads that CPU work may use.");
   module.def("set_num_threads", set_num_threads, "count"_a, "Sets that number, from 1 to 1024.");
-  module.def("empty_cache", empty_cache,
-             "Returns the freed memory that is being kept for reuse to the system.");
   module.def("config", config, "The build and what it found on this machine.");
 }
 
@@ -55,8 +63,12 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = RESTRIDE_VERSION;
   python::bind_errors(module);
   python::bind_process(module);
+  python::bind_devices(module);
+  python::bind_streams(module);
   python::bind_tensor(module);
   python::bind_ops(module);
   python::bind_dist(module);
+  python::bind_collectives(module);
   python::bind_checkpoints(module);
+  restride::interrupt_check = python::check_signals;
 }

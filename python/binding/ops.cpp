@@ -34,10 +34,7 @@ nb::object produce(std::string_view op, nb::handle like, nb::handle out, int64_t
 template <class Compute>
 nb::object produce_from_list(std::string_view op, nb::handle xs, nb::handle out,
                              const Compute& compute) {
-  if (PyList_Check(xs.ptr()) == 0 && PyTuple_Check(xs.ptr()) == 0 && is_tensor(xs)) {
-    wrong_type(op, "xs", xs, "a list of tensors");
-  }
-  const nb::tuple items = to_items(op, "xs", xs);
+  const nb::tuple items = to_tensor_items(op, "xs", xs);
   const std::vector<Tensor> tensors = to_tensors(op, items, Use::kRead);
   int64_t elements = 0;
   for (const Tensor& tensor : tensors) elements += std::min<int64_t>(tensor.numel(), 1 << 20);
@@ -46,12 +43,12 @@ nb::object produce_from_list(std::string_view op, nb::handle xs, nb::handle out,
                  [&](const Tensor* target) { return compute(tensors, OutOptions{target}); });
 }
 
-nb::object copy_op(nb::handle dst, nb::handle src, bool /*non_blocking*/) {
+nb::object copy_op(nb::handle dst, nb::handle src, bool non_blocking) {
   const Tensor source = to_tensor("copy", src, Use::kRead);
   const Tensor target = to_tensor("copy", dst, Use::kWrite);
   {
     const ReleaseGil released(target.numel());
-    copy(target, source);
+    copy(target, source, non_blocking);
   }
   return nb::borrow(dst);
 }
@@ -103,8 +100,8 @@ void bind_ops(nb::module_& module) {
       "xs"_a, "dim"_a = 0, "out"_a = nb::none(), "Joins tensors along a dimension.");
   module.def(
       "reduce",
-      [](nb::handle xs, std::string_view op, nb::handle out) {
-        const ReduceOp reduction = parse_reduce_op(op);
+      [](nb::handle xs, nb::handle op, nb::handle out) {
+        const Reduction reduction = to_reduction("reduce", op);
         return produce_from_list("reduce", xs, out, [&](const auto& tensors, OutOptions options) {
           return reduce(tensors, reduction, options);
         });

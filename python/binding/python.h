@@ -8,6 +8,8 @@
 #include <string_view>
 
 #include "core/check.h"
+#include "runtime/call_site.h"
+#include "runtime/runtime.h"
 
 namespace restride::python {
 
@@ -32,11 +34,15 @@ nb::str to_python(std::string_view text);
 [[noreturn]] void wrong_type(std::string_view op, std::string_view what, nb::handle value,
                              std::string_view expected);
 
+/// Around a call into the library. While there are devices, it also passes on the Python line, and
+/// never keeps the GIL, because the call may wait for a Python function on a stream.
 class ReleaseGil {
  public:
-  ReleaseGil() : state_(PyEval_SaveThread()) {}
   /// Keeps it if the work is so small that releasing it would take longer.
-  explicit ReleaseGil(int64_t elements) : state_(elements > 4096 ? PyEval_SaveThread() : nullptr) {}
+  explicit ReleaseGil(int64_t elements = INT64_MAX) {
+    if (Runtime::has_devices()) scope_.emplace(calling_line());
+    if (scope_ || elements > 4096) state_ = PyEval_SaveThread();
+  }
   ~ReleaseGil() {
     if (state_ != nullptr) reacquire(state_);
   }
@@ -44,11 +50,37 @@ class ReleaseGil {
   ReleaseGil& operator=(const ReleaseGil&) = delete;
 
  private:
+  static CallSite calling_line();
   static void reacquire(PyThreadState* state);
 
-  PyThreadState* state_;
+  std::optional<CallScope> scope_;
+  PyThreadState* state_ = nullptr;
 };
 
+template <class Work>
+auto without_gil(const Work& work) {
+  const ReleaseGil released;
+  return work();
+}
+
+/// On any thread, whether or not it has the GIL already.
+class AcquireGil {
+ public:
+  AcquireGil();
+  ~AcquireGil() { PyGILState_Release(state_); }
+  AcquireGil(const AcquireGil&) = delete;
+  AcquireGil& operator=(const AcquireGil&) = delete;
+
+ private:
+  PyGILState_STATE state_;
+};
+
+/// With the GIL. Safe also on a thread of ours that is still in the call when Python shuts down.
+void call_on_any_thread(nb::handle function, const nb::tuple& arguments);
+
+void bind_devices(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_collectives(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_dist(nb::module_& module);

@@ -7,6 +7,7 @@
 #include "interop.h"
 #include "numpy_arrays.h"
 #include "restride/ops/ops.h"
+#include "restride/runtime/stream.h"
 
 namespace restride::python {
 namespace {
@@ -54,38 +55,71 @@ Tensor index(Tensor tensor, nb::handle key) {
   return tensor;
 }
 
-void fill_with(const Tensor& tensor, nb::handle value) {
+// These take their tensor by value: another thread may resize the object once the GIL is released.
+// NOLINTBEGIN(performance-unnecessary-value-param)
+
+void fill_with(Tensor tensor, nb::handle value) {
   const Scalar scalar = to_scalar("fill", value);
   const ReleaseGil released(tensor.numel());
   fill(tensor, scalar);
 }
 
-void copy_from(const Tensor& tensor, nb::handle value) {
+void copy_from(Tensor tensor, nb::handle value, bool non_blocking) {
   const Tensor source = to_tensor("copy", value, Use::kRead);
   const ReleaseGil released(tensor.numel());
-  copy(tensor, source);
+  copy(tensor, source, non_blocking);
 }
 
-Tensor clone(const Tensor& tensor) {
+Tensor clone(Tensor tensor) {
   const ReleaseGil released(tensor.numel());
-  return contiguous(tensor);
+  return tensor.clone();
 }
 
-Tensor to(const Tensor& tensor, nb::handle device_name) {
+Tensor to(Tensor tensor, nb::handle device_name, bool non_blocking) {
   const Device device = to_device(device_name);
-  if (device == tensor.device()) return tensor;
+  const ReleaseGil released(0);
+  return tensor.to(device, non_blocking);
+}
+
+Tensor reshaped(Tensor tensor, const nb::args& shape) {
+  const Dims dims = spread_dims("reshape", shape);
+  const ReleaseGil released(tensor.is_contiguous() ? 0 : tensor.numel());
+  return reshape(tensor, dims);
+}
+
+Tensor resized(Tensor tensor, const nb::args& shape) {
+  const Dims dims = spread_dims("resize_", shape);
   const ReleaseGil released(tensor.numel());
-  Tensor result = empty(tensor.shape(), tensor.dtype(), device);
-  copy(result, tensor);
-  return result;
+  return tensor.resize_(dims);
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+nb::object to_array(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
+  RESTRIDE_CHECK(tensor.device() == Device() || !copy.is(Py_False),
+                 "__array__: the tensor is on {}; NumPy cannot have it without a copy",
+                 to_string(tensor.device()));
+  const auto numpy = nb::module_::import_("numpy");
+  const nb::object view = to_numpy(expose_to_host("__array__", tensor));
+  return copy.is_none() ? numpy.attr("asarray")(view, dtype)
+                        : numpy.attr("array")(view, dtype, "copy"_a = copy);
 }
 
 Tensor as_tensor(nb::handle x, nb::handle device) {
   const nb::object array =
       is_tensor(x) ? nb::borrow(x) : nb::module_::import_("numpy").attr("asarray")(x);
   const Tensor tensor = to_tensor("asarray", array, Use::kKeep);
-  return device.is_none() ? tensor : to(tensor, device);
+  return device.is_none() ? tensor : to(tensor, device, /*non_blocking=*/false);
 }
+
+struct NewTensor {
+  NewTensor(std::string_view op, nb::handle sizes, nb::handle type, nb::handle place)
+      : shape(to_dims(op, "the shape", sizes)), dtype(to_dtype(type)), device(to_device(place)) {}
+
+  Dims shape;
+  DType dtype;
+  Device device;
+};
 
 void bind_views(nb::class_<Tensor>& type) {
   type.def("__getitem__", index, "key"_a.none())
@@ -104,12 +138,7 @@ void bind_views(nb::class_<Tensor>& type) {
            [](const Tensor& t, const nb::args& dims) { return t.flip(spread_dims("flip", dims)); })
       .def("view", [](const Tensor& t,
                       const nb::args& shape) { return t.view(spread_dims("view", shape)); })
-      .def("reshape",
-           [](const Tensor& t, const nb::args& shape) {
-             const Dims dims = spread_dims("reshape", shape);
-             const ReleaseGil released(t.is_contiguous() ? 0 : t.numel());
-             return reshape(t, dims);
-           })
+      .def("reshape", reshaped)
       .def(
           "as_strided",
           [](const Tensor& t, nb::handle shape, nb::handle strides, std::optional<int64_t> offset) {
@@ -122,18 +151,13 @@ void bind_views(nb::class_<Tensor>& type) {
 }
 
 void bind_exports(nb::class_<Tensor>& type) {
-  type.def("numpy", to_numpy)
-      .def(
-          "__array__",
-          [](const Tensor& t, nb::handle dtype, nb::handle copy) {
-            const auto numpy = nb::module_::import_("numpy");
-            return copy.is_none() ? numpy.attr("asarray")(to_numpy(t), dtype)
-                                  : numpy.attr("array")(to_numpy(t), dtype, "copy"_a = copy);
-          },
-          "dtype"_a = nb::none(), "copy"_a = nb::none())
+  type.def(
+          "numpy", [](const Tensor& t) { return to_numpy(expose_to_host("numpy", t)); },
+          "A view of a cpu tensor, and a read-only copy of any other.")
+      .def("__array__", to_array, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", to_dlpack_capsule, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
-      .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(dlpack::kCpu, 0); });
+      .def("__dlpack_device__", [](const Tensor& t) { return to_dlpack_device(t.device()); });
 }
 
 }  // namespace
@@ -164,7 +188,8 @@ void bind_tensor(nb::module_& module) {
       .def(
           "__setitem__",
           [](const Tensor& t, nb::handle key, nb::handle value) {
-            (is_tensor(value) ? copy_from : fill_with)(index(t, key), value);
+            is_tensor(value) ? copy_from(index(t, key), value, false)
+                             : fill_with(index(t, key), value);
           },
           "key"_a.none(), "value"_a)
       .def(
@@ -176,16 +201,20 @@ void bind_tensor(nb::module_& module) {
           "value"_a)
       .def(
           "copy_",
-          [](nb::pointer_and_handle<Tensor> self, nb::handle src, bool /*non_blocking*/) {
-            copy_from(*self.p, src);
+          [](nb::pointer_and_handle<Tensor> self, nb::handle src, bool non_blocking) {
+            copy_from(*self.p, src, non_blocking);
             return nb::borrow(self.h);
           },
           "src"_a, "non_blocking"_a = false)
       .def("clone", clone)
-      .def(
-          "to",
-          [](const Tensor& t, nb::handle device, bool /*non_blocking*/) { return to(t, device); },
-          "device"_a, "non_blocking"_a = false);
+      .def("to", to, "device"_a, "non_blocking"_a = false)
+      .def("resize_",
+           [](nb::pointer_and_handle<Tensor> self, const nb::args& shape) {
+             *self.p = resized(*self.p, shape);
+             return nb::borrow(self.h);
+           })
+      .def("is_pinned", &Tensor::is_pinned)
+      .def("record_stream", &Tensor::record_stream, "stream"_a);
   bind_views(type);
   bind_exports(type);
 
@@ -193,21 +222,32 @@ void bind_tensor(nb::module_& module) {
              "Views x as an rs.Tensor, without a copy.");
   module.def(
       "empty",
-      [](nb::handle shape, nb::handle dtype, nb::handle device) {
-        return empty(to_dims("empty", "the shape", shape), to_dtype(dtype), to_device(device));
+      [](nb::handle shape, nb::handle dtype, nb::handle device, bool pinned) {
+        const NewTensor wanted("empty", shape, dtype, device);
+        const ReleaseGil released(0);
+        return empty(wanted.shape, wanted.dtype, wanted.device, pinned);
       },
-      "shape"_a, "dtype"_a = "float32", "device"_a = "cpu",
+      "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", "pinned"_a = false,
       "A row-major tensor with whatever its memory held.");
   module.def(
-      "zeros",
-      [](nb::handle shape, nb::handle dtype, nb::handle device) {
-        const Dims dims = to_dims("zeros", "the shape", shape);
-        const DType type_of_elements = to_dtype(dtype);
-        const Device place = to_device(device);
-        const ReleaseGil released;
-        return zeros(dims, type_of_elements, place);
+      "empty_strided",
+      [](nb::handle shape, nb::handle strides, nb::handle dtype, nb::handle device, bool pinned) {
+        const NewTensor wanted("empty_strided", shape, dtype, device);
+        const Dims steps = to_dims("empty_strided", "the strides", strides);
+        const ReleaseGil released(0);
+        return empty_strided(wanted.shape, steps, wanted.dtype, wanted.device, pinned);
       },
-      "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", "A row-major tensor of zeros.");
+      "shape"_a, "strides"_a, "dtype"_a = "float32", "device"_a = "cpu", "pinned"_a = false,
+      "The same with the given strides, in elements.");
+  module.def(
+      "zeros",
+      [](nb::handle shape, nb::handle dtype, nb::handle device, bool pinned) {
+        const NewTensor wanted("zeros", shape, dtype, device);
+        const ReleaseGil released;
+        return zeros(wanted.shape, wanted.dtype, wanted.device, pinned);
+      },
+      "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", "pinned"_a = false,
+      "A row-major tensor of zeros.");
 }
 
 }  // namespace restride::python

@@ -80,13 +80,13 @@ bool is_torch(nb::handle object) {
   return torch.tensor_type != nullptr && PyObject_TypeCheck(object.ptr(), torch.tensor_type) != 0;
 }
 
-Tensor from_torch(std::string_view op, nb::handle object, Use use) {
+Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
   RESTRIDE_CHECK(!requires_grad(object) || !nb::cast<bool>(torch.module.attr("is_grad_enabled")()),
                  "{}: the tensor requires a gradient, and restride would cut its graph; pass "
                  "x.detach(), or call under torch.no_grad()",
                  op);
-  Tensor tensor = view_of(op, object, use == Use::kKeep);
+  Tensor tensor = view_of(op, object, keep);
   if (ask(torch.is_neg, object) || (is_complex(tensor.dtype()) && ask(torch.is_conj, object))) {
     RESTRIDE_CHECK(use == Use::kRead,
                    "{}: the tensor is a lazy conjugate or negation, so its memory does not hold "

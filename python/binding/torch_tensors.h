@@ -9,7 +9,7 @@ namespace restride::python {
 
 /// Does not import PyTorch.
 bool is_torch(nb::handle object);
-Tensor from_torch(std::string_view op, nb::handle object, Use use);
+Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep);
 nb::object to_torch(const Tensor& tensor);
 
 }  // namespace restride::python

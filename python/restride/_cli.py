@@ -12,7 +12,7 @@ from restride._hub import locate
 from restride._progress import progress_bar
 from restride._text import format_bytes, format_table, printable
 
-BENCH_SUITES = ("moves", "permutations", "calls", "redistribute", "checkpoints")
+BENCH_SUITES = ("moves", "permutations", "calls", "redistribute", "devices", "checkpoints")
 
 
 def _count(number: int, noun: str) -> str:

@@ -31,6 +31,6 @@ constexpr DType real_dtype(DType t) {
 DType promote_types(std::string_view op, DType a, DType b);
 
 /// The one place that decides which reductions a dtype has. Throws for the others.
-void check_reduction(std::string_view op, ReduceOp reduction, DType dtype);
+void check_reduction(std::string_view op, Reduction reduction, DType dtype);
 
 }  // namespace restride

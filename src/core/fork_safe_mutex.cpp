@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "core/process_wide.h"
+
 namespace restride {
 namespace {
 
@@ -12,7 +14,9 @@ struct Registry {
   std::vector<ForkSafeMutex*> members;
 };
 
-Registry& registry();
+Registry& registry() {
+  return process_wide([] { return Registry(); });
+}
 
 void lock_all() {
   registry().mutex.lock();
@@ -24,13 +28,7 @@ void unlock_all() {
   registry().mutex.unlock();
 }
 
-Registry& registry() {
-  static Registry* const instance = [] {
-    pthread_atfork(lock_all, unlock_all, unlock_all);
-    return new Registry;
-  }();
-  return *instance;
-}
+[[gnu::constructor]] void hold_across_forks() { pthread_atfork(lock_all, unlock_all, unlock_all); }
 
 }  // namespace
 

@@ -71,6 +71,17 @@ CgroupLimits read_cgroup_limits(const std::string& membership, const std::string
   return limits;
 }
 
+Processor read_processor() {
+  Processor processor;
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    const std::string_view value = trim(std::string_view(line).substr(line.find(':') + 1));
+    if (line.starts_with("model name")) processor.name = value;
+    if (line.starts_with("vendor_id")) processor.vendor = value;
+  }
+  return processor;
+}
+
 HostResources read_host_resources() {
   CgroupLimits limits = read_cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup");
   tighten(limits.cpus, affinity_cpus());

@@ -24,4 +24,11 @@ struct HostResources {
 
 HostResources read_host_resources();
 
+struct Processor {
+  std::string name = "unknown";
+  std::string vendor = "unknown";
+};
+
+Processor read_processor();
+
 }  // namespace restride

@@ -17,25 +17,24 @@ constexpr std::array<std::string_view, 8> kNames = {"sum", "avg",  "product", "m
 std::string_view to_string(ReduceOp op) { return kNames[static_cast<size_t>(op)]; }
 
 ReduceOp parse_reduce_op(std::string_view name) {
-  const std::string wanted = to_lower(name);
-  for (size_t i = 0; i < kNames.size(); ++i) {
-    if (kNames[i] == wanted) return static_cast<ReduceOp>(i);
-  }
-  fail("reduction {} is not one of sum, avg, product, min, max, band, bor, bxor", quote(name));
+  return parse_choice<ReduceOp>("reduction", name, kNames);
 }
 
-void check_reduction(std::string_view op, ReduceOp reduction, DType dtype) {
+void check_reduction(std::string_view op, Reduction reduction, DType dtype) {
+  const std::string_view name = reduction.factor() ? "premul_sum" : to_string(reduction.op());
   const auto refuse = [&](std::string_view rule) {
-    fail("{}: cannot take the {} of {}; {}", op, to_string(reduction), to_string(dtype), rule);
+    fail("{}: cannot take the {} of {}; {}", op, name, to_string(dtype), rule);
   };
   if (is_complex(dtype)) {
-    if (reduction != ReduceOp::kSum && reduction != ReduceOp::kAvg) {
-      refuse("complex tensors reduce with sum and avg only");
+    if (reduction.op() != ReduceOp::kSum && reduction.op() != ReduceOp::kAvg) {
+      refuse("complex tensors reduce with sum, avg and premul_sum only");
     }
   } else if (is_floating(dtype)) {
-    if (reduction >= ReduceOp::kBand) refuse("bitwise reductions need an integer or bool dtype");
-  } else if (reduction == ReduceOp::kAvg) {
-    refuse("avg needs a floating or complex dtype");
+    if (reduction.op() >= ReduceOp::kBand) {
+      refuse("bitwise reductions need an integer or bool dtype");
+    }
+  } else if (reduction.op() == ReduceOp::kAvg || reduction.factor()) {
+    refuse(fmt::format("{} needs a floating or complex dtype", name));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "core/process_wide.h"
 #include "core/text.h"
 
 namespace restride {
@@ -33,9 +34,8 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
 }
 
 const Settings& settings() {
-  static const Settings* const instance =
-      new Settings(parse_settings([](const char* name) { return std::getenv(name); }));
-  return *instance;
+  return process_wide(
+      [] { return parse_settings([](const char* name) { return std::getenv(name); }); });
 }
 
 }  // namespace restride

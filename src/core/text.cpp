@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+
+#include "core/check.h"
 
 namespace restride {
 
@@ -56,9 +59,18 @@ std::optional<int64_t> parse_size(std::string_view text) {
   return static_cast<int64_t>(number);
 }
 
-std::string quote(std::string_view text) {
+size_t find_choice(std::string_view what, std::string_view name,
+                   std::span<const std::string_view> choices) {
+  const auto found = std::ranges::find(choices, to_lower(name));
+  if (found != choices.end()) return found - choices.begin();
+  std::string all;
+  for (const std::string_view choice : choices) all += fmt::format(", {}", choice);
+  fail("{} {} is not one of {}", what, quote(name), all.substr(2));
+}
+
+std::string escape(std::string_view text) {
   constexpr size_t kLongest = 400;
-  std::string result = "'";
+  std::string result;
   for (size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);
     const bool continues_character = (byte & 0xC0) == 0x80;
@@ -77,7 +89,9 @@ std::string quote(std::string_view text) {
       result += text[i];
     }
   }
-  return result + "'";
+  return result;
 }
+
+std::string quote(std::string_view text) { return "'" + escape(text) + "'"; }
 
 }  // namespace restride

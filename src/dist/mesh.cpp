@@ -5,13 +5,22 @@
 #include "core/check.h"
 #include "core/shape.h"
 #include "core/text.h"
-#include "runtime/executor.h"
+#include "runtime/runtime.h"
 
 namespace restride {
+namespace {
+
+/// Refuses a device that does not exist.
+std::vector<Device> resolved(std::vector<Device> devices) {
+  for (Device& device : devices) Runtime::of(device);
+  return devices;
+}
+
+}  // namespace
 
 Mesh::Mesh(std::vector<Device> devices, const std::optional<Dims>& shape,
            std::vector<std::string> names)
-    : devices_(std::make_shared<const std::vector<Device>>(std::move(devices))),
+    : devices_(std::make_shared<const std::vector<Device>>(resolved(std::move(devices)))),
       shape_(shape.value_or(Dims{size()})),
       names_(std::move(names)) {
   RESTRIDE_CHECK(size() > 0, "Mesh: the list of devices is empty; give at least one");
@@ -25,7 +34,6 @@ Mesh::Mesh(std::vector<Device> devices, const std::optional<Dims>& shape,
     RESTRIDE_CHECK(std::ranges::count(names_, name) == 1,
                    "Mesh: two axes are named {}; names must differ", quote(name));
   }
-  for (const Device device : *devices_) Executor::of(device);  // refuses one that does not exist
 }
 
 }  // namespace restride

@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "dist/state.h"
 #include "plan/redistribution.h"
+#include "runtime/call_site.h"
 #include "runtime/executor.h"
 
 namespace restride {
@@ -68,8 +69,11 @@ Plan plan_changes(std::span<const Change> changes, int num_outputs) {
       return LocalBuffer{first_input + static_cast<int>(rank), &change.from.local()[rank].layout()};
     };
     for (int64_t rank = 0; rank < change.to.mesh().size(); ++rank) {
+      const auto is_near = [&](int64_t source) {
+        return change.from.mesh().devices()[source] == change.to.mesh().devices()[rank];
+      };
       redistribution.append_moves(rank, {output++, &change.to.local()[rank].layout()}, source_of,
-                                  moves);
+                                  is_near, moves);
     }
     first_input += static_cast<int>(change.from.mesh().size());
   }
@@ -90,16 +94,15 @@ std::shared_ptr<const BoundPlan> bind_changes(std::string_view op,
     add_to_key(key, change.from);
     add_to_key(key, change.to);
   }
-  Executor& executor = Executor::of(tensors[0]->device());
-  const auto plan =
-      executor.cached(key, [&] { return plan_changes(changes, static_cast<int>(num_outputs)); });
-  return executor.bind(op, plan, {tensors, num_outputs});
+  const Crossing direct;
+  return bind_plan({op, {tensors, num_outputs}, &direct}, key,
+                   [&] { return plan_changes(changes, static_cast<int>(num_outputs)); });
 }
 
 DistTensor run_change(std::string_view op, const DistTensor& from, const Placements& placements,
                       const RedistributeOptions& options) {
   const Change change{from, make_target(op, from, placements, options)};
-  Executor::of(change.to.local(0).device()).run(bind_changes(op, {&change, 1}));
+  execute(*bind_changes(op, {&change, 1}));
   return change.to;
 }
 
@@ -134,21 +137,26 @@ RedistributePlan plan_all(std::string_view op, const NamedTensors& tensors,
 }  // namespace
 
 DistTensor DistTensor::redistribute(const Placements& placements,
-                                    const RedistributeOptions& options) const {
+                                    const RedistributeOptions& options, Where where) const {
+  const CallScope scope(where);
   return run_change("redistribute", *this, placements, options);
 }
 
-Tensor DistTensor::full() const {
+Tensor DistTensor::full(Where where) const {
+  const CallScope scope(where);
   return run_change("full", *this, {Replicate()}, {.mesh = Mesh({mesh().devices()[0]})}).local(0);
 }
 
-DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements) {
+DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements,
+                      Where where) {
+  const CallScope scope(where);
   return run_change("distribute", from_local({x}, Mesh({x.device()}), {Replicate()}), placements,
                     {.mesh = mesh});
 }
 
-void RedistributePlan::run() const {
-  if (bound_) Executor::of(outputs_.begin()->second.local(0).device()).run(bound_);
+void RedistributePlan::run(Where where) const {
+  const CallScope scope(where);
+  if (bound_) execute(*bound_);
 }
 
 RedistributePlan plan_redistribute(const NamedTensors& tensors, const NamedPlacements& placements,
@@ -157,7 +165,8 @@ RedistributePlan plan_redistribute(const NamedTensors& tensors, const NamedPlace
 }
 
 NamedTensors redistribute_all(const NamedTensors& tensors, const NamedPlacements& placements,
-                              const RedistributeAllOptions& options) {
+                              const RedistributeAllOptions& options, Where where) {
+  const CallScope scope(where);
   const RedistributePlan plan = plan_all("redistribute_all", tensors, placements, options);
   plan.run();
   return plan.outputs();

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "core/process_wide.h"
+
 namespace restride {
 namespace {
 
@@ -124,9 +126,8 @@ Json read_config_file(const Path& path) {
 }
 
 const Json& member(const Json& value, std::string_view key) {
-  static const Json kNull;
   const auto found = value.find(key);
-  return found == value.end() ? kNull : *found;
+  return found == value.end() ? process_wide([] { return Json(); }) : *found;
 }
 
 std::optional<int64_t> as_count(const Json& value) {

@@ -5,7 +5,7 @@
 
 #include "io/data_files.h"
 #include "plan/cover.h"
-#include "runtime/executor.h"
+#include "runtime/runtime.h"
 
 namespace restride {
 namespace {
@@ -166,8 +166,8 @@ class SlabMover {
     const Tensor dst = Tensor::wrap(output.data(), {std::ssize(output)}, DType::kUInt8);
     const Tensor src = Tensor::wrap(input_.data(), {std::ssize(input_)}, DType::kUInt8);
     const std::array tensors = {&dst, &src};
-    Executor& executor = Executor::of(Device());
-    executor.run("reshard", executor.compile(std::move(plan)), {tensors});
+    Executor& executor = Runtime::cpu().executor();
+    executor.run({"reshard", {tensors}}, executor.compile(std::move(plan)));
     return output;
   }
 

@@ -5,37 +5,16 @@
 #include "core/check.h"
 #include "core/dtype_traits.h"
 #include "core/shape.h"
-#include "core/small_buffer.h"
-#include "plan/tensor_moves.h"
-#include "runtime/executor.h"
+#include "ops/common.h"
+#include "runtime/call_site.h"
 
 namespace restride {
 namespace {
 
-using Planner = FunctionRef<Plan(TensorSpec dst, std::span<const TensorSpec> sources)>;
-
-/// Completes `key`, which holds the op's own arguments, with the layouts, and runs the plan.
-void run(std::string_view op, PlanKey& key, const Tensor& dst, std::span<const Tensor> sources,
-         Planner planner) {
-  SmallBuffer<const Tensor*> tensors(sources.size() + 1);
-  tensors[0] = &dst;
-  for (size_t i = 0; i < sources.size(); ++i) tensors[i + 1] = &sources[i];
-  for (const Tensor* tensor : tensors.span()) key.add(tensor->layout(), tensor->dtype());
-  Executor& executor = Executor::of(dst.device());
-  const auto plan = executor.cached(key, [&] {
-    std::vector<TensorSpec> specs;
-    for (const Tensor& source : sources) specs.push_back({&source.layout(), source.dtype()});
-    return planner({&dst.layout(), dst.dtype()}, specs);
-  });
-  executor.run(op, plan, {tensors.span()});
-}
-
 void run_elementwise(std::string_view op, const Tensor& dst, std::span<const Tensor> sources,
-                     const Expr& expr) {
-  run(op, PlanKey::begin(PlanKind::kElementwise).add(expr), dst, sources,
-      [&](TensorSpec out, std::span<const TensorSpec> in) {
-        return plan_elementwise(out, in, expr);
-      });
+                     const Expr& expr, const Crossing* crossing = nullptr) {
+  run_op(op, PlanKey::begin(PlanKind::kElementwise).add(expr), {&dst, 1}, sources, crossing,
+         [&](RankTensors t) { return plan_elementwise(t.outputs[0], t.inputs, expr); });
 }
 
 Tensor output_for(std::string_view op, const Tensor* out, const Dims& shape, DType dtype,
@@ -59,26 +38,31 @@ bool is_skipped_by_cat(const Tensor& x) { return x.ndim() == 1 && x.numel() == 0
 
 }  // namespace
 
-void copy(const Tensor& dst, const Tensor& src) {
+void copy(const Tensor& dst, const Tensor& src, bool non_blocking, Where where) {
+  const CallScope scope(where);
   RESTRIDE_CHECK(broadcasts(src.shape(), dst.shape()),
                  "copy: the source's shape {} does not broadcast to the destination's, {}",
                  to_string(src.shape()), to_string(dst.shape()));
-  run_elementwise("copy", dst, {&src, 1}, Expr());
+  const Crossing crossing{.non_blocking = non_blocking};
+  run_elementwise("copy", dst, {&src, 1}, Expr(), &crossing);
 }
 
-void fill(const Tensor& dst, const Scalar& value) {
+void fill(const Tensor& dst, const Scalar& value, Where where) {
+  const CallScope scope(where);
   const ElementBytes bytes = encode_fill_value("fill", dst.dtype(), value);
-  run("fill", PlanKey::begin(PlanKind::kFill).add(Expr::fill(bytes)), dst, {},
-      [&](TensorSpec out, std::span<const TensorSpec>) { return plan_fill(out, bytes); });
+  run_op("fill", PlanKey::begin(PlanKind::kFill).add(Expr::fill(bytes)), {&dst, 1}, {}, nullptr,
+         [&](RankTensors t) { return plan_fill(t.outputs[0], bytes); });
 }
 
-Tensor zeros(const Dims& shape, DType dtype, Device device) {
-  Tensor result = empty(shape, dtype, device);
+Tensor zeros(const Dims& shape, DType dtype, Device device, bool pinned, Where where) {
+  const CallScope scope(where);
+  Tensor result = empty(shape, dtype, device, pinned);
   fill(result, 0);
   return result;
 }
 
-Tensor contiguous(const Tensor& x, const ContiguousOptions& options) {
+Tensor contiguous(const Tensor& x, const ContiguousOptions& options, Where where) {
+  const CallScope scope(where);
   Tensor result = output_for("contiguous", options.out, x.shape(),
                              options.dtype.value_or(x.dtype()), x.device());
   if (options.dtype) {
@@ -89,14 +73,16 @@ Tensor contiguous(const Tensor& x, const ContiguousOptions& options) {
   return result;
 }
 
-Tensor reshape(const Tensor& x, const Dims& shape) {
+Tensor reshape(const Tensor& x, const Dims& shape, Where where) {
   if (const std::optional<Layout> layout = x.layout().reshape(shape)) {
     return {x.storage(), *layout, x.dtype()};
   }
-  return contiguous(x).view(shape);
+  return contiguous(x, {}, where).view(shape);
 }
 
-Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOptions& options) {
+Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOptions& options,
+           Where where) {
+  const CallScope scope(where);
   RESTRIDE_CHECK(amounts.size() % 2 == 0 && std::ssize(amounts) <= int64_t{2} * x.ndim(),
                  "pad: got {} amounts for {} dimensions; give a (before, after) pair for each of "
                  "the last ones",
@@ -117,56 +103,57 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOption
   }
   Tensor result = output_for("pad", options.out, shape, x.dtype(), x.device());
   const ElementBytes value = encode_fill_value("pad", result.dtype(), options.value);
-  run("pad", PlanKey::begin(PlanKind::kPad).add(before).add(Expr::fill(value)), result, {&x, 1},
-      [&](TensorSpec out, std::span<const TensorSpec> in) {
-        return plan_pad(out, in[0], before, value);
-      });
+  run_op("pad", PlanKey::begin(PlanKind::kPad).add(before).add(Expr::fill(value)), {&result, 1},
+         {&x, 1}, nullptr,
+         [&](RankTensors t) { return plan_pad(t.outputs[0], t.inputs[0], before, value); });
   return result;
 }
 
-Tensor cat(const std::vector<Tensor>& xs, int64_t dim, const OutOptions& options) {
-  RESTRIDE_CHECK(!xs.empty(), "cat: the list is empty; give at least one tensor");
+Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, Destination to) {
   auto first = std::ranges::find_if_not(xs, is_skipped_by_cat);
   if (first == xs.end()) first = xs.begin();
-  RESTRIDE_CHECK(first->ndim() > 0, "cat: input {} has no dimensions; scalars cannot be joined",
+  RESTRIDE_CHECK(first->ndim() > 0, "{}: input {} has no dimensions; scalars cannot be joined", op,
                  first - xs.begin());
-  const int d = wrap_dim("cat", dim, first->ndim());
+  const int d = wrap_dim(op, dim, first->ndim());
   Dims shape = first->shape();
   int64_t extent = 0;
   DType dtype = xs[0].dtype();
   for (const Tensor& x : xs) {
-    dtype = promote_types("cat", dtype, x.dtype());
+    dtype = promote_types(op, dtype, x.dtype());
     if (is_skipped_by_cat(x)) continue;
     if (x.ndim() == shape.size()) shape[d] = x.shape()[d];
     RESTRIDE_CHECK(x.shape() == shape,
-                   "cat: input {} has shape {} and input {} has {}; they may differ only in "
+                   "{}: input {} has shape {} and input {} has {}; they may differ only in "
                    "dimension {}",
-                   &x - xs.data(), to_string(x.shape()), first - xs.begin(),
+                   op, &x - xs.data(), to_string(x.shape()), first - xs.begin(),
                    to_string(first->shape()), d);
     extent = std::min(extent + shape[d], kMaxElements + 1);
   }
   shape[d] = extent;
-  Tensor result = output_for("cat", options.out, shape, dtype, xs[0].device());
-  run("cat", PlanKey::begin(PlanKind::kCat).add(d), result, xs,
-      [&](TensorSpec out, std::span<const TensorSpec> in) { return plan_cat(out, in, d); });
+  Tensor result = output_for(op, to.out, shape, dtype, to.device);
+  run_op(op, PlanKey::begin(PlanKind::kCat).add(d), {&result, 1}, xs, to.crossing,
+         [&](RankTensors t) { return plan_cat(t.outputs[0], t.inputs, d); });
   return result;
 }
 
-Tensor reduce(const std::vector<Tensor>& xs, ReduceOp op, const OutOptions& options) {
-  RESTRIDE_CHECK(!xs.empty(), "reduce: the list is empty; give at least one tensor");
-  const Tensor& first = xs[0];
-  check_reduction("reduce", op, first.dtype());
-  for (const Tensor& x : xs) {
-    RESTRIDE_CHECK(
-        x.shape() == first.shape() && x.dtype() == first.dtype(),
-        "reduce: input {} is {} {} and input 0 is {} {}; all must have one shape and dtype",
-        &x - xs.data(), to_string(x.dtype()), to_string(x.shape()), to_string(first.dtype()),
-        to_string(first.shape()));
-  }
-  Tensor result = output_for("reduce", options.out, first.shape(), first.dtype(), first.device());
-  run_elementwise("reduce", result, xs,
-                  Expr::reduce(op, op == ReduceOp::kAvg ? std::ssize(xs) : 1));
+Tensor cat(const std::vector<Tensor>& xs, int64_t dim, const OutOptions& options, Where where) {
+  const CallScope scope(where);
+  RESTRIDE_CHECK(!xs.empty(), "cat: the list is empty; give at least one tensor");
+  return cat_into("cat", xs, dim, {options.out, xs[0].device()});
+}
+
+Tensor reduce_into(std::string_view op, const std::vector<Tensor>& xs, Reduction reduction,
+                   Destination to) {
+  check_reducible(op, xs, reduction);
+  Tensor result = output_for(op, to.out, xs[0].shape(), xs[0].dtype(), to.device);
+  run_elementwise(op, result, xs, Expr::over(std::ssize(xs), reduction), to.crossing);
   return result;
+}
+
+Tensor reduce(const std::vector<Tensor>& xs, Reduction op, const OutOptions& options, Where where) {
+  const CallScope scope(where);
+  RESTRIDE_CHECK(!xs.empty(), "reduce: the list is empty; give at least one tensor");
+  return reduce_into("reduce", xs, op, {options.out, xs[0].device()});
 }
 
 }  // namespace restride

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 namespace restride {
@@ -57,6 +58,12 @@ Operand Operand::of(int buffer, DType dtype, const Layout& layout, const Dims& s
   return operand;
 }
 
+std::array<int64_t, 5> Expr::words() const {
+  const auto [low, high] = std::bit_cast<std::array<int64_t, 2>>(value);
+  return {static_cast<int64_t>(kind) << 8 | static_cast<int64_t>(op), divisor,
+          std::bit_cast<int64_t>(factor), low, high};
+}
+
 void canonicalize(Move& move) {
   for (int d = move.shape.size() - 1; d >= 0; --d) {
     if (move.shape[d] == 1) {
@@ -78,14 +85,29 @@ void canonicalize(Move& move) {
     move.shape = {1};
     for_each_operand(move, [](Operand& o) { o.strides_bytes = {itemsize(o.dtype)}; });
   }
-  if (move.expr.kind == Expr::Kind::kReduce && move.sources.size() == 1 && move.expr.divisor == 1) {
+  if (move.expr.kind == Expr::Kind::kReduce && move.sources.size() == 1 && move.expr.divisor == 1 &&
+      move.expr.factor == 1) {
     move.expr = Expr();
   }
+}
+
+std::vector<int64_t> value_key(const Move& move) {
+  std::vector<int64_t> key = {static_cast<int64_t>(move.dst.dtype), move.shape.size()};
+  const auto append = [&](const auto& words) { key.insert(key.end(), words.begin(), words.end()); };
+  append(move.expr.words());
+  append(move.shape);
+  append(move.dst.strides_bytes);
+  for (const Operand& source : move.sources) {
+    key.insert(key.end(), {source.buffer, static_cast<int64_t>(source.dtype), source.offset_bytes});
+    append(source.strides_bytes);
+  }
+  return key;
 }
 
 std::string to_string(const Move& move) {
   std::string action = move.expr.kind == Expr::Kind::kFill ? "fill" : "copy";
   if (move.expr.kind == Expr::Kind::kReduce) action = to_string(move.expr.op);
+  if (move.expr.factor != 1) action += fmt::format("*{}", move.expr.factor);
   if (move.expr.divisor != 1) action += fmt::format("/{}", move.expr.divisor);
   std::string text = fmt::format("{} {}: {}", action, to_string(move.shape), to_string(move.dst));
   for (const Operand& source : move.sources) {

@@ -31,20 +31,30 @@ struct Expr {
   enum class Kind : uint8_t {
     kCopy,    // one source, cast if the dtypes differ
     kFill,    // no source
-    kReduce,  // sources of one dtype, combined in order, then divided
+    kReduce,  // sources of one dtype, each multiplied, combined in order, then divided
   };
 
   Kind kind = Kind::kCopy;
   ReduceOp op = ReduceOp::kSum;  // never kAvg: that is a sum with a divisor
   int64_t divisor = 1;
+  double factor = 1;
   ElementBytes value{};
 
   static Expr fill(const ElementBytes& value) { return {.kind = Kind::kFill, .value = value}; }
-  static Expr reduce(ReduceOp op, int64_t divisor = 1) {
+  static Expr reduce(ReduceOp op, int64_t divisor = 1, double factor = 1) {
     return {.kind = Kind::kReduce,
             .op = op == ReduceOp::kAvg ? ReduceOp::kSum : op,
-            .divisor = divisor};
+            .divisor = divisor,
+            .factor = factor};
   }
+  /// What users mean by `reduction` over `count` tensors.
+  static Expr over(int64_t count, Reduction reduction) {
+    return reduce(reduction.op(), reduction.op() == ReduceOp::kAvg ? count : 1,
+                  reduction.factor().value_or(1));
+  }
+
+  /// Equal for equal expressions, also where a factor is NaN.
+  std::array<int64_t, 5> words() const;
 
   friend bool operator==(const Expr&, const Expr&) = default;
 };
@@ -65,6 +75,9 @@ struct Move {
 /// Rewrites a move that is not empty with the fewest dimensions (at least one), ordered by falling,
 /// positive destination strides. A (2, 3, 4) box of contiguous tensors becomes (24,).
 void canonicalize(Move& move);
+
+/// Moves with equal keys write equal values, with equal strides.
+std::vector<int64_t> value_key(const Move& move);
 
 std::string to_string(const Move& move);
 

@@ -26,24 +26,22 @@ std::string to_string(const Plan& plan) {
   return text;
 }
 
-StagedPlan stage(const Plan& plan, const std::vector<bool>& endangered) {
-  const auto scratch_buffer = static_cast<int>(endangered.size());
+StagedPlan stage(const Plan& plan, const std::vector<bool>& endangered,
+                 std::span<const Place> places) {
+  ScratchSpace space(places.size());
   std::vector<Move> to_scratch;
   std::vector<Move> to_outputs;
-  int64_t scratch_bytes = 0;
   for (const Move& move : plan.moves()) {
     if (std::ranges::none_of(move.sources,
                              [&](const Operand& s) { return endangered[s.buffer]; })) {
       to_outputs.push_back(move);
       continue;
     }
-    Operand scratch = Operand::of(scratch_buffer, move.dst.dtype, Layout::contiguous(move.shape));
-    scratch.offset_bytes = scratch_bytes;
-    scratch_bytes += round_up(product(move.shape) * itemsize(scratch.dtype), 64);
+    const Operand scratch = space.take(places[move.dst.buffer], move.shape, move.dst.dtype);
     to_scratch.push_back({move.shape, scratch, move.sources, move.expr});
     to_outputs.push_back({move.shape, move.dst, {scratch}, Expr()});
   }
-  return {Plan(std::move(to_scratch)), Plan(std::move(to_outputs)), scratch_bytes};
+  return {Plan(std::move(to_scratch)), Plan(std::move(to_outputs)), space.buffers()};
 }
 
 }  // namespace restride

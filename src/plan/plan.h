@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "plan/move.h"
+#include "plan/scratch.h"
 
 namespace restride {
 
@@ -32,10 +34,12 @@ std::string to_string(const Plan& plan);
 struct StagedPlan {
   Plan to_scratch;
   Plan to_outputs;
-  int64_t scratch_bytes = 0;
+  std::vector<ScratchBuffer> scratch;
 };
 
-/// `endangered` has a flag per buffer. The scratch buffer takes the next number.
-StagedPlan stage(const Plan& plan, const std::vector<bool>& endangered);
+/// `endangered` and `places` have an entry per buffer. Each result waits in scratch memory at its
+/// destination's place.
+StagedPlan stage(const Plan& plan, const std::vector<bool>& endangered,
+                 std::span<const Place> places);
 
 }  // namespace restride

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "core/dtype_traits.h"
 
@@ -16,6 +17,13 @@ ElementBytes identity_of(ReduceOp op, DType dtype) {
 
 bool is_idempotent(ReduceOp op) {
   return op != ReduceOp::kSum && op != ReduceOp::kProduct && op != ReduceOp::kBxor;
+}
+
+/// Replaces each rank offset with those along one more axis from it.
+void add_axis(std::vector<int64_t>& offsets, int64_t size, int64_t stride) {
+  for (const int64_t outer : std::exchange(offsets, {})) {
+    for (int64_t i = 0; i < size; ++i) offsets.push_back(outer + i * stride);
+  }
 }
 
 /// Fills what `region` has beyond `owned`, peeling one dimension at a time.
@@ -59,7 +67,8 @@ Redistribution::Redistribution(const Sharding& from, const Sharding& to, bool sa
       to_(to),
       same_mesh_(same_mesh),
       rank_strides_(Layout::contiguous(from.mesh_shape()).strides()),
-      summand_offsets_{0} {
+      summand_offsets_{0},
+      replica_offsets_{0} {
   const auto unchanged = [&](int axis) {
     return same_mesh && from.placements()[axis] == to.placements()[axis];
   };
@@ -71,15 +80,13 @@ Redistribution::Redistribution(const Sharding& from, const Sharding& to, bool sa
     if (partial != nullptr && !unchanged(axis)) {
       op = partial->op;
       if (op == ReduceOp::kAvg) divisor *= from.mesh_shape()[axis];
-      std::vector<int64_t> offsets;
-      for (const int64_t outer : summand_offsets_) {
-        for (int64_t i = 0; i < from.mesh_shape()[axis]; ++i) {
-          offsets.push_back(outer + i * rank_strides_[axis]);
-        }
-      }
-      summand_offsets_ = std::move(offsets);
-    } else if (same_mesh && !cut_dim(placement)) {
+      add_axis(summand_offsets_, from.mesh_shape()[axis], rank_strides_[axis]);
+    } else if (cut_dim(placement)) {
+      continue;
+    } else if (same_mesh) {
       aligned_axes_.push_back(axis);
+    } else {
+      add_axis(replica_offsets_, from.mesh_shape()[axis], rank_strides_[axis]);
     }
   }
   for (int axis = 0; axis < to.mesh_shape().size(); ++axis) {
@@ -136,6 +143,7 @@ std::optional<Region> Redistribution::owned_part(Region region, const Dims& coor
 
 void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
                                   FunctionRef<LocalBuffer(int64_t)> source_of,
+                                  FunctionRef<bool(int64_t)> is_near,
                                   std::vector<Move>& moves) const {
   const DType dtype = to_.dtype();
   const Dims coordinate = unravel(rank, to_.mesh_shape());
@@ -170,6 +178,9 @@ void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
       first_rank += holders[d][index[d]].rank_offset;
       runs[d] = &holders[d][index[d]].runs;
     }
+    const auto replica = std::ranges::find_if(
+        replica_offsets_, [&](int64_t offset) { return is_near(first_rank + offset); });
+    if (replica != replica_offsets_.end()) first_rank += *replica;
     for_each_shared_box(std::span(runs.data(), ndim), [&](const Dims& shape, const Dims& in_src,
                                                           const Dims& in_dst) {
       Move& move = moves.emplace_back(
@@ -192,7 +203,8 @@ Plan plan_rank(const Sharding& from, const Sharding& to, int64_t rank) {
   };
   std::vector<Move> moves;
   Redistribution(from, to, from.mesh_shape() == to.mesh_shape())
-      .append_moves(rank, {0, &output}, source_of, moves);
+      .append_moves(
+          rank, {0, &output}, source_of, [&](int64_t source) { return source == rank; }, moves);
   return Plan(std::move(moves));
 }
 

@@ -23,9 +23,10 @@ class Redistribution {
   /// its own replica, and an axis that is Partial on both sides stays unreduced.
   Redistribution(const Sharding& from, const Sharding& to, bool same_mesh);
 
-  /// Appends the moves that write `dst`, the new local tensor of `rank`.
+  /// Appends the moves that write `dst`, the new local tensor of `rank`. Across meshes, it reads a
+  /// replica that `is_near`, if there is one.
   void append_moves(int64_t rank, LocalBuffer dst, FunctionRef<LocalBuffer(int64_t rank)> source_of,
-                    std::vector<Move>& moves) const;
+                    FunctionRef<bool(int64_t rank)> is_near, std::vector<Move>& moves) const;
 
  private:
   /// The source ranks that hold a piece of one dimension: `rank_offset` is their share of the rank
@@ -50,6 +51,7 @@ class Redistribution {
   bool same_mesh_;
   Dims rank_strides_;                     // of the source mesh
   std::vector<int64_t> summand_offsets_;  // rank offsets of the values to reduce, in rank order
+  std::vector<int64_t> replica_offsets_;  // and of the replicas to choose from
   std::vector<int> aligned_axes_;         // where the source has the target's coordinate
   std::vector<int> owner_axes_;           // new Partial axes on which one rank holds the value
   Expr expr_;

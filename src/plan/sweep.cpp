@@ -1,7 +1,6 @@
 #include "plan/sweep.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <optional>
 
@@ -15,21 +14,6 @@ using Key = std::vector<int64_t>;
 void append(Key& key, const Dims& dims) {
   key.push_back(dims.size());
   key.insert(key.end(), dims.begin(), dims.end());
-}
-
-/// Moves with equal keys write equal values, with equal strides.
-Key value_key(const Move& move) {
-  Key key = {static_cast<int64_t>(move.dst.dtype), static_cast<int64_t>(move.expr.kind),
-             static_cast<int64_t>(move.expr.op), move.expr.divisor};
-  for (const int64_t word : std::bit_cast<std::array<int64_t, 2>>(move.expr.value))
-    key.push_back(word);
-  append(key, move.shape);
-  append(key, move.dst.strides_bytes);
-  for (const Operand& source : move.sources) {
-    key.insert(key.end(), {source.buffer, static_cast<int64_t>(source.dtype), source.offset_bytes});
-    append(key, source.strides_bytes);
-  }
-  return key;
 }
 
 std::vector<Sweep> share_reads(const Plan& plan) {

@@ -1,66 +1,101 @@
 #pragma once
 
 // What a kind of device provides. Backends hold no policy: the Executor decides what runs, in what
-// order, and what stays alive meanwhile.
+// order, and what stays alive meanwhile. Everything here may be called from any thread.
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
-#include "plan/plan.h"
+#include "restride/runtime/stream.h"
+#include "runtime/compiled_plan.h"
 #include "runtime/storage.h"
 
 namespace restride {
 
-/// A plan in the form that one backend launches. Immutable and free of addresses.
-class Program {
+/// A point in a queue.
+class NativeEvent {
  public:
-  virtual ~Program() = default;
-  /// The backend's decisions, a line per kernel.
-  virtual std::string describe() const = 0;
-  /// The memory that the program itself takes.
-  virtual int64_t size_bytes() const = 0;
-};
-
-/// A point in a stream.
-class Event {
- public:
-  virtual ~Event() = default;
+  virtual ~NativeEvent() = default;
   /// Whether all work before that point has finished.
   virtual bool query() = 0;
+  /// The same for the runtime's housekeeping. It never throws, and the user's program may not
+  /// rely on its answer.
+  virtual bool poll() { return query(); }
   virtual void synchronize() = 0;
+  /// Both are timed and complete.
+  virtual double milliseconds_to(const NativeEvent& end) const = 0;
+  virtual uintptr_t handle() const { return reinterpret_cast<uintptr_t>(this); }
 };
 
-/// Runs launches in the order given.
-class Stream {
+/// The spans have an entry per buffer, and are valid only during the call. The memory stays valid
+/// until the launch has finished; a backend that needs the program that long holds it itself.
+struct Launch {
+  std::string_view op;
+  const std::shared_ptr<const CompiledPlan>& compiled;
+  std::span<const Tensor* const> tensors;
+  std::span<std::byte* const> addresses;
+};
+
+/// The backend's side of a stream: it runs work in the order given.
+class Queue {
  public:
-  virtual ~Stream() = default;
-  /// `addresses` has the first element of each of the plan's buffers, and is valid only during the
-  /// call. The program and the buffers stay valid until the launch has finished.
-  virtual void launch(const Program& program, std::span<std::byte* const> addresses) = 0;
-  virtual std::unique_ptr<Event> record() = 0;
-  virtual void synchronize() = 0;
+  virtual ~Queue() = default;
+  virtual void launch(const Launch& launch) = 0;
+  virtual void call(StreamFunction function, const LaunchOptions& options) = 0;
+  virtual std::shared_ptr<NativeEvent> record(bool timed) = 0;
+  /// For an event of the same backend.
+  virtual void wait(const NativeEvent& event) = 0;
+  virtual uintptr_t handle() const { return reinterpret_cast<uintptr_t>(this); }
 };
 
-struct Capabilities {
-  int device_count = 0;
-  /// Whether a launch may still be running when it returns.
-  bool asynchronous = false;
-  std::string description;
+struct QueueSpec {
+  int device = 0;
+  int priority = 0;
+  /// That of the stream which it is, or for which it carries a part of a hop.
+  int64_t stream_id = 0;
+  int link = 0;
 };
 
 class Backend {
  public:
   virtual ~Backend() = default;
-  virtual const Capabilities& capabilities() const = 0;
+
+  virtual int device_count() const = 0;
+  /// One line, for `config`.
+  virtual std::string describe() const = 0;
+  virtual DeviceProperties properties(int device) const = 0;
+  virtual bool has_fp64(int /*device*/) const { return true; }
+  virtual bool can_access_peer(int device, int peer) const = 0;
+
   /// Aligned to 64 bytes at least. Throws MemoryError.
-  virtual std::shared_ptr<Storage> allocate(int device_index, int64_t size_bytes) = 0;
-  virtual void empty_cache() = 0;
+  virtual std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) = 0;
+  virtual void empty_cache() {}
   virtual std::unique_ptr<const Program> compile(const Plan& plan) = 0;
-  /// The stream on which this thread's work for the device goes.
-  virtual Stream& current_stream(int device_index) = 0;
+
+  /// Queues live as long as the backend. The runtime makes one at a time.
+  virtual Queue& make_queue(const QueueSpec& spec) = 0;
+  /// Null if `handle` names no native stream of the device.
+  virtual Queue* wrap_queue(const QueueSpec& /*spec*/, uintptr_t /*handle*/) { return nullptr; }
+  virtual void synchronize(int device) = 0;
+
+  // The rest lets a backend that checks programs follow memory. Others need none of it.
+
+  /// A part of `segment` becomes a tensor of `stream`, until the result is released.
+  virtual std::shared_ptr<void> lease(const Storage& /*segment*/, std::span<std::byte> /*block*/,
+                                      Queue& /*stream*/) {
+    return nullptr;
+  }
+  /// The allocator has seen `event` pass, and may reuse the block.
+  virtual void observe_reuse(std::span<std::byte> /*block*/, const NativeEvent& /*event*/) {}
+  /// Pinned memory has been allocated.
+  virtual void observe_pinned(std::span<std::byte> /*bytes*/) {}
+  /// The host is about to run this, or to read and write these.
+  virtual void observe_host(const Launch& /*launch*/) {}
+  virtual void observe_host(const LaunchOptions& /*accesses*/) {}
 };
 
 /// Defined by the backend itself, so that this layer includes nothing of it.

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <utility>
 
 #include "core/check.h"
 #include "core/text.h"
+#include "runtime/runtime.h"
 
 namespace restride {
 namespace {
@@ -16,17 +18,78 @@ constexpr std::array<std::string_view, 4> kTypeNames = {"cpu", "sim", "cuda", "x
 
 Device parse_device(std::string_view name) {
   const std::vector<std::string_view> fields = split(name, ':');
-  const auto* type = std::ranges::find(kTypeNames, fields[0]);
+  const auto* found = std::ranges::find(kTypeNames, fields[0]);
   const std::optional<int64_t> index = fields.size() == 1 ? 0 : parse_int(fields[1]);
-  RESTRIDE_CHECK(type != kTypeNames.end() && fields.size() <= 2 && index && *index >= 0 &&
-                     *index <= std::numeric_limits<int>::max(),
+  RESTRIDE_CHECK(found != kTypeNames.end() && fields.size() <= 2 && index,
                  "device {} is not cpu, sim:N, cuda:N or xpu:N", quote(name));
-  return {static_cast<DeviceType>(type - kTypeNames.begin()), static_cast<int>(index.value_or(0))};
+  const auto type = static_cast<DeviceType>(found - kTypeNames.begin());
+  if (*index < 0 || *index > std::numeric_limits<int>::max()) {
+    fail<IndexError>("device {} has an index out of range; {} devices are numbered [0, {})", name,
+                     *found, device_count(type));
+  }
+  const bool is_current = fields.size() == 1 && type != DeviceType::kCpu;
+  return {type, is_current ? Device::kCurrent : static_cast<int>(*index)};
 }
 
+std::string_view to_string(DeviceType type) { return kTypeNames.at(static_cast<size_t>(type)); }
+
 std::string to_string(Device device) {
-  if (device == Device()) return "cpu";
-  return fmt::format("{}:{}", kTypeNames[static_cast<size_t>(device.type)], device.index);
+  if (device == Device() || device.index == Device::kCurrent) {
+    return std::string(to_string(device.type));
+  }
+  return fmt::format("{}:{}", to_string(device.type), device.index);
+}
+
+int device_count(std::optional<DeviceType> type) {
+  const std::shared_ptr<Runtime> runtime = Runtime::find(type ? *type : Runtime::accelerator());
+  return runtime ? runtime->backend().device_count() : 0;
+}
+
+int current_device(std::optional<DeviceType> type) {
+  Device device{type ? *type : Runtime::accelerator(), Device::kCurrent};
+  Runtime::of(device);
+  return device.index;
+}
+
+void set_device(Device device) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  runtime->current_device() = device.index;
+}
+
+DeviceGuard::DeviceGuard(std::optional<Device> device) {
+  if (!device) return;
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  runtime_id_ = runtime->id();
+  previous_ = {device->type, std::exchange(runtime->current_device(), device->index)};
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (runtime_id_ == 0) return;
+  const std::shared_ptr<Runtime> runtime = Runtime::find(previous_.type);
+  if (runtime && runtime->id() == runtime_id_) runtime->current_device() = previous_.index;
+}
+
+void synchronize(std::optional<Device> device) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  runtime->backend().synchronize(device->index);
+  runtime->executor().release_finished();
+}
+
+bool can_device_access_peer(Device device, Device peer) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  Runtime::of(peer);
+  return device.type == peer.type && device.index != peer.index &&
+         runtime->backend().can_access_peer(device.index, peer.index);
+}
+
+DeviceProperties get_device_properties(std::optional<Device> device) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  return runtime->backend().properties(device->index);
+}
+
+bool is_bf16_supported(bool including_emulation) {
+  if (!Runtime::has_devices()) return false;
+  return including_emulation || get_device_properties().has_bfloat16_conversions;
 }
 
 }  // namespace restride

@@ -1,129 +1,201 @@
+// Checks, compiles and binds plans. launch.cpp enqueues them.
+
 #include "runtime/executor.h"
+
+#include <algorithm>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/small_buffer.h"
+#include "runtime/pinned.h"
+#include "runtime/runtime.h"
+#include "runtime/safeguard.h"
 
 namespace restride {
 namespace {
 
 constexpr int64_t kPlanCacheBytes = 32 * kMiB;
 
-Hazards check(std::string_view op, const Plan& plan, Buffers buffers) {
-  const Device device = buffers.tensors.front()->device();
-  for (const Tensor* tensor : buffers.tensors) {
-    RESTRIDE_CHECK(tensor->device() == device,
-                   "{}: tensors are on {} and {}; they must share a device", op, to_string(device),
-                   to_string(tensor->device()));
+bool is_on_one_device(Buffers buffers) {
+  const Device first = buffers.tensors.front()->storage()->device;
+  return std::ranges::all_of(
+      buffers.tensors, [&](const Tensor* tensor) { return tensor->storage()->device == first; });
+}
+
+bool is_on_cpu(Buffers buffers) {
+  return buffers.tensors.front()->storage()->device == Device() && is_on_one_device(buffers);
+}
+
+/// Refuses mixtures that the op does not allow, and tensors of a runtime that is gone.
+std::shared_ptr<Runtime> runtime_for(const Call& call) {
+  Device device = call.buffers.tensors.front()->device();
+  for (const Tensor* tensor : call.buffers.tensors) {
+    const Device other = tensor->device();
+    RESTRIDE_CHECK(other == device || call.crossing != nullptr,
+                   "{}: tensors are on {} and {}; they must share a device", call.op,
+                   to_string(device), to_string(other));
+    if (device.type == DeviceType::kCpu) device = other;
+    RESTRIDE_CHECK(other.type == device.type || other.type == DeviceType::kCpu,
+                   "{}: tensors are on {} and {}; go through the cpu to change the device type",
+                   call.op, to_string(device), to_string(other));
   }
-  return find_hazards(op, plan, buffers);
+  std::shared_ptr<Runtime> runtime = Runtime::find(device.type);
+  if (!runtime) {
+    fail<DeviceError>("{}: a tensor on {} belongs to a simulation that has ended", call.op,
+                      to_string(device));
+  }
+  runtime->checked(call.op);
+  for (const Tensor* tensor : call.buffers.tensors) {
+    if (tensor->device() != Device()) runtime->check_owns(call.op, *tensor->storage());
+  }
+  return runtime;
+}
+
+std::vector<Place> places_of(Buffers buffers) {
+  std::vector<Place> places;
+  places.reserve(buffers.tensors.size());
+  for (const Tensor* tensor : buffers.tensors) {
+    const Storage& storage = *tensor->storage();
+    if (storage.device.type != DeviceType::kCpu) {
+      places.push_back(storage.device.index);
+    } else {
+      places.push_back(is_pinned(storage) ? kPinnedHost : kPageableHost);
+    }
+  }
+  return places;
 }
 
 }  // namespace
 
-Executor::Executor(std::unique_ptr<Backend> backend)
-    : backend_(std::move(backend)), cache_(kPlanCacheBytes) {}
-
-Executor::~Executor() {
-  for (const InFlight& launch : in_flight_) launch.done->synchronize();
+void execute(const Call& call, PlanKey& key, FunctionRef<Plan()> make_plan) {
+  const auto run_on = [&](Executor& executor) {
+    executor.run(call, executor.cached(call, key, make_plan));
+  };
+  // The CPU's runtime never goes away, and a small call cannot afford to count references to it.
+  if (is_on_cpu(call.buffers)) {
+    run_on(Runtime::cpu().executor());
+  } else {
+    run_on(runtime_for(call)->executor());
+  }
 }
 
-Executor& Executor::of(Device device) {
-  if (device.type != DeviceType::kCpu) {
-    fail<DeviceError>("device {} is not available; this build has only the cpu backend",
-                      to_string(device));
-  }
-  // Never destroyed: other threads may still be working when the process exits.
-  static auto* const cpu = new Executor(make_cpu_backend());
-  if (const int count = cpu->backend_->capabilities().device_count;
-      device.index < 0 || device.index >= count) {
-    fail<IndexError>("device {} has an index outside [0, {})", to_string(device), count);
-  }
-  return *cpu;
+std::shared_ptr<const BoundPlan> bind_plan(const Call& call, PlanKey& key,
+                                           FunctionRef<Plan()> make_plan) {
+  const std::shared_ptr<Runtime> runtime = runtime_for(call);
+  return runtime->executor().bind(call, runtime->executor().cached(call, key, make_plan));
 }
+
+void execute(const BoundPlan& bound) { bound.runtime->checked(bound.op).executor().run(bound); }
+
+Executor::Executor(Runtime& runtime) : runtime_(runtime), cache_(kPlanCacheBytes) {}
 
 std::shared_ptr<const CompiledPlan> Executor::compile(Plan plan) {
-  std::unique_ptr<const Program> program = backend_->compile(plan);
-  return std::make_shared<const CompiledPlan>(CompiledPlan{std::move(plan), std::move(program)});
+  auto compiled = std::make_shared<CompiledPlan>(std::move(plan));
+  compiled->program = runtime_.backend().compile(compiled->plan);
+  return compiled;
 }
 
-std::shared_ptr<const CompiledPlan> Executor::cached(const PlanKey& key,
-                                                     FunctionRef<Plan()> make_plan) {
-  std::shared_ptr<const CompiledPlan> plan = cache_.find(key);
-  if (!plan) {
-    plan = compile(make_plan());
-    cache_.insert(key, plan);
+std::shared_ptr<const CompiledPlan> Executor::compile_for(const Call& call, Plan plan,
+                                                          std::span<const Place> places) {
+  if (is_on_one_device(call.buffers)) return compile(std::move(plan));
+  RouteOptions options{
+      .topology = call.crossing->topology,
+      .num_links = call.crossing->num_links,
+      .stages_pageable = call.crossing->non_blocking && upholds(Safeguard::kStagePageable)};
+  for (const Place place : places) {
+    if (std::ranges::find(options.order, place) == options.order.end()) {
+      options.order.push_back(place);
+    }
   }
-  return plan;
+  Routing routing = plan_route(
+      plan, places, [&](Place a, Place b) { return runtime_.backend().can_access_peer(a, b); },
+      options);
+  auto compiled = std::make_shared<CompiledPlan>(std::move(plan));
+  for (RouteStep& step : routing.steps) {
+    Executor& runner = is_host(step.runs_on) ? Runtime::cpu().executor() : *this;
+    compiled->steps.push_back(
+        {step.runs_on, step.link, runner.compile(std::move(step.plan)), std::move(step.after)});
+  }
+  compiled->scratch = std::move(routing.scratch);
+  plan_waits(*compiled, places);
+  return compiled;
 }
 
-void Executor::run(std::string_view op, const std::shared_ptr<const CompiledPlan>& plan,
-                   Buffers buffers) {
-  const Hazards hazards = check(op, plan->plan, buffers);
-  if (backend_->capabilities().asynchronous || hazards.is_identity || !hazards.endangered.empty()) {
-    run(bind_checked(plan, buffers, hazards));
+std::shared_ptr<const CompiledPlan> Executor::cached(const Call& call, PlanKey& key,
+                                                     FunctionRef<Plan()> make_plan) {
+  std::vector<Place> places;
+  if (runtime_.is_asynchronous()) {
+    if (!is_on_one_device(call.buffers)) {
+      places = places_of(call.buffers);
+      for (const Place place : places) key.add(place);
+      key.add(call.crossing->non_blocking ? 1 : 0).add(call.crossing->num_links);
+      key.add(static_cast<int64_t>(call.crossing->topology));
+    }
+    key.add(std::ssize(places));
+  }
+  std::shared_ptr<const CompiledPlan> compiled = cache_.find(key);
+  if (!compiled) {
+    compiled = compile_for(call, make_plan(), places);
+    cache_.insert(key, compiled);
+  }
+  if (compiled->computes_in_float64 && runtime_.is_asynchronous()) check_fp64(call);
+  return compiled;
+}
+
+void Executor::check_fp64(const Call& call) {
+  for (const Tensor* tensor : call.buffers.tensors) {
+    if (tensor->device() != Device() && !runtime_.backend().has_fp64(tensor->device().index)) {
+      fail<DeviceError>(
+          "{}: {} has no fp64; it copies float64 and complex128, but cannot cast or reduce them",
+          call.op, to_string(tensor->device()));
+    }
+  }
+}
+
+void Executor::run(const Call& call, const std::shared_ptr<const CompiledPlan>& compiled) {
+  const Hazards hazards = find_hazards(call.op, compiled->plan, call.buffers);
+  if (hazards.is_identity) return;
+  if (!hazards.endangered.empty()) {
+    run(*bind_checked(call, compiled, hazards));
     return;
   }
-  // The caller's references outlast a synchronous launch, so it needs no binding.
-  SmallBuffer<std::byte*> addresses(buffers.tensors.size());
-  for (size_t i = 0; i < buffers.tensors.size(); ++i) {
-    addresses[i] = static_cast<std::byte*>(buffers.tensors[i]->data_ptr());
+  const std::span<const Tensor* const> tensors = call.buffers.tensors;
+  SmallBuffer<std::byte*> addresses(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    addresses[i] = static_cast<std::byte*>(tensors[i]->data_ptr());
   }
-  backend_->current_stream(buffers.tensors.front()->device().index)
-      .launch(*plan->program, addresses.span());
+  enqueue({call.op, compiled, tensors, addresses.span()},
+          call.crossing != nullptr && call.crossing->non_blocking);
 }
 
-std::shared_ptr<const BoundPlan> Executor::bind(std::string_view op,
-                                                const std::shared_ptr<const CompiledPlan>& plan,
-                                                Buffers buffers) {
-  return bind_checked(plan, buffers, check(op, plan->plan, buffers));
+std::shared_ptr<const BoundPlan> Executor::bind(
+    const Call& call, const std::shared_ptr<const CompiledPlan>& compiled) {
+  return bind_checked(call, compiled, find_hazards(call.op, compiled->plan, call.buffers));
 }
 
 std::shared_ptr<const BoundPlan> Executor::bind_checked(
-    const std::shared_ptr<const CompiledPlan>& plan, Buffers buffers, const Hazards& hazards) {
-  auto bound = std::make_shared<BoundPlan>();
-  bound->device_index = buffers.tensors.front()->device().index;
-  for (const Tensor* tensor : buffers.tensors) {
+    const Call& call, const std::shared_ptr<const CompiledPlan>& compiled, const Hazards& hazards) {
+  auto bound = std::make_shared<BoundPlan>(
+      BoundPlan{.op = std::string(call.op),
+                .runtime = runtime_.shared_from_this(),
+                .non_blocking = call.crossing != nullptr && call.crossing->non_blocking});
+  bound->tensors.reserve(call.buffers.tensors.size());
+  for (const Tensor* tensor : call.buffers.tensors) {
+    bound->pointers.push_back(&bound->tensors.emplace_back(*tensor));
     bound->addresses.push_back(static_cast<std::byte*>(tensor->data_ptr()));
-    bound->storages.push_back(tensor->storage());
   }
   if (hazards.is_identity) return bound;
-  if (hazards.endangered.empty()) {
-    bound->steps = {plan};
+  if (hazards.endangered.empty() || !upholds(Safeguard::kStageOverlap)) {
+    bound->phases = {compiled};
     return bound;
   }
-  StagedPlan staged = stage(plan->plan, hazards.endangered);
-  bound->storages.push_back(backend_->allocate(bound->device_index, staged.scratch_bytes));
-  bound->addresses.push_back(bound->storages.back()->data);
-  bound->steps = {compile(std::move(staged.to_scratch)), compile(std::move(staged.to_outputs))};
+  std::vector<Place> places = places_of(call.buffers);
+  StagedPlan staged = stage(compiled->plan, hazards.endangered, places);
+  for (const ScratchBuffer& buffer : staged.scratch) places.push_back(buffer.place);
+  bound->phases = {compile_for(call, std::move(staged.to_scratch), places),
+                   compile_for(call, std::move(staged.to_outputs), places)};
+  bound->scratch = std::move(staged.scratch);
   return bound;
-}
-
-void Executor::run(const std::shared_ptr<const BoundPlan>& bound) {
-  Stream& stream = backend_->current_stream(bound->device_index);
-  for (const std::shared_ptr<const CompiledPlan>& step : bound->steps) {
-    stream.launch(*step->program, bound->addresses);
-    if (!backend_->capabilities().asynchronous) continue;
-    // After every step, so that the first stays covered if the second fails to launch.
-    release_finished();
-    InFlight launch{stream.record(), bound};
-    const std::scoped_lock lock(in_flight_mutex_);
-    in_flight_.push_back(std::move(launch));
-  }
-}
-
-void Executor::synchronize(int device_index) {
-  backend_->current_stream(device_index).synchronize();
-  release_finished();
-}
-
-void Executor::release_finished() {
-  // Destroyed after the lock is dropped: releasing a buffer runs its owner's code.
-  std::list<InFlight> finished;
-  const std::scoped_lock lock(in_flight_mutex_);
-  while (!in_flight_.empty() && in_flight_.front().done->query()) {
-    finished.splice(finished.end(), in_flight_, in_flight_.begin());
-  }
 }
 
 }  // namespace restride

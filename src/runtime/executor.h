@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
@@ -12,57 +13,90 @@
 
 namespace restride {
 
-/// A plan checked against its tensors, ready to run any number of times. It keeps them alive.
-struct BoundPlan {
-  int device_index = 0;
-  /// Run in order: none for a copy onto itself, two when the plan is staged.
-  std::vector<std::shared_ptr<const CompiledPlan>> steps;
-  std::vector<std::byte*> addresses;
-  std::vector<std::shared_ptr<Storage>> storages;
+class Runtime;
+struct StreamState;
+
+/// How an op may move data between devices, and between them and the host.
+struct Crossing {
+  /// The op returns before devices are done with the caller's host memory.
+  bool non_blocking = false;
+  /// A ring or a line joins the devices in the order of the outputs.
+  Topology topology = Topology::kDirect;
+  int num_links = 1;
 };
 
+struct Call {
+  /// Names the caller in errors and reports.
+  std::string_view op;
+  Buffers buffers;
+  /// Without it, tensors on different devices are refused.
+  const Crossing* crossing = nullptr;
+};
+
+/// A plan checked against its tensors, ready to run any number of times. It keeps them alive.
+struct BoundPlan {
+  std::string op;
+  std::shared_ptr<Runtime> runtime;
+  bool non_blocking = false;
+  std::vector<Tensor> tensors{};
+  std::vector<const Tensor*> pointers{};
+  std::vector<std::byte*> addresses{};
+  /// Run in order: none for a copy onto itself, and two, through `scratch`, when it is staged.
+  std::vector<std::shared_ptr<const CompiledPlan>> phases{};
+  std::vector<ScratchBuffer> scratch{};
+};
+
+/// Runs a plan on the executor of its tensors' devices. `key` holds everything but the devices that
+/// the plan depends on; `make_plan` is called only if the cache lacks it. Nothing is written if
+/// this throws ValueError.
+void execute(const Call& call, PlanKey& key, FunctionRef<Plan()> make_plan);
+std::shared_ptr<const BoundPlan> bind_plan(const Call& call, PlanKey& key,
+                                           FunctionRef<Plan()> make_plan);
+void execute(const BoundPlan& bound);
+
 /// Runs plans on one backend and owns all ordering: it checks devices, stages overlapping inputs,
-/// and keeps programs and buffers alive until an asynchronous launch has finished. Thread-safe.
+/// routes data between devices, waits between their streams, and keeps memory alive. Thread-safe.
 class Executor {
  public:
-  explicit Executor(std::unique_ptr<Backend> backend);
-  ~Executor();
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
+  explicit Executor(Runtime& runtime);
 
-  /// The process's executor for a device. Throws DeviceError or IndexError if there is none.
-  static Executor& of(Device device);
-
-  Backend& backend() { return *backend_; }
   PlanCache& cache() { return cache_; }
 
+  /// For tensors on one device.
   std::shared_ptr<const CompiledPlan> compile(Plan plan);
-  /// Calls `make_plan` only if the cache lacks `key`.
-  std::shared_ptr<const CompiledPlan> cached(const PlanKey& key, FunctionRef<Plan()> make_plan);
+  std::shared_ptr<const CompiledPlan> cached(const Call& call, PlanKey& key,
+                                             FunctionRef<Plan()> make_plan);
 
-  /// `op` names the caller in errors. Nothing is written if this throws ValueError.
-  void run(std::string_view op, const std::shared_ptr<const CompiledPlan>& plan, Buffers buffers);
-  std::shared_ptr<const BoundPlan> bind(std::string_view op,
-                                        const std::shared_ptr<const CompiledPlan>& plan,
-                                        Buffers buffers);
-  void run(const std::shared_ptr<const BoundPlan>& bound);
+  void run(const Call& call, const std::shared_ptr<const CompiledPlan>& compiled);
+  std::shared_ptr<const BoundPlan> bind(const Call& call,
+                                        const std::shared_ptr<const CompiledPlan>& compiled);
+  void run(const BoundPlan& bound);
+  void call(StreamState& stream, StreamFunction function, const LaunchOptions& options);
 
-  /// Waits for this thread's current stream, and releases what its launches held.
-  void synchronize(int device_index);
+  /// Lets go of the memory that finished work was using.
+  void release_finished();
+  void release_all();
 
  private:
   struct InFlight {
-    std::unique_ptr<Event> done;
-    std::shared_ptr<const BoundPlan> bound;
+    std::shared_ptr<NativeEvent> done;
+    std::vector<std::shared_ptr<Storage>> storages;
   };
 
-  std::shared_ptr<const BoundPlan> bind_checked(const std::shared_ptr<const CompiledPlan>& plan,
-                                                Buffers buffers, const Hazards& hazards);
-  void release_finished();
+  std::shared_ptr<const CompiledPlan> compile_for(const Call& call, Plan plan,
+                                                  std::span<const Place> places);
+  void check_fp64(const Call& call);
+  std::shared_ptr<const BoundPlan> bind_checked(const Call& call,
+                                                const std::shared_ptr<const CompiledPlan>& compiled,
+                                                const Hazards& hazards);
+  void enqueue(const Launch& launch, bool non_blocking);
+  void enqueue_steps(const Launch& launch, bool non_blocking);
+  void enqueue_on(Queue& queue, const Launch& launch);
+  void retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storages);
 
-  std::unique_ptr<Backend> backend_;
+  Runtime& runtime_;
   PlanCache cache_;
-  ForkSafeMutex in_flight_mutex_;
+  std::mutex in_flight_mutex_;
   std::list<InFlight> in_flight_;
 };
 

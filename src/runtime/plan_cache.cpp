@@ -1,7 +1,5 @@
 #include "runtime/plan_cache.h"
 
-#include <bit>
-
 namespace restride {
 
 PlanKey& PlanKey::begin(PlanKind kind) {
@@ -18,8 +16,7 @@ PlanKey& PlanKey::add(const Dims& dims) {
 }
 
 PlanKey& PlanKey::add(const Expr& expr) {
-  add(static_cast<int64_t>(expr.kind) << 8 | static_cast<int64_t>(expr.op)).add(expr.divisor);
-  for (const int64_t word : std::bit_cast<std::array<int64_t, 2>>(expr.value)) add(word);
+  for (const int64_t word : expr.words()) add(word);
   return *this;
 }
 
@@ -42,8 +39,7 @@ std::shared_ptr<const CompiledPlan> PlanCache::find(const PlanKey& key) {
 }
 
 void PlanCache::insert(PlanKey key, std::shared_ptr<const CompiledPlan> plan) {
-  const int64_t size_bytes =
-      key.size_bytes() + plan->plan.size_bytes() + plan->program->size_bytes();
+  const int64_t size_bytes = key.size_bytes() + plan->size_bytes();
   const std::scoped_lock lock(mutex_);
   if (size_bytes > capacity_bytes_ || index_.contains(&key)) return;
   while (stats_.size_bytes + size_bytes > capacity_bytes_) {

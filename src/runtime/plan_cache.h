@@ -7,16 +7,20 @@
 #include <vector>
 
 #include "core/fork_safe_mutex.h"
-#include "runtime/backend.h"
+#include "runtime/compiled_plan.h"
 
 namespace restride {
 
-struct CompiledPlan {
-  Plan plan;
-  std::unique_ptr<const Program> program;
+enum class PlanKind : uint8_t {
+  kFill,
+  kElementwise,
+  kPad,
+  kCat,
+  kRedistribute,
+  kCopyEach,
+  kReduceAmong,
+  kExchange,
 };
-
-enum class PlanKind : uint8_t { kFill, kElementwise, kPad, kCat, kRedistribute };
 
 /// Everything that a plan depends on, as a string of words.
 class PlanKey {

@@ -6,7 +6,7 @@
 #include "core/check.h"
 #include "core/host.h"
 #include "core/settings.h"
-#include "runtime/executor.h"
+#include "runtime/runtime.h"
 
 namespace restride {
 namespace {
@@ -33,15 +33,19 @@ void set_num_threads(int64_t count) {
   num_threads = count;
 }
 
-void empty_cache() { Executor::of(Device()).backend().empty_cache(); }
-
 std::map<std::string, std::string> config() {
-  return {
+  std::map<std::string, std::string> topics = {
       {"version", RESTRIDE_VERSION},
       {"compiler", RESTRIDE_COMPILER},
       {"threads", std::to_string(get_num_threads())},
-      {"cpu", Executor::of(Device()).backend().capabilities().description},
+      {"transports", "none; this build works inside one process"},
   };
+  for (const DeviceType type : kDeviceTypes) {
+    const std::shared_ptr<Runtime> runtime = Runtime::find(type);
+    topics.emplace(to_string(type), runtime ? runtime->backend().describe()
+                                            : fmt::format("unavailable: {}", why_absent(type)));
+  }
+  return topics;
 }
 
 }  // namespace restride

@@ -3,16 +3,19 @@
 #include "core/check.h"
 #include "core/dtype_traits.h"
 #include "core/shape.h"
-#include "runtime/executor.h"
+#include "restride/runtime/stream.h"
+#include "runtime/pinned.h"
+#include "runtime/runtime.h"
 #include "runtime/storage.h"
 
 namespace restride {
 
 Tensor Tensor::wrap(void* data, const Dims& shape, DType dtype, WrapOptions options) {
-  Executor::of(options.device);  // refuses a device that does not exist
+  const uint64_t runtime_id = options.device == Device() ? 0 : Runtime::of(options.device)->id();
   Layout layout = options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);
   auto storage = std::make_shared<Storage>(Storage{.data = static_cast<std::byte*>(data),
                                                    .device = options.device,
+                                                   .runtime_id = runtime_id,
                                                    .read_only = options.read_only,
                                                    .owner = std::move(options.owner)});
   if (layout.numel() > 0) {
@@ -29,6 +32,19 @@ Tensor Tensor::wrap(void* data, const Dims& shape, DType dtype, WrapOptions opti
 Device Tensor::device() const { return storage_->device; }
 
 bool Tensor::read_only() const { return storage_->read_only; }
+
+bool Tensor::is_pinned() const { return restride::is_pinned(*storage_); }
+
+void Tensor::record_stream(const Stream& stream) const {
+  const Runtime& runtime = stream.state()->runtime.checked("record_stream");
+  if (device().type == DeviceType::kCpu) return;
+  RESTRIDE_CHECK(
+      device().type == stream.device().type,
+      "record_stream: the tensor is on {} and the stream on {}; they need one device type",
+      to_string(device()), to_string(stream.device()));
+  runtime.check_owns("record_stream", *storage_);
+  CachingAllocator::record_stream(*storage_, stream.state()->queue);
+}
 
 void* Tensor::data_ptr() const {
   // An empty view's offset may lie outside the storage.
@@ -56,10 +72,27 @@ Tensor Tensor::as_strided(const Dims& shape, const Dims& strides,
   return with(layout);
 }
 
-Tensor empty(const Dims& shape, DType dtype, Device device) {
+Tensor empty(const Dims& shape, DType dtype, Device device, bool pinned) {
   const int64_t size_bytes = checked_numel("empty", shape) * itemsize(dtype);
-  return {Executor::of(device).backend().allocate(device.index, size_bytes),
-          Layout::contiguous(shape), dtype};
+  RESTRIDE_CHECK(!pinned || device == Device(),
+                 "empty: the device is {}; only cpu memory is pinned", to_string(device));
+  const Layout layout = Layout::contiguous(shape);
+  if (pinned) return {allocate_pinned(size_bytes), layout, dtype};
+  if (device == Device()) return {Runtime::cpu().allocate(0, size_bytes), layout, dtype};
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  return {runtime->allocate(device.index, size_bytes), layout, dtype};
+}
+
+Tensor empty_strided(const Dims& shape, const Dims& strides, DType dtype, Device device,
+                     bool pinned) {
+  checked_numel("empty_strided", shape);
+  RESTRIDE_CHECK(strides.size() == shape.size(),
+                 "empty_strided: got strides {} for shape {}; give one per dimension",
+                 to_string(strides), to_string(shape));
+  const Layout layout(shape, strides);
+  const int64_t below = layout.numel() > 0 ? -layout.min_offset() : 0;
+  const int64_t span = layout.numel() > 0 ? below + layout.max_offset() + 1 : 0;
+  return {empty({span}, dtype, device, pinned).storage(), Layout(shape, strides, below), dtype};
 }
 
 Tensor view_as_real(const Tensor& x) {

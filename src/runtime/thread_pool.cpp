@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/process_wide.h"
 #include "restride/runtime/process.h"
 
 namespace restride {
@@ -136,12 +137,12 @@ class ThreadPool {
 };
 
 ThreadPool& pool() {
-  static ThreadPool* const instance = [] {
-    // A forked child has none of the workers: it starts over, in place.
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) ThreadPool; });
-    return new ThreadPool;
-  }();
-  return *instance;
+  return process_wide([] { return ThreadPool(); });
+}
+
+/// A forked child has none of the workers: it starts over, in place.
+[[gnu::constructor]] void restart_pool_in_children() {
+  pthread_atfork(nullptr, nullptr, [] { new (&pool()) ThreadPool; });
 }
 
 }  // namespace

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
-#include <functional>
 
 #include "backends/cpu/options.h"
 #include "core/dtype_traits.h"
 #include "guarded_buffer.h"
 #include "reference.h"
-#include "runtime/executor.h"
+#include "runtime/runtime.h"
 #include "support.h"
 
 namespace restride::test {
@@ -17,11 +16,12 @@ namespace {
 
 struct BackendUnderTest {
   std::string name;
-  std::function<std::unique_ptr<Backend>()> make;
+  /// The CPU, so configured; without options, a simulated device.
+  std::optional<cpu::Options> options{};
 };
 
 std::vector<BackendUnderTest> all_backends() {
-  std::vector<BackendUnderTest> all;
+  std::vector<BackendUnderTest> all = {{"sim"}};
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     const cpu::Options usual{.kernels = &kernels};
     cpu::Options streaming = usual;
@@ -35,8 +35,7 @@ std::vector<BackendUnderTest> all_backends() {
     tiny.stretch_runs = 100;
     for (const auto& [name, options] :
          {std::pair("usual", usual), {"streaming", streaming}, {"tiny", tiny}}) {
-      all.push_back({"cpu_" + kernels.name + "_" + name,
-                     [copy = options] { return cpu::make_backend(copy); }});
+      all.push_back({"cpu_" + kernels.name + "_" + name, options});
     }
   }
   return all;
@@ -101,21 +100,25 @@ class Scenario {
   }
 
   /// Compares every byte of every buffer, guard bytes and inputs included.
-  testing::AssertionResult matches_reference(Executor& executor, size_t num_outputs = 1) {
+  testing::AssertionResult matches_reference(Runtime& runtime, size_t num_outputs = 1) {
     std::vector<std::vector<std::byte>> expected;
     std::vector<std::byte*> addresses;
+    std::deque<Tensor> on_device;
     std::vector<const Tensor*> tensors;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const std::span<std::byte> bytes = buffers_[i].accessible();
       expected.emplace_back(bytes.begin(), bytes.end());
       addresses.push_back(expected[i].data() +
                           (static_cast<std::byte*>(tensors_[i].data_ptr()) - bytes.data()));
-      tensors.push_back(&tensors_[i]);
+      const Tensor& host = tensors_[i];
+      tensors.push_back(&on_device.emplace_back(
+          Tensor::wrap(host.data_ptr(), host.shape(), host.dtype(),
+                       {.strides = host.strides(), .device = {runtime.type()}})));
     }
     run_reference(moves, addresses);
-    const auto plan = executor.compile(Plan(moves));
-    executor.run("test", plan, {tensors, num_outputs});
-    executor.synchronize(0);
+    const auto plan = runtime.executor().compile(Plan(moves));
+    runtime.executor().run({"test", {tensors, num_outputs}}, plan);
+    synchronize();
     const bool computes = !moves[0].sources.empty() && !moves[0].is_plain_copy();
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const std::span<std::byte> actual = buffers_[i].accessible();
@@ -152,13 +155,25 @@ class Scenario {
 
 class BackendTest : public testing::TestWithParam<BackendUnderTest> {
  protected:
-  BackendTest() { set_num_threads(3); }
+  BackendTest() {
+    set_num_threads(3);
+    if (GetParam().options) {
+      runtime_ =
+          std::make_shared<Runtime>(DeviceType::kCpu, cpu::make_backend(*GetParam().options));
+    } else {
+      simulation_.emplace();
+      runtime_ = Runtime::find(DeviceType::kSim);
+    }
+  }
+  void TearDown() override {
+    if (simulation_) simulation_->finish();
+  }
 
   testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {
     Scenario scenario(random_);
     const Operand output = scenario.add(dst, to);
     scenario.moves = {{dst.shape(), output, {scenario.add(src, from)}, Expr()}};
-    return scenario.matches_reference(executor_);
+    return scenario.matches_reference(*runtime_);
   }
 
   Layout random_output(const Dims& shape) {
@@ -166,7 +181,8 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
   }
   DType random_dtype() { return static_cast<DType>(random_.between(0, kNumDTypes - 1)); }
 
-  Executor executor_{GetParam().make()};
+  std::optional<Simulation> simulation_;
+  std::shared_ptr<Runtime> runtime_;
   Random random_{20261225};
 };
 
@@ -178,7 +194,7 @@ TEST_P(BackendTest, RunsOfEveryLengthAndAlignment) {
       const Operand dst = scenario.add(Layout(shape, {length + 5, 1}), DType::kUInt8, dst_slack);
       scenario.moves = {
           {shape, dst, {scenario.add(Layout::contiguous(shape), DType::kUInt8)}, Expr()}};
-      ASSERT_TRUE(scenario.matches_reference(executor_));
+      ASSERT_TRUE(scenario.matches_reference(*runtime_));
     }
   }
 }
@@ -240,7 +256,7 @@ TEST_P(BackendTest, CastsOfTiesAndTheirNeighbours) {
       std::ranges::copy(wide ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(floats)),
                         scenario.address(src));
       scenario.moves = {{row.shape(), dst, {src}, Expr()}};
-      ASSERT_TRUE(scenario.matches_reference(executor_));
+      ASSERT_TRUE(scenario.matches_reference(*runtime_));
     }
   }
 }
@@ -254,11 +270,13 @@ TEST_P(BackendTest, ReductionsOfEveryKind) {
     const bool plain = i < kNumDTypes * 8;
     const Dims shape = plain ? Dims{random_.between(1100, 1300)} : random_shape(random_, 5000);
     const int64_t count = plain ? 3 : random_.pick<int64_t>({1, 2, 7, 20});
+    const bool premultiplies =
+        op <= ReduceOp::kAvg && is_floating(real_dtype(dtype)) && i >= kNumDTypes * 16;
     Move move{
         shape,
         scenario.add(random_output(shape), plain || random_.one_in(2) ? dtype : random_dtype()),
         {},
-        Expr::reduce(op, op == ReduceOp::kAvg ? count + 1 : 1)};
+        Expr::reduce(op, op == ReduceOp::kAvg ? count + 1 : 1, premultiplies ? 0.3 : 1)};
     for (int64_t s = 0; s < count; ++s) {
       move.sources.push_back(scenario.add(plain || random_.one_in(2)
                                               ? Layout::contiguous(shape)
@@ -266,7 +284,7 @@ TEST_P(BackendTest, ReductionsOfEveryKind) {
                                           dtype));
     }
     scenario.moves = {move};
-    ASSERT_TRUE(scenario.matches_reference(executor_));
+    ASSERT_TRUE(scenario.matches_reference(*runtime_));
   }
 }
 
@@ -305,7 +323,7 @@ TEST_P(BackendTest, BoxesSideBySide) {
       }
       start[dim] += width;
     }
-    ASSERT_TRUE(scenario.matches_reference(executor_, num_outputs));
+    ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs));
   }
 }
 

@@ -31,5 +31,30 @@ TEST(Huge, OffsetsAndCountsPassTwoToThe32) {
   check([](int64_t at) { return kRows * kColumns - 1 - at; });
 }
 
+TEST(Huge, ReduceScattersAMatrixByColumnsAndGathersItBack) {
+  constexpr int64_t kRows = 8192;
+  constexpr int64_t kColumns = 16384;
+  Simulation simulation({.devices = 2});
+  // Element (r, c) is r on one device and 8192 c on the other.
+  const Tensor rows = contiguous(iota({kRows, 1}), {.dtype = DType::kFloat32});
+  const Tensor columns =
+      reduce({contiguous(iota({kColumns}), {.dtype = DType::kFloat32})}, premul_sum(kRows));
+  const std::vector<Tensor> pieces =
+      reduce_scatter({rows.expand({kRows, kColumns}).to(sim_device(0)),
+                      columns.expand({kRows, kColumns}).to(sim_device(1))},
+                     1);
+  for (const Tensor& piece : pieces) EXPECT_EQ(piece.shape(), (Dims{kRows, kColumns / 2}));
+  for (const Tensor& whole : all_gather(pieces, 1)) {
+    ASSERT_EQ(whole.shape(), (Dims{kRows, kColumns}));
+    const Tensor host = whole.to(Device());
+    const auto* values = static_cast<const float*>(host.data_ptr());
+    for (int64_t i = 0; i < host.numel(); i += 61) {
+      const int64_t row = i / kColumns;
+      ASSERT_EQ(values[i], static_cast<float>(row + i % kColumns * kRows)) << i;
+    }
+  }
+  simulation.finish();
+}
+
 }  // namespace
 }  // namespace restride::test

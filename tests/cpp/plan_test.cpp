@@ -66,7 +66,8 @@ TEST(Sweeps, ReplicasShareOneRead) {
     Redistribution(from, to, true)
         .append_moves(
             rank, {rank, &whole},
-            [&](int64_t r) { return LocalBuffer{4 + static_cast<int>(r), &part}; }, moves);
+            [&](int64_t r) { return LocalBuffer{4 + static_cast<int>(r), &part}; },
+            [](int64_t) { return false; }, moves);
   }
   const std::vector<Sweep> sweeps = group_into_sweeps(Plan(moves), kLimits);
   ASSERT_EQ(sweeps.size(), 4);

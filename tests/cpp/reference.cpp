@@ -178,6 +178,15 @@ Real combine(DType dtype, ReduceOp op, Real a, Real b) {
   return load(dtype, reinterpret_cast<const std::byte*>(&bits)).real;
 }
 
+Number multiply(DType dtype, Number value, double factor) {
+  if (factor == 1) return value;
+  const auto times = [&](Real part) -> Real {
+    if (real_dtype(dtype) == DType::kFloat64) return static_cast<double>(part) * factor;
+    return static_cast<float>(part) * static_cast<float>(factor);
+  };
+  return {times(value.real), is_complex(dtype) ? times(value.imag) : 0};
+}
+
 Real divide(DType dtype, Real value, int64_t divisor) {
   if (divisor == 1) return value;
   if (dtype == DType::kFloat64) return static_cast<double>(value) / static_cast<double>(divisor);
@@ -200,14 +209,15 @@ void run_reference(std::span<const Move> moves, std::span<std::byte* const> addr
         continue;
       }
       const DType from = move.sources[0].dtype;
-      if (from == to && move.sources.size() == 1 && move.expr.divisor == 1) {
+      if (from == to && move.sources.size() == 1 && move.expr.divisor == 1 &&
+          move.expr.factor == 1) {
         std::memcpy(at(move.dst), at(move.sources[0]), itemsize(to));
         continue;
       }
       const DType part = real_dtype(from);
-      Number value = load(from, at(move.sources[0]));
+      Number value = multiply(from, load(from, at(move.sources[0])), move.expr.factor);
       for (size_t i = 1; i < move.sources.size(); ++i) {
-        const Number next = load(from, at(move.sources[i]));
+        const Number next = multiply(from, load(from, at(move.sources[i])), move.expr.factor);
         value = {combine(part, move.expr.op, value.real, next.real),
                  combine(part, move.expr.op, value.imag, next.imag)};
       }

@@ -79,7 +79,10 @@ inline Tensor iota(const Dims& shape) {
   return result;
 }
 
-inline std::vector<int32_t> values_of(const Tensor& tensor) {
+inline Device sim_device(int index) { return {DeviceType::kSim, index}; }
+
+inline std::vector<int32_t> values_of(const Tensor& anywhere) {
+  const Tensor tensor = anywhere.to(Device());
   std::vector<int32_t> values;
   for (const int64_t offset : offsets_of(tensor.layout())) {
     values.push_back(static_cast<int32_t*>(tensor.data_ptr())[offset - tensor.layout().offset()]);

@@ -16,10 +16,10 @@ shapes = arrays.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=7)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_copies_keep_every_bit(dtype):
+def test_copies_keep_every_bit(ops, dtype):
     x = random_bits((67, 5, 131), dtype)
     for view in (x, x.T, x[::-1, :, 1::3], x.transpose(0, 2, 1)):
-        result = rs.contiguous(view)
+        result = ops.contiguous(view)
         assert result.flags.c_contiguous and not np.shares_memory(result, x)
         assert_same_bits(result, view)
 
@@ -36,10 +36,10 @@ def test_large_moves_do_not_depend_on_the_thread_count():
         rs.set_num_threads(before)
 
 
-def test_sixteen_dimensions():
+def test_sixteen_dimensions(ops):
     x = iota(*[2] * 16).transpose(np.random.default_rng(0).permutation(16))
-    assert_same_bits(rs.contiguous(x), x)
-    assert_same_bits(rs.cat([x, x], 15), np.concatenate([x, x], 15))
+    assert_same_bits(ops.contiguous(x), x)
+    assert_same_bits(ops.cat([x, x], 15), np.concatenate([x, x], 15))
 
 
 def test_unaligned_data():
@@ -49,15 +49,15 @@ def test_unaligned_data():
     assert_same_bits(rs.copy(target, source.T), source.T.astype(np.float64))
 
 
-def test_copy_broadcasts_into_a_strided_destination_and_nowhere_else():
+def test_copy_broadcasts_into_a_strided_destination_and_nowhere_else(ops):
     actual, expected = iota(6, 8), iota(6, 8)
-    rs.copy(actual[::-2, 1:4], iota(3, dtype=np.int16))
+    ops.copy(actual[::-2, 1:4], iota(3, dtype=np.int16))
     expected[::-2, 1:4] = iota(3)
     assert_same_bits(actual, expected)
 
 
 @given(st.data())
-def test_overlap_gives_the_result_of_reading_first(data):
+def test_overlap_gives_the_result_of_reading_first(ops, data):
     shape = data.draw(arrays.array_shapes(min_dims=2, max_dims=2, max_side=5))
 
     def view():
@@ -70,50 +70,53 @@ def test_overlap_gives_the_result_of_reading_first(data):
 
     dst, src = view(), view()
     actual, expected = iota(14, 14), iota(14, 14)
-    rs.copy(dst(actual), src(actual))
+    ops.copy(dst(actual), src(actual))
     dst(expected)[...] = src(expected).copy()
     assert_same_bits(actual, expected)
 
 
-def test_out_may_overlap_the_inputs_of_any_op():
+def test_out_may_overlap_the_inputs_of_any_op(ops):
     x = iota(3, 6)
-    rs.cat([x[:, 3:], x[:, :3]], 1, out=x)
+    ops.cat([x[:, 3:], x[:, :3]], 1, out=x)
     assert_same_bits(x, np.roll(iota(3, 6), 3, 1))
     x = iota(3, 6)
-    rs.pad(x[:, :4], (2, 0), -1, out=x)
+    ops.pad(x[:, :4], (2, 0), -1, out=x)
     assert_same_bits(x, np.pad(iota(3, 6)[:, :4], ((0, 0), (2, 0)), constant_values=-1))
+
+
+def test_a_cast_may_overlap_its_source():
     x = iota(1000)
     rs.copy(x.view(np.float16)[:1000], x)
     assert_same_bits(x.view(np.float16)[:1000], iota(1000, dtype=np.float16))
 
 
 @given(shapes, st.data())
-def test_pad_matches_pytorch(shape, data):
+def test_pad_matches_pytorch(ops, shape, data):
     x = torch.from_numpy(iota(*shape)).transpose(0, -1)
     amounts = []
     for size in x.shape[::-1][: data.draw(st.integers(0, x.ndim))]:
         before = data.draw(st.integers(-size, 4))
         amounts += [before, data.draw(st.integers(-size - min(before, 0), 4))]
-    assert_same_bits(rs.pad(x, amounts, 0.5), torch_pad(x, amounts, value=0.5))
+    assert_same_bits(ops.pad(x, amounts, 0.5), torch_pad(x, amounts, value=0.5))
 
 
-def test_pad_may_crop_past_the_data_into_the_other_border():
-    assert rs.pad(iota(2), (-3, 2), 9).tolist() == [9]
+def test_pad_may_crop_past_the_data_into_the_other_border(ops):
+    assert ops.pad(iota(2), (-3, 2), 9).tolist() == [9]
 
 
 @given(shapes, st.data())
-def test_cat_matches_numpy(shape, data):
+def test_cat_matches_numpy(ops, shape, data):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     whole = iota(*shape)
     cuts = sorted(data.draw(st.lists(st.integers(0, shape[dim]), max_size=5)))
     parts = [np.asfortranarray(p) if i % 2 else p for i, p in enumerate(np.split(whole, cuts, dim))]
-    assert_same_bits(rs.cat(parts, dim), whole)
+    assert_same_bits(ops.cat(parts, dim), whole)
     out = np.zeros(shape[::-1], np.float64).T
-    assert rs.cat(parts, dim, out=out) is out
+    assert ops.cat(parts, dim, out=out) is out
     assert_same_bits(out, whole.astype(np.float64))
 
 
-def test_cat_promotes_and_skips_as_pytorch_does():
+def test_cat_promotes_and_skips_as_pytorch_does(ops):
     for a, b in itertools.product([getattr(torch, name) for name in DTYPES], repeat=2):
         xs = [
             torch.tensor([[1.0, 2.0]]).to(a),
@@ -124,30 +127,32 @@ def test_cat_promotes_and_skips_as_pytorch_does():
             common = torch.promote_types(a, b)
         except RuntimeError:
             with pytest.raises(ValueError, match="no common dtype"):
-                rs.cat(xs, 1)
+                ops.cat(xs, 1)
         else:
-            assert_same_bits(rs.cat(xs, 1), torch.cat([x.to(common) for x in xs], 1))
+            assert_same_bits(ops.cat(xs, 1), torch.cat([x.to(common) for x in xs], 1))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", *FLOAT8[:4]])
-def test_small_floats_accumulate_in_float32_and_round_once(dtype):
+def test_small_floats_accumulate_in_float32_and_round_once(ops, dtype):
     generator = torch.Generator().manual_seed(0)
     xs = [torch.randn(70, 333, generator=generator).to(getattr(torch, dtype)) for _ in range(7)]
     total = functools.reduce(torch.add, (x.float() for x in xs))
-    assert_same_bits(rs.reduce(xs), total.to(xs[0].dtype))
-    assert_same_bits(rs.reduce([x.T for x in xs], "avg"), (total / 7).to(xs[0].dtype).T)
+    assert_same_bits(ops.reduce(xs), total.to(xs[0].dtype))
+    assert_same_bits(ops.reduce([x.T for x in xs], "avg"), (total / 7).to(xs[0].dtype).T)
+    scaled = functools.reduce(torch.add, (x.float() * 0.3 for x in xs))
+    assert_same_bits(ops.reduce(xs, rs.premul_sum(0.3)), scaled.to(xs[0].dtype))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float32", "float64"])
-def test_reductions_match_numpy(dtype):
+def test_reductions_match_numpy(ops, dtype):
     xs = [random_bits((9, 77), dtype, seed) for seed in range(3)]
-    ops = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
+    kinds = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
     if "float" not in dtype:
-        ops |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
-    for op, reference in ops.items():
+        kinds |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
+    for op, reference in kinds.items():
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(
-                rs.reduce(xs, op), functools.reduce(reference, xs), strict=True
+                ops.reduce(xs, op), functools.reduce(reference, xs), strict=True
             )
 
 

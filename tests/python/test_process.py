@@ -58,6 +58,25 @@ print("all done")
     assert run_python(code) == "all done\n"
 
 
+def test_forking_while_another_thread_makes_the_first_call():
+    code = """
+import os, signal, threading, time, warnings, numpy as np, restride as rs
+warnings.simplefilter("ignore")
+x = np.arange(1 << 16).reshape(256, 256)
+def in_child(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        os._exit(0 if work() else 1)
+    return os.waitpid(child, 0)[1] == 0
+def race(delay):
+    threading.Thread(target=rs.contiguous, args=(x.T,)).start()
+    time.sleep(delay)
+    return in_child(lambda: np.array_equal(rs.contiguous(x.T), x.T))
+print(all(in_child(lambda: race(i * 1e-5)) for i in range(50)))
+"""
+    assert run_python(code) == "True\n"
+
+
 def test_threads_may_call_at_once():
     def work(i):
         x = iota(300 + i % 5, 500) + i

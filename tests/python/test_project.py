@@ -142,7 +142,14 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
     done = cli("bench", "--quick", "--json", tmp_path / "b.json", "--chart", tmp_path / "b.png")
     assert done.returncode == 0, done.stderr
     suites = json.loads((tmp_path / "b.json").read_text())["suites"]
-    assert list(suites) == ["moves", "permutations", "calls", "redistribute", "checkpoints"]
+    assert list(suites) == [
+        "moves",
+        "permutations",
+        "calls",
+        "redistribute",
+        "devices",
+        "checkpoints",
+    ]
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")

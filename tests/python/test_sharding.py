@@ -5,12 +5,13 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 import restride as rs
 from helpers import assert_same_bits, iota, run_python
+from on_devices import put, spoil
 
 
 def mesh_of(*shape, names=None):
@@ -74,6 +75,61 @@ def test_any_sharding_goes_to_any_other(shape, same_mesh, data):
         assert ours.is_contiguous()
         assert_same_bits(ours, theirs)
     assert_same_bits(moved.full(), x)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(0, 13), min_size=1, max_size=3), st.booleans(), st.data())
+def test_any_sharding_goes_to_any_other_on_devices(devices, shape, same_mesh, data):
+    def on_devices(mesh):
+        choices = st.lists(
+            st.sampled_from([*devices, "cpu"]), min_size=mesh.size, max_size=mesh.size
+        )
+        return rs.Mesh(data.draw(st.just(devices[: mesh.size]) | choices), mesh.shape)
+
+    x = iota(*shape)
+    mesh, placements = data.draw(shardings(shape))
+    new_mesh, new_placements = data.draw(shardings(shape, mesh if same_mesh else None))
+    mesh = on_devices(mesh)
+    new_mesh = mesh if same_mesh else on_devices(new_mesh)
+    source = rs.distribute(put(x, devices[3]), mesh, placements)
+    moved = source.redistribute(new_placements, new_mesh)
+    spoil(source.local())
+    assert [local.device for local in moved.local()] == new_mesh.devices
+    for ours, theirs in zip(moved.local(), torch_locals(x, new_mesh, new_placements), strict=True):
+        assert_same_bits(ours, theirs)
+    assert_same_bits(moved.full(), x)
+
+
+@pytest.mark.parametrize("shape", [(5, 6), (300, 333)])
+def test_partial_tensors_on_devices_get_the_cpus_bits(devices, shape):
+    parts = list(np.random.default_rng(0).standard_normal((8, *shape), np.float32))
+    mesh, before = rs.Mesh(devices, (2, 4)), [rs.Partial("avg"), rs.Partial()]
+    kinds = [rs.Replicate(), rs.Shard(1), rs.Partial()]
+    for after in itertools.product(kinds, repeat=2):
+        source = rs.from_local(list(map(put, parts, devices)), mesh, before)
+        moved = source.redistribute(after)
+        spoil(source.local())
+        expected = rs.from_local(parts, mesh_of(2, 4), before).redistribute(after)
+        for ours, theirs in zip(moved.local(), expected.local(), strict=True):
+            assert_same_bits(ours, theirs)
+
+
+def test_a_bound_plan_on_devices_may_write_over_its_source(devices):
+    mesh, x = rs.Mesh(devices[:4]), iota(8, 8)
+    rows = rs.distribute(x, mesh, [rs.Shard(0)])
+    columns = rs.from_local([local.T for local in rows.local()], mesh, [rs.Shard(1)])
+    plan = rs.plan_redistribute({"x": rows}, {"x": [rs.Shard(1)]}, out={"x": columns})
+    for expected in (x.T, x, x.T):
+        plan.run()
+        assert_same_bits(rows.full(), expected)
+
+
+def test_another_mesh_reads_the_replica_on_its_own_device():
+    with rs.simulate(3):
+        marked = [rs.empty(2, device=f"sim:{i}").fill_(i) for i in range(3)]
+        replicas = rs.from_local(marked, rs.Mesh([x.device for x in marked]), [rs.Replicate()])
+        moved = replicas.redistribute([rs.Shard(0)], rs.Mesh(["sim:2", "sim:1"]))
+        assert moved.full().numpy().tolist() == [2, 1]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32])

@@ -50,4 +50,10 @@ class RESTRIDE_API DeviceError : public Error {
   using Error::Error;
 };
 
+/// Work on simulated devices that lacks an ordering it needs.
+class RESTRIDE_API RaceError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace restride

@@ -23,6 +23,7 @@ struct RedistributeOptions {
 };
 
 /// One tensor, held as a local tensor on each rank of a mesh. Copies share those tensors.
+/// Between devices, and between them and the host, its ops are ordered as a blocking `copy` is.
 class RESTRIDE_API DistTensor {
  public:
   const Dims& shape() const;
@@ -36,11 +37,11 @@ class RESTRIDE_API DistTensor {
   const Tensor& local(int64_t rank) const;
 
   /// The whole tensor, in new memory on the first rank's device.
-  Tensor full() const;
+  Tensor full(Where where = Where::current()) const;
 
   /// The same tensor under other placements, in new memory unless `out` is given.
-  DistTensor redistribute(const Placements& placements,
-                          const RedistributeOptions& options = {}) const;
+  DistTensor redistribute(const Placements& placements, const RedistributeOptions& options = {},
+                          Where where = Where::current()) const;
 
  private:
   struct State;
@@ -51,7 +52,8 @@ class RESTRIDE_API DistTensor {
 };
 
 /// Copies each rank's part out of `x`.
-RESTRIDE_API DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements);
+RESTRIDE_API DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements,
+                                   Where where = Where::current());
 
 /// Adopts one tensor per rank, without copying. `shape` is worked out from theirs if absent.
 RESTRIDE_API DistTensor from_local(std::vector<Tensor> xs, const Mesh& mesh,
@@ -73,7 +75,7 @@ class RESTRIDE_API RedistributePlan {
       : bound_(std::move(bound)), outputs_(std::move(outputs)) {}
 
   /// Writes the outputs from what the inputs hold now.
-  void run() const;
+  void run(Where where = Where::current()) const;
   const NamedTensors& outputs() const { return outputs_; }
 
  private:
@@ -89,6 +91,7 @@ RESTRIDE_API RedistributePlan plan_redistribute(const NamedTensors& tensors,
 /// Plans and runs it.
 RESTRIDE_API NamedTensors redistribute_all(const NamedTensors& tensors,
                                            const NamedPlacements& placements,
-                                           const RedistributeAllOptions& options = {});
+                                           const RedistributeAllOptions& options = {},
+                                           Where where = Where::current());
 
 }  // namespace restride

@@ -16,9 +16,6 @@ RESTRIDE_API int64_t get_num_threads();
 /// From 1 to 1024.
 RESTRIDE_API void set_num_threads(int64_t count);
 
-/// Returns the freed memory that is being kept for reuse to the system.
-RESTRIDE_API void empty_cache();
-
 /// The build and what it found on this machine, as text by topic.
 RESTRIDE_API std::map<std::string, std::string> config();
 

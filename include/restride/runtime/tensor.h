@@ -7,10 +7,13 @@
 #include "restride/core/dtype.h"
 #include "restride/core/export.h"
 #include "restride/core/layout.h"
+#include "restride/core/scalar.h"
 #include "restride/runtime/device.h"
+#include "restride/runtime/where.h"
 
 namespace restride {
 
+class Stream;
 struct Storage;
 
 struct WrapOptions {
@@ -42,6 +45,7 @@ class RESTRIDE_API Tensor {
   DType dtype() const { return dtype_; }
   Device device() const;
   bool read_only() const;
+  bool is_pinned() const;
   /// The first element.
   void* data_ptr() const;
   const std::shared_ptr<Storage>& storage() const { return storage_; }
@@ -63,6 +67,22 @@ class RESTRIDE_API Tensor {
   Tensor as_strided(const Dims& shape, const Dims& strides,
                     std::optional<int64_t> offset = std::nullopt) const;
 
+  /// The ops `fill`, `copy` and `contiguous`.
+  const Tensor& fill_(const Scalar& value, Where where = Where::current()) const;
+  const Tensor& copy_(const Tensor& src, bool non_blocking = false,
+                      Where where = Where::current()) const;
+  Tensor clone(Where where = Where::current()) const;
+  /// This view if it is on `device`, and else a row-major copy there. A non-blocking copy to the
+  /// CPU is pinned.
+  Tensor to(Device device, bool non_blocking = false, Where where = Where::current()) const;
+  /// Becomes row-major with this shape, over the storage from its first element on. If that is too
+  /// short, it is copied to a new one, which earlier views do not share; wrapped memory is refused.
+  Tensor& resize_(const Dims& shape, Where where = Where::current());
+
+  /// Once the memory is freed, keeps it from being reused until `stream` has done the work that it
+  /// has by then. It orders nothing. Host memory needs no such call, and ignores it.
+  void record_stream(const Stream& stream) const;
+
  private:
   Tensor with(const Layout& layout) const { return {storage_, layout, dtype_}; }
 
@@ -71,8 +91,14 @@ class RESTRIDE_API Tensor {
   DType dtype_;
 };
 
-/// Row-major and uninitialized.
-RESTRIDE_API Tensor empty(const Dims& shape, DType dtype = DType::kFloat32, Device device = {});
+/// Row-major and uninitialized. Pinned memory is host memory that devices copy from asynchronously.
+RESTRIDE_API Tensor empty(const Dims& shape, DType dtype = DType::kFloat32, Device device = {},
+                          bool pinned = false);
+
+/// The same with any strides, in elements.
+RESTRIDE_API Tensor empty_strided(const Dims& shape, const Dims& strides,
+                                  DType dtype = DType::kFloat32, Device device = {},
+                                  bool pinned = false);
 
 /// A complex tensor as reals, with a last dimension of 2.
 RESTRIDE_API Tensor view_as_real(const Tensor& x);

@@ -31,13 +31,6 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
         raise ValueError("bench: --chart needs matplotlib; install restride[bench]")
 
 
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), "unknown"
-    )
-
-
 def run(
     suites: Sequence[str],
     scale: int,
@@ -57,7 +50,7 @@ def run(
     from restride._bench import report
     from restride._bench.measure import Settings, torch
 
-    machine = rs.config() | {"processor": _processor()}
+    machine = rs.config() | {"processor": rs.get_device_properties("cpu").name}
     if torch is not None:
         torch.set_num_threads(rs.get_num_threads())
         machine["torch"] = torch.__version__

@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
+#include <deque>
 
 #include "backends/cpu/host_allocator.h"
 #include "backends/cpu/options.h"
@@ -12,20 +14,33 @@ namespace restride {
 namespace cpu {
 namespace {
 
-/// A launch has finished when it returns, so every point in the stream is already past.
-class ImmediateStream final : public Stream {
+/// A launch has finished when it returns, so every point in the queue is already past.
+class PastEvent final : public NativeEvent {
  public:
-  void launch(const Program& program, std::span<std::byte* const> addresses) override {
-    static_cast<const CpuProgram&>(program).run(addresses);
-  }
-  std::unique_ptr<Event> record() override { return std::make_unique<PastEvent>(); }
+  bool query() override { return true; }
   void synchronize() override {}
+  double milliseconds_to(const NativeEvent& end) const override {
+    return std::chrono::duration<double, std::milli>(static_cast<const PastEvent&>(end).time_ -
+                                                     time_)
+        .count();
+  }
 
  private:
-  struct PastEvent final : Event {
-    bool query() override { return true; }
-    void synchronize() override {}
-  };
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+class ImmediateQueue final : public Queue {
+ public:
+  void launch(const Launch& launch) override {
+    static_cast<const CpuProgram&>(*launch.compiled->program).run(launch.addresses);
+  }
+  void call(StreamFunction function, const LaunchOptions& options) override {
+    function(options.reads, options.writes);
+  }
+  std::shared_ptr<NativeEvent> record(bool /*timed*/) override {
+    return std::make_shared<PastEvent>();
+  }
+  void wait(const NativeEvent& /*event*/) override {}
 };
 
 class CpuBackend final : public Backend {
@@ -33,30 +48,38 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(const Options& options)
       : options_(options),
         allocator_(std::make_shared<HostAllocator>(settings().cached_memory_bytes.value_or(std::min(
-            read_host_resources().memory_bytes / 8 / settings().ranks_on_host, 8192 * kMiB)))) {
+            read_host_resources().memory_bytes / 8 / settings().ranks_on_host, 8192 * kMiB)))) {}
+
+  int device_count() const override { return 1; }
+  std::string describe() const override {
     std::string targets;
     for (const Kernels& kernels : supported_kernels()) targets += " " + kernels.name;
-    capabilities_ = {
-        .device_count = 1,
-        .asynchronous = false,
-        .description = fmt::format("{} (supported:{})", options.kernels->name, targets)};
+    return fmt::format("{} (supported:{})", options_.kernels->name, targets);
   }
+  DeviceProperties properties(int /*device*/) const override {
+    const Processor processor = read_processor();
+    return {.name = processor.name,
+            .vendor = processor.vendor,
+            .version = options_.kernels->name,
+            .driver_version = RESTRIDE_VERSION,
+            .total_memory = read_host_resources().memory_bytes};
+  }
+  bool can_access_peer(int /*device*/, int /*peer*/) const override { return false; }
 
-  const Capabilities& capabilities() const override { return capabilities_; }
-  std::shared_ptr<Storage> allocate(int /*device_index*/, int64_t size_bytes) override {
+  std::shared_ptr<Storage> allocate(int /*device*/, int64_t size_bytes) override {
     return allocator_->allocate(size_bytes);
   }
   void empty_cache() override { allocator_->empty_cache(); }
   std::unique_ptr<const Program> compile(const Plan& plan) override {
     return std::make_unique<CpuProgram>(plan, options_);
   }
-  Stream& current_stream(int /*device_index*/) override { return stream_; }
+  Queue& make_queue(const QueueSpec& /*spec*/) override { return queues_.emplace_back(); }
+  void synchronize(int /*device*/) override {}
 
  private:
   Options options_;
   std::shared_ptr<HostAllocator> allocator_;
-  Capabilities capabilities_;
-  ImmediateStream stream_;
+  std::deque<ImmediateQueue> queues_;
 };
 
 }  // namespace

@@ -44,18 +44,31 @@ Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kern
     : from_bytes_(itemsize(from)),
       to_bytes_(itemsize(to)),
       parts_(is_complex(from) ? 2 : 1),
-      divisor_(expr.divisor) {
+      divisor_(expr.divisor),
+      factor_(expr.factor) {
   if (expr.kind == Expr::Kind::kReduce) {
     combine_ = kernels.find_combine(real_dtype(from), expr.op);
-    combine_widens_ = combine_ != nullptr;
+    combine_widens_ = combine_ != nullptr && factor_ == 1;
     if (is_minifloat(from)) {
       widen_ = kernels.find_cast(from, DType::kFloat32);
       from = DType::kFloat32;
       if (!combine_widens_) combine_ = kernels.find_combine(from, expr.op);
     }
     if (divisor_ != 1) divide_ = kernels.find_divide(real_dtype(from));
+    if (factor_ != 1) multiply_ = kernels.find_multiply(real_dtype(from));
   }
   casts_ = plan_casts(from, to, kernels);
+}
+
+/// A source in the accumulator's dtype and multiplied, in `spare` if that takes any work.
+const std::byte* Evaluator::term(std::byte* spare, const std::byte* source, int64_t count) const {
+  if (widen_ != nullptr) {
+    widen_(spare, source, count);
+    source = spare;
+  }
+  if (multiply_ == nullptr) return source;
+  multiply_(spare, source, factor_, count * parts_);
+  return spare;
 }
 
 /// Leaves the result in `out` if no cast follows, and else in the accumulator.
@@ -64,18 +77,12 @@ const std::byte* Evaluator::reduce(std::byte* out, std::span<const std::byte* co
                                    Pump& pump) const {
   std::byte* const accumulator = workspace.accumulator.data();
   std::byte* const result = casts_.empty() ? out : accumulator;
-  const std::byte* sum = sources[0] + offset;
-  if (widen_ != nullptr) {
-    widen_(accumulator, sum, count);
-    sum = accumulator;
-  }
+  const bool only_multiplies = sources.size() == 1 && divide_ == nullptr;
+  const std::byte* sum = term(only_multiplies ? result : accumulator, sources[0] + offset, count);
   for (size_t i = 1; i < sources.size(); ++i) {
     pump.advance(count * from_bytes_);
     const std::byte* next = sources[i] + offset;
-    if (!combine_widens_) {
-      widen_(workspace.temporaries[0].data(), next, count);
-      next = workspace.temporaries[0].data();
-    }
+    if (!combine_widens_) next = term(workspace.temporaries[0].data(), next, count);
     std::byte* into = i + 1 == sources.size() && divide_ == nullptr ? result : accumulator;
     combine_(into, sum, next, count * parts_);
     sum = into;

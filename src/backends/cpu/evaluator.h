@@ -20,6 +20,7 @@ class Evaluator {
  private:
   struct Workspace;
 
+  const std::byte* term(std::byte* spare, const std::byte* source, int64_t count) const;
   const std::byte* reduce(std::byte* out, std::span<const std::byte* const> sources, int64_t offset,
                           int64_t count, Workspace& workspace, Pump& pump) const;
 
@@ -27,10 +28,12 @@ class Evaluator {
   int64_t to_bytes_;
   int64_t parts_;  // 2 for complex sources, which reduce as reals
   int64_t divisor_;
+  double factor_;
   CastFn widen_ = nullptr;  // a minifloat to the accumulator
   bool combine_widens_ = false;
   CombineFn combine_ = nullptr;
   DivideFn divide_ = nullptr;
+  MultiplyFn multiply_ = nullptr;
   std::vector<CastFn> casts_;  // from the source or the accumulator to the result
 };
 

@@ -36,6 +36,7 @@ struct HostAllocator::MappedStorage : Storage {
 
   MappedStorage(std::shared_ptr<HostAllocator> from, int64_t wanted_bytes)
       : allocator(std::move(from)), block(allocator->take(block_size(wanted_bytes))) {
+    kind = Kind::kPlain;
     data = block.data;
     size_bytes = wanted_bytes;
   }
@@ -55,6 +56,7 @@ std::shared_ptr<Storage> HostAllocator::allocate(int64_t size_bytes) {
   storage->data =
       storage->block.get() + -reinterpret_cast<uintptr_t>(storage->block.get()) % kAlignment;
   storage->size_bytes = size_bytes;
+  storage->kind = Storage::Kind::kPlain;
   return storage;
 }
 

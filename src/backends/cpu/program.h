@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/job.h"
-#include "runtime/backend.h"
+#include "runtime/compiled_plan.h"
 
 namespace restride::cpu {
 

@@ -2,15 +2,16 @@
 
 #include "backends/cpu/kernels/targets.h"
 #include "core/check.h"
+#include "core/process_wide.h"
 #include "core/text.h"
 
 namespace restride::cpu {
 
 const std::vector<Kernels>& supported_kernels() {
-  static const auto* const all = [] {
-    auto* result = new std::vector<Kernels>;
+  return process_wide([] {
+    std::vector<Kernels> result;
     for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-      Kernels& kernels = result->emplace_back();
+      Kernels& kernels = result.emplace_back();
       kernels.name = hwy::TargetName(target);
       add_copy_kernels(target, kernels);
       add_permute_kernels(target, kernels);
@@ -18,8 +19,7 @@ const std::vector<Kernels>& supported_kernels() {
       add_reduce_kernels(target, kernels);
     }
     return result;
-  }();
-  return *all;
+  });
 }
 
 const Kernels& find_kernels(std::string_view name) {

@@ -73,6 +73,7 @@ struct Shuffle {
 using CastFn = void (*)(std::byte* out, const std::byte* in, int64_t count);
 using CombineFn = void (*)(std::byte* out, const std::byte* a, const std::byte* b, int64_t count);
 using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, int64_t count);
+using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
 
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Pump&);
@@ -98,6 +99,7 @@ struct Kernels {
   /// the other minifloats, which cost less to widen first.
   CombineFn (*find_combine)(DType dtype, ReduceOp op) = nullptr;
   DivideFn (*find_divide)(DType dtype) = nullptr;
+  MultiplyFn (*find_multiply)(DType dtype) = nullptr;
 };
 
 /// The kernels that this machine can run, best first.

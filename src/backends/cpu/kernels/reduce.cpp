@@ -128,7 +128,20 @@ DivideFn find_divide(DType dtype) {
   return dtype == DType::kFloat64 ? divide<double> : divide<float>;
 }
 
+template <class T>
+void multiply(std::byte* out, const std::byte* in, double factor, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    store_unaligned(out + i * sizeof(T),
+                    load_unaligned<T>(in + i * sizeof(T)) * static_cast<T>(factor));
+  }
+}
+
+MultiplyFn find_multiply(DType dtype) {
+  return dtype == DType::kFloat64 ? multiply<double> : multiply<float>;
+}
+
 void add_kernels(Kernels& kernels) {
+  kernels.find_multiply = find_multiply;
   kernels.find_combine = find_combine;
   kernels.find_divide = find_divide;
 }

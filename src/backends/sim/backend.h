@@ -1,0 +1,77 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "backends/sim/checker.h"
+#include "backends/sim/scheduler.h"
+#include "backends/sim/trace.h"
+#include "restride/runtime/simulate.h"
+#include "runtime/backend.h"
+
+namespace restride::sim {
+
+/// Devices whose memory is the host's and whose kernels are the CPU's. The scheduler's lock guards
+/// all of its state.
+class SimBackend final : public Backend {
+ public:
+  /// The options are valid.
+  explicit SimBackend(const SimulateOptions& options);
+  ~SimBackend() override;
+  SimBackend(const SimBackend&) = delete;
+  SimBackend& operator=(const SimBackend&) = delete;
+
+  int device_count() const override { return static_cast<int>(options_.devices); }
+  std::string describe() const override;
+  DeviceProperties properties(int device) const override;
+  bool has_fp64(int /*device*/) const override { return options_.has_fp64; }
+  bool can_access_peer(int device, int peer) const override;
+
+  std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override;
+  std::unique_ptr<const Program> compile(const Plan& plan) override;
+  Queue& make_queue(const QueueSpec& spec) override;
+  void synchronize(int device) override;
+
+  std::shared_ptr<void> lease(const Storage& segment, std::span<std::byte> block,
+                              Queue& stream) override;
+  void observe_reuse(std::span<std::byte> block, const NativeEvent& event) override;
+  void observe_pinned(std::span<std::byte> bytes) override { poison(bytes); }
+  void observe_host(const Launch& launch) override;
+  void observe_host(const LaunchOptions& accesses) override;
+
+  /// Runs all that is left. Returns the error that no synchronization has thrown.
+  std::optional<std::string> drain();
+  /// Nothing runs after this.
+  void stop();
+  /// After `stop`. Throws OSError.
+  void save_trace();
+
+  Reports reports();
+
+ private:
+  class SimQueue;
+  class SimEvent;
+
+  Scheduler::Lock enter(std::string_view op);
+  void enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Work> work,
+               std::vector<Access> accesses, int64_t host_bytes);
+  void check_devices(const SimQueue& queue, const Operation& operation,
+                     std::span<const Access> accesses);
+  template <class Accesses>
+  void check_host(std::string_view op, const Accesses& accesses);
+  std::optional<std::string> wait_for(std::span<const SimEvent* const> events);
+  std::optional<std::string> wait_for_queues(std::optional<int> device);
+  void release(const Storage& segment);
+
+  SimulateOptions options_;
+  std::unique_ptr<Trace> trace_;
+  std::shared_ptr<Scheduler> scheduler_;
+  Checker checker_;
+  std::vector<std::unique_ptr<SimQueue>> queues_;
+  std::shared_ptr<LeasesInUse> leases_ = std::make_shared<LeasesInUse>();
+  std::vector<int64_t> free_bytes_;  // by device
+  int64_t free_host_bytes_;
+};
+
+}  // namespace restride::sim

@@ -1,0 +1,124 @@
+#include "backends/sim/checker.h"
+
+#include <algorithm>
+
+namespace restride::sim {
+namespace {
+
+int64_t tick_of(const Clock& clock, size_t stream) {
+  return stream < clock.size() ? clock[stream] : 0;
+}
+
+void merge(Clock& into, const Clock& other) {
+  if (into.size() < other.size()) into.resize(other.size());
+  for (size_t i = 0; i < other.size(); ++i) into[i] = std::max(into[i], other[i]);
+}
+
+}  // namespace
+
+void Checker::add_stream(std::string name) {
+  streams_.push_back({std::move(name), Clock(streams_.size() + 1)});
+}
+
+void Checker::launch(int stream, const std::shared_ptr<const Operation>& operation,
+                     std::vector<Access> accesses) {
+  StreamHistory& own = streams_[stream];
+  const int64_t tick = ++own.clock[stream];
+  num_records_ -= own.log.size();
+  for (Access& access : accesses) {
+    find_conflicts(own.clock, {*operation, access, own.name});
+    Record record{std::move(access), tick, operation};
+    if (record.access.is_users_pinned) watch_pinned(stream, record);
+    own.log.add(std::move(record));
+  }
+  num_records_ += own.log.size();
+  if (num_records_ <= kMaxRecords) return;
+  // A batch at a time from the longest logs, so that a busy stream does not push out a quiet one's.
+  while (num_records_ > kMaxRecords - kMaxRecords / 64) {
+    AccessLog& log = std::ranges::max_element(streams_, {}, [](const StreamHistory& history) {
+                       return history.log.size();
+                     })->log;
+    for (size_t n = std::min<size_t>(log.size(), 64); n > 0; --n, --num_records_) log.drop_oldest();
+  }
+}
+
+void Checker::host_access(const Operation& operation, std::span<const Access> accesses) {
+  for (const Access& access : accesses) {
+    find_conflicts(host_, {operation, access, {}});
+    if (access.writes) uploads_.cancel_under(access);
+  }
+}
+
+void Checker::find_conflicts(const Clock& known, const Party& second) {
+  const Interval span = second.access.span();
+  int stream = 0;
+  for (StreamHistory& other : streams_) {
+    const int64_t ordered_through = tick_of(known, stream);
+    if (other.log.latest_tick() > ordered_through) {
+      other.log.visit(span, [&](const Record& record) {
+        const Access& first = record.access;
+        if (record.tick > ordered_through && (first.writes || second.access.writes) &&
+            !first.is_stale() && overlaps(first, second.access)) {
+          reports_.unordered({*record.operation, first, other.name}, second,
+                             first.lease_stream == stream);
+        }
+        return false;
+      });
+    }
+    ++stream;
+  }
+}
+
+void Checker::watch_pinned(int stream, const Record& record) {
+  if (record.access.writes) {
+    uploads_.cancel_under(record.access);
+    return;
+  }
+  bool is_being_written = false;
+  for (StreamHistory& other : streams_) {
+    other.log.visit(record.access.span(), [&](const Record& earlier) {
+      is_being_written |= earlier.access.writes && !earlier.access.is_stale() &&
+                          overlaps(earlier.access, record.access);
+      return false;
+    });
+  }
+  if (!is_being_written) uploads_.begin(stream, record);
+}
+
+void Checker::wait(int stream, const Clock& event) { merge(streams_[stream].clock, event); }
+
+void Checker::host_wait(const Clock& event, UploadWatch::Storages& borrowed) {
+  merge(host_, event);
+  for (size_t stream = 0; stream < event.size(); ++stream) {
+    streams_[stream].log.drop_through(event[stream]);
+  }
+  count_records();
+  uploads_.end([&](int stream, const Record& read) { return read.tick <= tick_of(host_, stream); },
+               [&](int stream, const Record& read) {
+                 reports_.changed_in_flight({*read.operation, read.access, streams_[stream].name});
+               },
+               borrowed);
+}
+
+bool Checker::host_knows(const Clock& event) const {
+  for (size_t stream = 0; stream < event.size(); ++stream) {
+    if (event[stream] > tick_of(host_, stream)) return false;
+  }
+  return true;
+}
+
+void Checker::forget(Interval span, const Clock* event) {
+  for (size_t stream = 0; stream < streams_.size(); ++stream) {
+    streams_[stream].log.visit(span, [&](const Record& record) {
+      return event == nullptr || record.tick <= tick_of(*event, stream);
+    });
+  }
+  count_records();
+}
+
+void Checker::count_records() {
+  num_records_ = 0;
+  for (const StreamHistory& history : streams_) num_records_ += history.log.size();
+}
+
+}  // namespace restride::sim

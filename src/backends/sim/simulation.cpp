@@ -1,0 +1,102 @@
+#include <array>
+#include <cstdio>
+
+#include "backends/sim/backend.h"
+#include "core/check.h"
+#include "core/text.h"
+#include "restride/runtime/simulate.h"
+#include "runtime/runtime.h"
+
+namespace restride {
+namespace {
+
+constexpr int kMaxDevices = 64;
+constexpr std::array<std::string_view, 4> kPeerAccessNames = {"all", "none", "ring", "line"};
+
+void check(const SimulateOptions& options) {
+  RESTRIDE_CHECK(1 <= options.devices && options.devices <= kMaxDevices,
+                 "simulate: devices is {}; it must be from 1 to {}", options.devices, kMaxDevices);
+  RESTRIDE_CHECK(options.total_memory > 0, "simulate: total_memory is {}; it must be positive",
+                 options.total_memory);
+  RESTRIDE_CHECK(options.max_delay >= 0, "simulate: max_delay is {}; it must be 0 or more",
+                 options.max_delay);
+}
+
+[[noreturn]] void refuse_second() {
+  if (const std::shared_ptr<Runtime> running = Runtime::find(DeviceType::kSim)) {
+    running->checked("simulate");
+  }
+  fail<DeviceError>("simulate: a simulation is running already; one runs at a time");
+}
+
+}  // namespace
+
+PeerAccess parse_peer_access(std::string_view name) {
+  return parse_choice<PeerAccess>("peer_access", name, kPeerAccessNames);
+}
+
+std::string_view to_string(PeerAccess access) {
+  return kPeerAccessNames.at(static_cast<size_t>(access));
+}
+
+struct Simulation::State {
+  std::shared_ptr<sim::SimBackend> backend;
+  std::shared_ptr<Runtime> runtime;
+  ForkDetector fork{};
+};
+
+Simulation::Simulation(const SimulateOptions& options) : state_(std::make_unique<State>()) {
+  check(options);
+  // Before the backend opens its trace, which may have the running one's path.
+  if (Runtime::find(DeviceType::kSim)) refuse_second();
+  state_->backend = std::make_shared<sim::SimBackend>(options);
+  state_->runtime = std::make_shared<Runtime>(DeviceType::kSim, state_->backend);
+  if (!state_->runtime->install()) refuse_second();
+}
+
+Simulation::~Simulation() {
+  try {
+    finish();
+  } catch (const std::exception& error) {
+    std::fputs("restride: a simulation ended with an error: ", stderr);
+    std::fputs(error.what(), stderr);
+    std::fputs("\n", stderr);
+  }
+}
+
+std::vector<std::string> Simulation::races() const {
+  if (state_->fork.has_forked()) state_->runtime->checked("races");
+  return state_->backend->reports().all();
+}
+
+void Simulation::finish() {
+  if (!state_->runtime->is_usable()) return;
+  std::optional<std::string> error;
+  try {
+    error = state_->backend->drain();
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  state_->backend->stop();
+  state_->runtime->close();
+  std::exception_ptr unsaved;
+  try {
+    state_->backend->save_trace();
+  } catch (const OSError&) {
+    unsaved = std::current_exception();
+  }
+  if (const sim::Reports reports = state_->backend->reports(); !reports.all().empty()) {
+    throw RaceError(reports.summary());
+  }
+  if (error) throw DeviceError(*error);
+  if (unsaved) std::rethrow_exception(unsaved);
+}
+
+void Simulation::abandon() {
+  if (!state_->runtime->is_usable()) return;
+  state_->backend->stop();
+  state_->runtime->close();
+}
+
+}  // namespace restride

@@ -1,0 +1,98 @@
+#include "backends/sim/work.h"
+
+#include <algorithm>
+
+#include "backends/cpu/program.h"
+#include "backends/sim/access.h"
+#include "core/check.h"
+
+namespace restride::sim {
+namespace {
+
+class MoveWork final : public Work {
+ public:
+  explicit MoveWork(const Launch& launch)
+      : compiled_(launch.compiled), addresses_(launch.addresses.begin(), launch.addresses.end()) {
+    leases_.reserve(compiled_->uses.size());
+    for (const BufferUse use : compiled_->uses) {
+      const std::shared_ptr<Storage>& storage = launch.tensors[use.buffer]->storage();
+      if (std::shared_ptr<Lease> lease = lease_of(*storage)) {
+        leases_.push_back(std::move(lease));
+      } else {
+        others_.push_back(storage);
+      }
+    }
+  }
+
+  void run() override {
+    if (std::ranges::any_of(others_, &std::weak_ptr<Storage>::expired)) {
+      fail<DeviceError>("its memory was freed before it ran");
+    }
+    for (const std::shared_ptr<Lease>& lease : leases_) lease->begin_use();
+    static_cast<const cpu::CpuProgram&>(*compiled_->program).run(addresses_);
+  }
+
+ private:
+  std::shared_ptr<const CompiledPlan> compiled_;
+  std::vector<std::byte*> addresses_;
+  std::vector<std::shared_ptr<Lease>> leases_;
+  std::vector<std::weak_ptr<Storage>> others_;
+};
+
+class FunctionWork final : public Work {
+ public:
+  FunctionWork(StreamFunction function, const LaunchOptions& options)
+      : function_(std::move(function)) {
+    for (const Tensor& tensor : options.reads) reads_.push_back(host_view(tensor, true));
+    for (const Tensor& tensor : options.writes) writes_.push_back(host_view(tensor, false));
+  }
+
+  void run() override {
+    for (const std::shared_ptr<Lease>& lease : leases_) lease->begin_use();
+    function_(reads_, writes_);
+  }
+  bool may_block() const override { return true; }
+
+ private:
+  /// It keeps a block mapped, in case the function holds on to it, but not allocated.
+  Tensor host_view(const Tensor& tensor, bool read_only) {
+    const Storage& storage = *tensor.storage();
+    Storage view{.data = storage.data, .size_bytes = storage.size_bytes, .read_only = read_only};
+    if (std::shared_ptr<Lease> lease = lease_of(storage)) {
+      view.owner = leases_.emplace_back(std::move(lease));
+    } else {
+      view.owner = tensor.storage();
+    }
+    return {std::make_shared<Storage>(std::move(view)), tensor.layout(), tensor.dtype()};
+  }
+
+  StreamFunction function_;
+  std::vector<std::shared_ptr<Lease>> leases_;
+  std::vector<Tensor> reads_;
+  std::vector<Tensor> writes_;
+};
+
+class TimestampWork final : public Work {
+ public:
+  explicit TimestampWork(std::shared_ptr<Time> time) : time_(std::move(time)) {}
+  void run() override { *time_ = std::chrono::steady_clock::now(); }
+
+ private:
+  std::shared_ptr<Time> time_;
+};
+
+}  // namespace
+
+std::unique_ptr<Work> make_move_work(const Launch& launch) {
+  return std::make_unique<MoveWork>(launch);
+}
+
+std::unique_ptr<Work> make_function_work(StreamFunction function, const LaunchOptions& options) {
+  return std::make_unique<FunctionWork>(std::move(function), options);
+}
+
+std::unique_ptr<Work> make_timestamp_work(std::shared_ptr<Time> time) {
+  return std::make_unique<TimestampWork>(std::move(time));
+}
+
+}  // namespace restride::sim

@@ -1,0 +1,69 @@
+#include "restride/ops/cross_device.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "ops/common.h"
+#include "runtime/call_site.h"
+#include "runtime/runtime.h"
+
+namespace restride {
+namespace {
+
+constexpr Crossing kDirect;
+
+}  // namespace
+
+std::vector<Tensor> all_to_one_device(const std::vector<Tensor>& xs, Device device, Where where) {
+  constexpr std::string_view kOp = "all_to_one_device";
+  const CallScope scope(where);
+  RESTRIDE_CHECK(device.index != Device::kCurrent,
+                 "{0}: the target is {1}; it needs an index, as in {1}:0", kOp, to_string(device));
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  for (const Tensor& x : xs) {
+    RESTRIDE_CHECK(x.device().type == device.type,
+                   "{}: input {} is on {} and the target is {}; they need one device type", kOp,
+                   &x - xs.data(), to_string(x.device()), to_string(device));
+    if (device != Device()) runtime->check_owns(kOp, *x.storage());
+  }
+  std::vector<Tensor> results = xs;
+  std::vector<Tensor> sources;
+  std::vector<Tensor> copies;
+  for (Tensor& result : results) {
+    if (result.device() == device) continue;
+    sources.push_back(result);
+    result = copies.emplace_back(empty(result.shape(), result.dtype(), device));
+  }
+  if (!copies.empty()) {
+    run_op(kOp, PlanKey::begin(PlanKind::kCopyEach), copies, sources, &kDirect,
+           [](RankTensors t) { return plan_copy_each(t); });
+  }
+  return results;
+}
+
+Tensor merge_pooled_embeddings(const std::vector<Tensor>& xs, int64_t uncat_dim_size, Device device,
+                               int64_t cat_dim, Where where) {
+  constexpr std::string_view kOp = "merge_pooled_embeddings";
+  const CallScope scope(where);
+  check_one_device_type(kOp, xs);
+  Runtime::of(device);
+  if (std::ranges::any_of(xs, [&](const Tensor& x) { return x.device() != device; })) {
+    const int other_dim = 1 - wrap_dim(kOp, cat_dim, 2);
+    for (const Tensor& x : xs) {
+      RESTRIDE_CHECK(x.ndim() == 2 && x.shape()[other_dim] == uncat_dim_size,
+                     "{}: input {} has shape {}; it needs two dimensions, with uncat_dim_size, {}, "
+                     "in dimension {}",
+                     kOp, &x - xs.data(), to_string(x.shape()), uncat_dim_size, other_dim);
+    }
+  }
+  return cat_into(kOp, xs, cat_dim, {nullptr, device, &kDirect});
+}
+
+Tensor sum_reduce_to_one(const std::vector<Tensor>& xs, Device device, Where where) {
+  constexpr std::string_view kOp = "sum_reduce_to_one";
+  const CallScope scope(where);
+  check_one_device_type(kOp, xs);
+  return reduce_into(kOp, xs, ReduceOp::kSum, {nullptr, device, &kDirect});
+}
+
+}  // namespace restride

@@ -1,0 +1,46 @@
+#pragma once
+
+// Turns a plan whose buffers are on several devices into steps that each run on one. A move runs on
+// its destination's device and pulls its sources, so that a reduction stays one pass.
+
+#include <span>
+#include <vector>
+
+#include "core/function_ref.h"
+#include "plan/plan.h"
+#include "restride/plan/topology.h"
+
+namespace restride {
+
+struct RouteOptions {
+  Topology topology = Topology::kDirect;
+  /// The distinct devices of a ring or a line, in order. No buffer is elsewhere.
+  std::vector<Place> order{};
+  int num_links = 1;
+  /// The host copies pageable sources to pinned memory first, so that they are free on return.
+  bool stages_pageable = false;
+  /// From this size, devices that want the same reduction each compute a part and exchange them.
+  int64_t shared_reduction_bytes = 64 * kKiB;
+};
+
+struct RouteStep {
+  /// A device, or kPageableHost for the host itself, whose steps come first and wait for nothing.
+  Place runs_on;
+  /// Which of that device's streams; 0 is the current one.
+  int link;
+  Plan plan;
+  /// The earlier steps that write what this one reads.
+  std::vector<size_t> after;
+};
+
+struct Routing {
+  std::vector<RouteStep> steps;
+  /// Numbered after the plan's own buffers.
+  std::vector<ScratchBuffer> scratch;
+};
+
+/// `places` has an entry per buffer. `reaches(a, b)` says whether device a can read b's memory.
+Routing plan_route(const Plan& plan, std::span<const Place> places,
+                   FunctionRef<bool(Place, Place)> reaches, const RouteOptions& options);
+
+}  // namespace restride

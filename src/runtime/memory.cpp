@@ -1,0 +1,50 @@
+#include "restride/runtime/memory.h"
+
+#include "core/check.h"
+#include "runtime/runtime.h"
+
+namespace restride {
+namespace {
+
+std::shared_ptr<CachingAllocator> allocator_of(std::string_view op, std::optional<Device> device) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  RESTRIDE_CHECK(runtime->is_asynchronous(),
+                 "{}: the device is cpu; only the other devices keep statistics", op);
+  return runtime->allocator(device->index).shared_from_this();
+}
+
+}  // namespace
+
+std::map<std::string, int64_t> memory_stats(std::optional<Device> device) {
+  return allocator_of("memory_stats", device)->stats();
+}
+
+int64_t memory_allocated(std::optional<Device> device) {
+  return allocator_of("memory_allocated", device)->stats().at("allocated_bytes.all.current");
+}
+
+int64_t max_memory_allocated(std::optional<Device> device) {
+  return allocator_of("max_memory_allocated", device)->stats().at("allocated_bytes.all.peak");
+}
+
+int64_t memory_reserved(std::optional<Device> device) {
+  return allocator_of("memory_reserved", device)->stats().at("reserved_bytes.all.current");
+}
+
+void reset_peak_memory_stats(std::optional<Device> device) {
+  allocator_of("reset_peak_memory_stats", device)->reset_peaks();
+}
+
+void empty_cache() {
+  for (const DeviceType type : kDeviceTypes) {
+    const std::shared_ptr<Runtime> runtime = Runtime::find(type);
+    if (!runtime || !runtime->is_asynchronous() || !runtime->is_usable()) continue;
+    for (int device = 0; device < runtime->backend().device_count(); ++device) {
+      runtime->allocator(device).empty_cache();
+    }
+    runtime->executor().release_finished();
+  }
+  Runtime::cpu().backend().empty_cache();
+}
+
+}  // namespace restride

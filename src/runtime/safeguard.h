@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace restride {
+
+/// Every kind of wait and retention that the runtime adds. A test omits each in turn, to prove
+/// that it is needed and that its absence is noticed.
+enum class Safeguard : uint8_t {
+  kWaitForInputs,      // a step waits for the current stream of a device that it reads
+  kWaitForOutputs,     // or writes
+  kWaitForHops,        // and for the steps that feed it
+  kJoinInputs,         // the current stream of a device that was read waits for the step
+  kJoinOutputs,        // or that was written
+  kBlockHost,          // a blocking copy is complete on return
+  kStagePageable,      // a non-blocking one has read a pageable source by then
+  kStageOverlap,       // inputs are read before outputs that share their memory are written
+  kRetain,             // memory that is not stream-ordered outlives the work on it
+  kRecordResized,      // resize_'s old block outlives the copy out of it
+  kHoldRecorded,       // a block is not reused before the streams recorded on it are done
+  kSyncBeforeRelease,  // a segment goes back to the backend only when its device is idle
+  kNone,
+};
+
+inline std::atomic<Safeguard> omitted_safeguard{Safeguard::kNone};
+
+inline bool upholds(Safeguard safeguard) {
+  return omitted_safeguard.load(std::memory_order_relaxed) != safeguard;
+}
+
+}  // namespace restride

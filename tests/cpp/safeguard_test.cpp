@@ -1,0 +1,117 @@
+// One correct program, run with each of the runtime's waits and retentions left out in turn.
+
+#include "runtime/safeguard.h"
+
+#include "support.h"
+
+namespace restride::test {
+namespace {
+
+using Values = std::vector<int32_t>;
+
+void expect(const Tensor& x, const Values& values) {
+  if (values_of(x) != values) throw Error("wrong values");
+}
+
+/// The device is still writing it.
+Tensor pending(int32_t value, int device) {
+  return empty({2}, DType::kInt32, sim_device(device)).fill_(value);
+}
+
+void use_peers() {
+  const Tensor x = pending(1, 0);
+  const Tensor y = x.to(sim_device(1));
+  x.fill_(2);
+  expect(y, {1, 1});
+  // Without peer access, as 0 and 2 are on a line.
+  expect(x.to(sim_device(2)), {2, 2});
+}
+
+void use_links() {
+  pending(9, 0);  // leaves a block that is still busy for the result
+  const Tensor x = pending(3, 0);
+  pending(9, 0);
+  expect(all_reduce({x, pending(4, 1)}, ReduceOp::kSum, {.num_links = 2})[0], {7, 7});
+}
+
+void use_the_host() {
+  const Tensor x = empty({2}, DType::kInt32, sim_device(0));
+  const Tensor pageable = iota({2});
+  copy(x, pageable, /*non_blocking=*/true);
+  pageable.fill_(5);
+  expect(x, {0, 1});
+  copy(x, empty({2}, DType::kInt32, {}, /*pinned=*/true).fill_(6), /*non_blocking=*/true);
+  expect(x, {6, 6});
+}
+
+void overlap() {
+  const Tensor x = iota({400, 400}).to(sim_device(0));
+  copy(x, x.transpose(0, 1));
+  expect(x, values_of(iota({400, 400}).transpose(0, 1)));
+}
+
+void resize_on_a_side_stream() {
+  Tensor x = pending(7, 0);
+  const Stream side;
+  side.wait_stream(current_stream());
+  {
+    const StreamGuard guard(side);
+    x.resize_({1000});
+  }
+  const Tensor next = pending(8, 0);
+  side.synchronize();
+  expect(x.slice(0, 0, 2), {7, 7});
+}
+
+void release_memory() {
+  pending(1, 0).to(sim_device(1));
+  empty_cache();
+}
+
+/// What went wrong, or nothing.
+std::string run_without(Safeguard safeguard, uint64_t seed) {
+  omitted_safeguard = safeguard;
+  std::string failures;
+  for (const auto part :
+       {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream, release_memory}) {
+    Simulation simulation(
+        {.devices = 3, .peer_access = PeerAccess::kLine, .seed = seed, .max_delay = 1000});
+    for (const std::string& message :
+         {message_of<Error>(part), message_of<Error>([&] { simulation.finish(); })}) {
+      if (message != "nothing thrown") failures += message + "\n";
+    }
+  }
+  omitted_safeguard = Safeguard::kNone;
+  return failures;
+}
+
+TEST(Safeguards, WithAllOfThemNothingFails) {
+  for (uint64_t seed = 0; seed < 5; ++seed) EXPECT_EQ(run_without(Safeguard::kNone, seed), "");
+}
+
+TEST(Safeguards, WithoutAnyOneSomethingFails) {
+  const std::array<std::string, static_cast<size_t>(Safeguard::kNone)> symptoms = {
+      "read after write",                 // kWaitForInputs
+      "memory reused while in use",       // kWaitForOutputs
+      "read after write",                 // kWaitForHops
+      "write after read",                 // kJoinInputs
+      "read after write",                 // kJoinOutputs
+      "wrong values",                     // kBlockHost
+      "host access with work in flight",  // kStagePageable
+      "wrong values",                     // kStageOverlap
+      "freed before it ran",              // kRetain
+      "memory reused while in use",       // kRecordResized
+      "memory reused while in use",       // kHoldRecorded
+      "'empty_cache' writes",             // kSyncBeforeRelease
+  };
+  for (size_t i = 0; i < symptoms.size(); ++i) {
+    ASSERT_FALSE(symptoms[i].empty());
+    for (uint64_t seed = 0; seed < 3; ++seed) {
+      EXPECT_TRUE(contains(run_without(static_cast<Safeguard>(i), seed), symptoms[i]))
+          << "safeguard " << i;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace restride::test
