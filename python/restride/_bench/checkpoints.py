@@ -114,6 +114,10 @@ def _measure(work: Path, before: str, after: str, dims: dict[str, int], rounds: 
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
+            # A virtual machine hands pages that have been free for a while back to its host, and
+            # whoever gets those next is several times slower. This leaves fresh ones for each.
+            copy()
+            shutil.rmtree(output)
             samples[name].append(seconds_of(contender))
             shutil.rmtree(output)
     timings = {name: summarize(seconds) for name, seconds in samples.items()}
