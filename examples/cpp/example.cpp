@@ -25,6 +25,13 @@ int main() {
     std::cout << "\n";
   }
 
+  // Two simulated devices, whose ordering is checked.
+  rs::Simulation simulation({.devices = 2});
+  const std::vector<rs::Tensor> sums =
+      rs::all_reduce({x.to(rs::parse_device("sim:0")), x.flip({1}).to(rs::parse_device("sim:1"))});
+  std::cout << "sum: " << *static_cast<float*>(sums[1].to(rs::Device()).data_ptr()) << "\n";
+  simulation.finish();
+
   try {
     rs::cat({});
   } catch (const rs::ValueError& error) {

@@ -52,12 +52,12 @@ struct Shared {
 
 /// A simulated device means nothing to other libraries, so only our own export can come back.
 template <class Managed>
-Tensor adopt(std::string_view op, Managed* managed, std::shared_ptr<void> owner, bool read_only) {
+Tensor adopt(std::string_view op, Managed* managed, WrapOptions options) {
   if (managed->view.device_type == dlpack::kExtension &&
       managed->deleter == Shared<Managed>::release) {
     return static_cast<Shared<Managed>*>(managed->context)->tensor;
   }
-  return from_dlpack_view(op, managed->view, {.owner = std::move(owner), .read_only = read_only});
+  return from_dlpack_view(op, managed->view, std::move(options));
 }
 
 std::optional<Device> simulated_device_of(nb::handle producer) {
@@ -131,7 +131,9 @@ Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
   RESTRIDE_CHECK(managed->version.major == dlpack::kVersion.major,
                  "{}: the tensor uses DLPack {}.x; only 1.x and older are supported", op,
                  managed->version.major);
-  return adopt(op, managed, std::move(owner), (managed->flags & dlpack::kReadOnlyFlag) != 0);
+  return adopt(
+      op, managed,
+      {.owner = std::move(owner), .read_only = (managed->flags & dlpack::kReadOnlyFlag) != 0});
 }
 
 Tensor from_dlpack_producer(std::string_view op, nb::handle producer) {
@@ -152,7 +154,7 @@ Tensor from_dlpack_producer(std::string_view op, nb::handle producer) {
   auto* legacy = consume<dlpack::Legacy>(capsule);
   if (legacy == nullptr)
     wrong_type(op, "the result of __dlpack__", capsule, "an unused DLPack capsule");
-  return adopt(op, legacy, owner_of(legacy), /*read_only=*/false);
+  return adopt(op, legacy, {.owner = owner_of(legacy)});
 }
 
 dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {

@@ -28,7 +28,7 @@ void check_reducible(std::string_view op, std::span<const Tensor> xs, Reduction 
 
 /// Where a result goes: `out` if there is one, and else new memory on `device`.
 struct Destination {
-  const Tensor* out;
+  const Tensor* out = nullptr;
   Device device;
   const Crossing* crossing = nullptr;
 };

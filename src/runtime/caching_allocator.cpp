@@ -46,7 +46,7 @@ struct CachingAllocator::BlockStorage : Storage {
   ~BlockStorage() {
     if (allocator->fork_.has_forked()) {
       // Another thread may have held a lock at the fork, so a child gives nothing back.
-      static_cast<void>(new std::shared_ptr<void>(std::move(owner)));
+      static_cast<void>(new (std::nothrow) std::shared_ptr<void>(std::move(owner)));
       return;
     }
     owner.reset();

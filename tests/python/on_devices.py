@@ -37,7 +37,7 @@ def spoil(xs):
 
 
 class OpsOn:
-    """Stands in for `rs`: runs an op on copies of its arrays on a device, which alias as they do."""
+    """Stands in for `rs`: runs an op on device copies of its arrays, which alias as they do."""
 
     def __init__(self, device):
         self._device = device

@@ -134,6 +134,7 @@ def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
     assert done.stdout.splitlines() == [
         "rank 0: 0 3 -1 1 4 -1",
         "rank 1: 2 5 -1",
+        "sum: 2",
         "refused: cat: the list is empty; give at least one tensor",
     ]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import restride as rs
-from helpers import iota, run_python
+from helpers import run_python
 
 HOST = "host access with work in flight"
 REUSE = "memory reused while in use"

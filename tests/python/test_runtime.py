@@ -352,7 +352,7 @@ with rs.simulate():
     xs, stream = [rs.zeros(1, device="sim:0")], rs.Stream()
     for work in (simulate, xs[0].numpy, stream.synchronize, lambda: rs.empty(1, device="sim:0")):
         in_child(work)
-    in_child(lambda: (xs.clear(), rs.empty_cache(), rs.zeros(1 << 20, pinned=True).numpy().sum())[2])
+    in_child(lambda: (xs.clear(), rs.empty_cache(), rs.zeros(9, pinned=True).numpy().sum())[2])
     print(xs[0].numpy())
 """).splitlines()
     assert printed[0] == printed[6] == "[0.]" and printed[5] == "0.0"

@@ -95,6 +95,7 @@ def save_chart(path: str, title: str, results: Results) -> None:
             )
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.set_yticks(range(len(rows)), [row.case for row in rows])
+        axes.margins(x=0.1)
         axes.invert_yaxis()
         axes.axvline(1, color="black", linewidth=0.8, zorder=0)
         if rows:

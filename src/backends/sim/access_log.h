@@ -56,8 +56,8 @@ class AccessLog {
   };
   struct Item {
     Record record;
-    Key key;
-    int64_t end;
+    Key key{};
+    int64_t end = 0;
   };
 
   void erase(std::list<Item>::iterator item);

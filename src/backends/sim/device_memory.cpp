@@ -1,6 +1,5 @@
 #include "backends/sim/device_memory.h"
 
-#include <algorithm>
 #include <atomic>
 #include <cstring>
 
@@ -10,11 +9,12 @@ namespace restride::sim {
 
 void poison(std::span<std::byte> bytes) {
   // Filling all of a huge block would cost as much as the move that is about to overwrite it.
-  constexpr size_t kWholeBytes = 16 * kMiB;
-  constexpr size_t kPageBytes = 4 * kKiB;
+  constexpr size_t kLargestWhole = 32 * kMiB;
+  constexpr size_t kSpacingBytes = 64 * kKiB;
   constexpr size_t kLineBytes = 64;
-  std::memset(bytes.data(), 0xFF, std::min(bytes.size(), kWholeBytes));
-  for (size_t at = kWholeBytes; at + kLineBytes <= bytes.size(); at += kPageBytes) {
+  const size_t whole = bytes.size() <= kLargestWhole ? bytes.size() : kMiB;
+  std::memset(bytes.data(), 0xFF, whole);
+  for (size_t at = whole; at + kLineBytes <= bytes.size(); at += kSpacingBytes) {
     std::memset(&bytes[at], 0xFF, kLineBytes);
   }
 }

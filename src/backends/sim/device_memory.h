@@ -8,7 +8,7 @@
 
 namespace restride::sim {
 
-/// Fills with 0xFF: NaN in the usual float types, and -1. Past 16 MiB, only a line of each page.
+/// Fills with 0xFF: NaN in the usual float types, and -1. A huge block gets only a sample.
 void poison(std::span<std::byte> bytes);
 
 class Lease;

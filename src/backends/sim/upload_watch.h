@@ -27,9 +27,9 @@ class UploadWatch {
 
  private:
   struct Watch {
-    int stream;
+    int stream = 0;
     Record read;
-    uint64_t digest;
+    uint64_t digest = 0;
   };
 
   std::list<Watch> watches_;
