@@ -25,6 +25,12 @@ int main() {
     std::cout << "\n";
   }
 
+  const rs::Fused differences = rs::fuse([](const std::vector<rs::Traced>& in) {
+    return std::vector{rs::abs(rs::pad(in[0], {1, -1}) - in[0]) * 2};
+  });
+  std::cout << "passes: " << differences.explain({x}).passes
+            << ", last: " << static_cast<float*>(differences({x})[0].data_ptr())[5] << "\n";
+
   // Two simulated devices, whose ordering is checked.
   rs::Simulation simulation({.devices = 2});
   const std::vector<rs::Tensor> sums =

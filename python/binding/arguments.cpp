@@ -40,6 +40,11 @@ Dims to_dims(std::string_view op, std::string_view what, nb::handle values) {
   return dims;
 }
 
+Dims spread_dims(std::string_view op, const nb::args& args) {
+  return to_dims(op, "a size or dimension",
+                 args.size() == 1 ? nb::handle(args[0]) : nb::handle(args));
+}
+
 DType to_dtype(nb::handle value) {
   // A NumPy scalar type prints as a class; every other kind of dtype prints as its name.
   const nb::str text = value.is_type() ? nb::str(nb::module_::import_("numpy").attr("dtype")(value))

@@ -19,6 +19,8 @@ nb::tuple to_items(std::string_view op, std::string_view what, nb::handle values
 std::vector<int64_t> to_ints(std::string_view op, std::string_view what, nb::handle values);
 /// One integer or several.
 Dims to_dims(std::string_view op, std::string_view what, nb::handle values);
+/// Takes both f(2, 3) and f((2, 3)).
+Dims spread_dims(std::string_view op, const nb::args& args);
 /// A name, or a NumPy or PyTorch dtype.
 DType to_dtype(nb::handle value);
 /// A name, anything that prints as one, or an index of the accelerator.

@@ -1,7 +1,10 @@
 #include "interop.h"
 
+#include <algorithm>
+
 #include "arguments.h"
 #include "dlpack.h"
+#include "math_ops.h"
 #include "numpy_arrays.h"
 #include "torch_tensors.h"
 
@@ -30,7 +33,12 @@ Origin::Origin(nb::handle tensor) {
 nb::object Origin::give(const Tensor& tensor) const {
   if (tensor.device() != Device()) return nb::cast(tensor, nb::rv_policy::copy);
   if (kind_ == Kind::kNumpy) return to_numpy(tensor);
-  if (kind_ == Kind::kTorch) return to_torch(tensor);
+  if (kind_ == Kind::kTorch) {
+    // PyTorch has no negative strides.
+    const bool is_flipped =
+        std::ranges::any_of(tensor.strides(), [](int64_t stride) { return stride < 0; });
+    return to_torch(is_flipped ? without_gil([&] { return tensor.clone(); }) : tensor);
+  }
   const nb::object ours = nb::cast(tensor, nb::rv_policy::copy);
   return kind_ == Kind::kOther ? from_dlpack_(ours) : ours;
 }
@@ -41,6 +49,9 @@ Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
   const bool keep = use == Use::kKeep || Runtime::has_devices();
   if (is_numpy(object)) return from_numpy(op, object, keep);
   if (is_torch(object)) return from_torch(op, object, use, keep);
+  RESTRIDE_CHECK(
+      !is_traced(object),
+      "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);
   if (!is_tensor(object)) {
     wrong_type(op, "a tensor", object,
                "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");
@@ -58,7 +69,8 @@ std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Us
 bool is_tensor(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
 
 nb::tuple to_tensor_items(std::string_view op, std::string_view what, nb::handle values) {
-  if (PyList_Check(values.ptr()) == 0 && PyTuple_Check(values.ptr()) == 0 && is_tensor(values)) {
+  if (PyList_Check(values.ptr()) == 0 && PyTuple_Check(values.ptr()) == 0 &&
+      (is_traced(values) || is_tensor(values))) {
     wrong_type(op, what, values, "a list of tensors");
   }
   return to_items(op, what, values);

@@ -67,6 +67,8 @@ NB_MODULE(_core, module) {
   python::bind_streams(module);
   python::bind_tensor(module);
   python::bind_ops(module);
+  python::bind_math(module);
+  python::bind_fuse(module);
   python::bind_dist(module);
   python::bind_collectives(module);
   python::bind_checkpoints(module);

@@ -6,44 +6,19 @@
 
 #include "arguments.h"
 #include "interop.h"
+#include "math_ops.h"
+#include "results.h"
 
 namespace restride::python {
 namespace {
 
 using nb::literals::operator""_a;
 
-/// Runs `compute(out)` and returns `out` itself if given, or else a tensor of the kind of `like`.
-template <class Compute>
-nb::object produce(std::string_view op, nb::handle like, nb::handle out, int64_t elements,
-                   const Compute& compute) {
-  if (!out.is_none()) {
-    const Tensor target = to_tensor(op, out, Use::kWrite);
-    {
-      const ReleaseGil released(target.numel());
-      compute(&target);
-    }
-    return nb::borrow(out);
-  }
-  const Tensor result = [&] {
-    const ReleaseGil released(elements);
-    return compute(nullptr);
-  }();
-  return Origin(like).give(result);
-}
-
-template <class Compute>
-nb::object produce_from_list(std::string_view op, nb::handle xs, nb::handle out,
-                             const Compute& compute) {
-  const nb::tuple items = to_tensor_items(op, "xs", xs);
-  const std::vector<Tensor> tensors = to_tensors(op, items, Use::kRead);
-  int64_t elements = 0;
-  for (const Tensor& tensor : tensors) elements += std::min<int64_t>(tensor.numel(), 1 << 20);
-  const nb::handle like = tensors.empty() ? xs : nb::handle(items[0]);
-  return produce(op, like, out, elements,
-                 [&](const Tensor* target) { return compute(tensors, OutOptions{target}); });
-}
-
 nb::object copy_op(nb::handle dst, nb::handle src, bool non_blocking) {
+  if (is_traced(dst)) {
+    nb::cast<const Traced&>(dst).copy_(to_traced_argument("copy", src));
+    return nb::borrow(dst);
+  }
   const Tensor source = to_tensor("copy", src, Use::kRead);
   const Tensor target = to_tensor("copy", dst, Use::kWrite);
   {
@@ -54,17 +29,23 @@ nb::object copy_op(nb::handle dst, nb::handle src, bool non_blocking) {
 }
 
 nb::object contiguous_op(nb::handle x, nb::handle dtype, nb::handle out) {
-  const Tensor input = to_tensor("contiguous", x, Use::kRead);
   const std::optional<DType> wanted =
       dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
+  if (is_traced(x)) {
+    const auto& value = nb::cast<const Traced&>(x);
+    return give_traced("contiguous", value.to(wanted.value_or(value.dtype())).clone(), out);
+  }
+  const Tensor input = to_tensor("contiguous", x, Use::kRead);
   return produce("contiguous", x, out, input.numel(),
                  [&](const Tensor* target) { return contiguous(input, {wanted, target}); });
 }
 
 nb::object pad_op(nb::handle x, nb::handle pad_amounts, nb::handle value, nb::handle out) {
-  const Tensor input = to_tensor("pad", x, Use::kRead);
   const std::vector<int64_t> amounts = to_ints("pad", "the amounts", pad_amounts);
   const Scalar border = value.is_none() ? Scalar(0) : to_scalar("pad", value);
+  if (is_traced(x))
+    return give_traced("pad", pad(nb::cast<const Traced&>(x), amounts, border), out);
+  const Tensor input = to_tensor("pad", x, Use::kRead);
   int64_t elements = input.numel();  // only a guide, so it may saturate
   for (const int64_t amount : amounts)
     elements =
@@ -93,7 +74,10 @@ void bind_ops(nb::module_& module) {
       "cat",
       [](nb::handle xs, nb::handle dim, nb::handle out) {
         const int64_t d = to_int("cat", "dim", dim);
-        return produce_from_list("cat", xs, out, [&](const auto& tensors, OutOptions options) {
+        const nb::tuple items = to_tensor_items("cat", "xs", xs);
+        if (has_traced(items))
+          return give_traced("cat", traced::cat(to_traced_arguments("cat", items), d), out);
+        return produce_from_list("cat", items, out, [&](const auto& tensors, OutOptions options) {
           return cat(tensors, d, options);
         });
       },
@@ -102,9 +86,10 @@ void bind_ops(nb::module_& module) {
       "reduce",
       [](nb::handle xs, nb::handle op, nb::handle out) {
         const Reduction reduction = to_reduction("reduce", op);
-        return produce_from_list("reduce", xs, out, [&](const auto& tensors, OutOptions options) {
-          return reduce(tensors, reduction, options);
-        });
+        return produce_from_list("reduce", to_tensor_items("reduce", "xs", xs), out,
+                                 [&](const auto& tensors, OutOptions options) {
+                                   return reduce(tensors, reduction, options);
+                                 });
       },
       "xs"_a, "op"_a = "sum", "out"_a = nb::none(),
       "Combines tensors of one shape and dtype, in order, in one pass.");

@@ -83,6 +83,8 @@ void bind_streams(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_math(nb::module_& module);
+void bind_fuse(nb::module_& module);
 void bind_dist(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 

@@ -2,57 +2,30 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "arguments.h"
 #include "dlpack.h"
 #include "interop.h"
+#include "math_ops.h"
 #include "numpy_arrays.h"
 #include "restride/ops/ops.h"
 #include "restride/runtime/stream.h"
+#include "views.h"
 
 namespace restride::python {
 namespace {
 
 using nb::literals::operator""_a;
 
-/// Takes both f(2, 3) and f((2, 3)).
-Dims spread_dims(std::string_view op, const nb::args& args) {
-  return to_dims(op, "a size or dimension",
-                 args.size() == 1 ? nb::handle(args[0]) : nb::handle(args));
-}
-
-Tensor index(Tensor tensor, nb::handle key) {
-  const nb::tuple items =
-      nb::isinstance<nb::tuple>(key) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
-  int consumed = 0;
-  int ellipses = 0;
-  for (const nb::handle item : items) {
-    if (!item.is_none()) ++(item.is(Py_Ellipsis) ? ellipses : consumed);
-  }
-  if (consumed > tensor.ndim() || ellipses > 1) {
-    fail<IndexError>(
-        "index: {} does not suit {} dimensions; give at most one index each, and one '...'",
-        nb::repr(key).c_str(), tensor.ndim());
-  }
-  const int skipped = tensor.ndim() - consumed;
-  int dim = 0;
-  for (const nb::handle item : items) {
-    if (item.is_none()) {
-      tensor = tensor.unsqueeze(dim++);
-    } else if (item.is(Py_Ellipsis)) {
-      dim += skipped;
-    } else if (PySlice_Check(item.ptr()) != 0) {
-      Py_ssize_t start = 0;
-      Py_ssize_t stop = 0;
-      Py_ssize_t step = 0;
-      if (PySlice_Unpack(item.ptr(), &start, &stop, &step) < 0) throw nb::python_error();
-      tensor = tensor.slice(dim++, start, stop, step);
-    } else if (PyBool_Check(item.ptr()) != 0 || PySequence_Check(item.ptr()) != 0) {
-      wrong_type("index", "an index", item, "an integer, a slice, None or '...'");
-    } else {
-      tensor = tensor.select(dim, to_int("index", "an index", item));
-    }
-  }
-  return tensor;
+bool names_dtype(nb::handle value) {
+  const nb::str text(value);
+  const std::string_view name = text.c_str();
+  return value.is_type() ||
+         std::ranges::any_of(std::array{"bool", "int", "float", "complex"}, [&](const char* kind) {
+           return name.find(kind) != std::string_view::npos;
+         });
 }
 
 // These take their tensor by value: another thread may resize the object once the GIL is released.
@@ -75,10 +48,13 @@ Tensor clone(Tensor tensor) {
   return tensor.clone();
 }
 
-Tensor to(Tensor tensor, nb::handle device_name, bool non_blocking) {
-  const Device device = to_device(device_name);
-  const ReleaseGil released(0);
-  return tensor.to(device, non_blocking);
+Tensor to(Tensor tensor, nb::handle device_name, bool non_blocking, nb::handle dtype_name) {
+  if (dtype_name.is_none() && names_dtype(device_name))
+    dtype_name = std::exchange(device_name, nb::none());
+  const Device device = to_optional_device(device_name).value_or(tensor.device());
+  const DType dtype = dtype_name.is_none() ? tensor.dtype() : to_dtype(dtype_name);
+  const ReleaseGil released(dtype == tensor.dtype() ? 0 : tensor.numel());
+  return tensor.to(dtype).to(device, non_blocking);
 }
 
 Tensor reshaped(Tensor tensor, const nb::args& shape) {
@@ -105,11 +81,19 @@ nb::object to_array(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
                         : numpy.attr("array")(view, dtype, "copy"_a = copy);
 }
 
+nb::object item(const Tensor& tensor) {
+  RESTRIDE_CHECK(
+      tensor.numel() == 1,
+      "item: the tensor has shape {}; only one of a single element has a value or a truth",
+      to_string(tensor.shape()));
+  return to_numpy(expose_to_host("item", tensor)).attr("item")();
+}
+
 Tensor as_tensor(nb::handle x, nb::handle device) {
   const nb::object array =
       is_tensor(x) ? nb::borrow(x) : nb::module_::import_("numpy").attr("asarray")(x);
   const Tensor tensor = to_tensor("asarray", array, Use::kKeep);
-  return device.is_none() ? tensor : to(tensor, device, /*non_blocking=*/false);
+  return device.is_none() ? tensor : to(tensor, device, /*non_blocking=*/false, nb::none());
 }
 
 struct NewTensor {
@@ -122,21 +106,8 @@ struct NewTensor {
 };
 
 void bind_views(nb::class_<Tensor>& type) {
-  type.def("__getitem__", index, "key"_a.none())
-      .def_prop_ro("T",
-                   [](const Tensor& t) {
-                     Dims reversed;
-                     for (int d = t.ndim() - 1; d >= 0; --d) reversed.push_back(d);
-                     return t.permute(reversed);
-                   })
-      .def("transpose", &Tensor::transpose, "dim0"_a, "dim1"_a)
-      .def("permute", [](const Tensor& t,
-                         const nb::args& dims) { return t.permute(spread_dims("permute", dims)); })
-      .def("expand", [](const Tensor& t,
-                        const nb::args& shape) { return t.expand(spread_dims("expand", shape)); })
-      .def("flip",
-           [](const Tensor& t, const nb::args& dims) { return t.flip(spread_dims("flip", dims)); })
-      .def("view", [](const Tensor& t,
+  bind_shared_views(type);
+  type.def("view", [](const Tensor& t,
                       const nb::args& shape) { return t.view(spread_dims("view", shape)); })
       .def("reshape", reshaped)
       .def(
@@ -154,6 +125,8 @@ void bind_exports(nb::class_<Tensor>& type) {
   type.def(
           "numpy", [](const Tensor& t) { return to_numpy(expose_to_host("numpy", t)); },
           "A view of a cpu tensor, and a read-only copy of any other.")
+      .def("item", item)
+      .def("__bool__", [](const Tensor& t) { return nb::bool_(item(t)); })
       .def("__array__", to_array, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", to_dlpack_capsule, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
@@ -164,27 +137,12 @@ void bind_exports(nb::class_<Tensor>& type) {
 
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor> type(module, "Tensor", nb::is_final(), "A typed, strided view of memory.");
-  type.def_prop_ro("shape", [](const Tensor& t) { return to_tuple(t.shape()); })
-      .def_prop_ro(
+  type.def_prop_ro(
           "strides", [](const Tensor& t) { return to_tuple(t.strides()); }, "In elements.")
-      .def_prop_ro("ndim", &Tensor::ndim)
       .def_prop_ro("nbytes", &Tensor::nbytes)
-      .def_prop_ro("dtype", [](const Tensor& t) { return to_string(t.dtype()); })
-      .def_prop_ro("device", [](const Tensor& t) { return to_string(t.device()); })
       .def_prop_ro("read_only", &Tensor::read_only)
-      .def("numel", &Tensor::numel)
       .def("is_contiguous", &Tensor::is_contiguous)
       .def("data_ptr", [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.data_ptr()); })
-      .def("__len__",
-           [](const Tensor& t) {
-             if (t.ndim() == 0) throw nb::type_error("len: the tensor has no dimensions");
-             return t.shape()[0];
-           })
-      .def("__repr__",
-           [](const Tensor& t) {
-             return fmt::format("Tensor(shape={}, dtype='{}', device='{}')", to_string(t.shape()),
-                                to_string(t.dtype()), to_string(t.device()));
-           })
       .def(
           "__setitem__",
           [](const Tensor& t, nb::handle key, nb::handle value) {
@@ -207,7 +165,8 @@ void bind_tensor(nb::module_& module) {
           },
           "src"_a, "non_blocking"_a = false)
       .def("clone", clone)
-      .def("to", to, "device"_a, "non_blocking"_a = false)
+      .def("to", to, "device"_a = nb::none(), "non_blocking"_a = false, nb::kw_only(),
+           "dtype"_a = nb::none())
       .def("resize_",
            [](nb::pointer_and_handle<Tensor> self, const nb::args& shape) {
              *self.p = resized(*self.p, shape);
@@ -217,6 +176,7 @@ void bind_tensor(nb::module_& module) {
       .def("record_stream", &Tensor::record_stream, "stream"_a);
   bind_views(type);
   bind_exports(type);
+  bind_math_methods(type);
 
   module.def("asarray", as_tensor, "x"_a, "device"_a = nb::none(),
              "Views x as an rs.Tensor, without a copy.");

@@ -80,9 +80,14 @@ bool is_torch(nb::handle object) {
   return torch.tensor_type != nullptr && PyObject_TypeCheck(object.ptr(), torch.tensor_type) != 0;
 }
 
+bool torch_records_gradients() {
+  if (torch.tensor_type == nullptr) find_torch();
+  return torch.tensor_type != nullptr && nb::cast<bool>(torch.module.attr("is_grad_enabled")());
+}
+
 Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
-  RESTRIDE_CHECK(!requires_grad(object) || !nb::cast<bool>(torch.module.attr("is_grad_enabled")()),
+  RESTRIDE_CHECK(!requires_grad(object) || !torch_records_gradients(),
                  "{}: the tensor requires a gradient, and restride would cut its graph; pass "
                  "x.detach(), or call under torch.no_grad()",
                  op);

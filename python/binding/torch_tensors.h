@@ -9,6 +9,8 @@ namespace restride::python {
 
 /// Does not import PyTorch.
 bool is_torch(nb::handle object);
+/// False also while PyTorch has not been imported.
+bool torch_records_gradients();
 Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep);
 nb::object to_torch(const Tensor& tensor);
 

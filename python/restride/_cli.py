@@ -12,7 +12,15 @@ from restride._hub import locate
 from restride._progress import progress_bar
 from restride._text import format_bytes, format_table, printable
 
-BENCH_SUITES = ("moves", "permutations", "calls", "redistribute", "devices", "checkpoints")
+BENCH_SUITES = (
+    "moves",
+    "permutations",
+    "fusion",
+    "calls",
+    "redistribute",
+    "devices",
+    "checkpoints",
+)
 
 
 def _count(number: int, noun: str) -> str:

@@ -25,6 +25,14 @@ int64_t checked_numel(std::string_view op, const Dims& shape) {
                                    : "is too large; a tensor has fewer than 2^58 elements");
 }
 
+bool broadcasts(const Dims& from, const Dims& to) {
+  const int added = to.size() - from.size();
+  for (int d = 0; d < from.size(); ++d) {
+    if (added < 0 || (from[d] != 1 && from[d] != to[added + d])) return false;
+  }
+  return true;
+}
+
 Dims infer_shape(const Dims& shape, int64_t numel) {
   Dims result = shape;
   int64_t* unknown = std::find(result.begin(), result.end(), -1);

@@ -13,6 +13,8 @@ std::optional<int64_t> try_numel(const Dims& shape);
 /// The same, throwing ValueError.
 int64_t checked_numel(std::string_view op, const Dims& shape);
 
+bool broadcasts(const Dims& from, const Dims& to);
+
 /// `shape` with its one -1, if any, replaced so that it holds `numel` elements.
 Dims infer_shape(const Dims& shape, int64_t numel);
 

@@ -22,6 +22,27 @@ void run_op(std::string_view op, PlanKey& key, std::span<const Tensor> outputs,
   });
 }
 
+Padded check_pad(Dims shape, const std::vector<int64_t>& amounts) {
+  RESTRIDE_CHECK(amounts.size() % 2 == 0 && std::ssize(amounts) <= int64_t{2} * shape.size(),
+                 "pad: got {} amounts for {} dimensions; give a (before, after) pair for each of "
+                 "the last ones",
+                 amounts.size(), shape.size());
+  Dims before = Dims::filled(shape.size(), 0);
+  for (size_t i = 0; i < amounts.size(); i += 2) {
+    const int d = shape.size() - 1 - static_cast<int>(i / 2);
+    const auto [low, high] = std::minmax(amounts[i], amounts[i + 1]);
+    RESTRIDE_CHECK(-kMaxElements <= low && high <= kMaxElements,
+                   "pad: amounts ({}, {}) are too large; sizes stay below 2^58", amounts[i],
+                   amounts[i + 1]);
+    RESTRIDE_CHECK(shape[d] + low + high >= 0,
+                   "pad: amounts ({}, {}) crop more than the {} elements of dimension {}",
+                   amounts[i], amounts[i + 1], shape[d], d);
+    before[d] = amounts[i];
+    shape[d] += low + high;
+  }
+  return {shape, before};
+}
+
 Dims joined_shape(std::string_view op, std::span<const Tensor> xs, int dim) {
   Dims shape = xs[0].shape();
   int64_t extent = 0;

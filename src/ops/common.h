@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/check.h"
+#include "core/dtype_traits.h"
 #include "core/function_ref.h"
 #include "plan/collective_moves.h"
 #include "restride/ops/ops.h"
@@ -17,6 +19,47 @@ namespace restride {
 void run_op(std::string_view op, PlanKey& key, std::span<const Tensor> outputs,
             std::span<const Tensor> inputs, const Crossing* crossing,
             FunctionRef<Plan(RankTensors)> planner);
+
+struct Padded {
+  Dims shape;
+  /// The amount in front of each dimension.
+  Dims before;
+};
+
+Padded check_pad(Dims shape, const std::vector<int64_t>& amounts);
+
+struct Joined {
+  Dims shape;
+  DType dtype = DType::kFloat32;
+  int dim = 0;
+};
+
+/// For Tensors or Traced values, of which there is at least one.
+template <class T>
+Joined check_cat(std::string_view op, const std::vector<T>& xs, int64_t dim) {
+  const auto is_skipped = [](const T& x) { return x.ndim() == 1 && x.shape()[0] == 0; };
+  auto first = std::ranges::find_if_not(xs, is_skipped);
+  if (first == xs.end()) first = xs.begin();
+  RESTRIDE_CHECK(first->ndim() > 0, "{}: input {} has no dimensions; scalars cannot be joined", op,
+                 first - xs.begin());
+  const int d = wrap_dim(op, dim, first->ndim());
+  Dims shape = first->shape();
+  int64_t extent = 0;
+  DType dtype = xs[0].dtype();
+  for (const T& x : xs) {
+    dtype = promote_types(op, dtype, x.dtype());
+    if (is_skipped(x)) continue;
+    if (x.ndim() == shape.size()) shape[d] = x.shape()[d];
+    RESTRIDE_CHECK(x.shape() == shape,
+                   "{}: input {} has shape {} and input {} has {}; they may differ only in "
+                   "dimension {}",
+                   op, &x - xs.data(), to_string(x.shape()), first - xs.begin(),
+                   to_string(first->shape()), d);
+    extent = std::min(extent + shape[d], kMaxElements + 1);
+  }
+  shape[d] = extent;
+  return {shape, dtype, d};
+}
 
 /// The shape of `xs` joined along `dim`, in which alone they may differ.
 Dims joined_shape(std::string_view op, std::span<const Tensor> xs, int dim);

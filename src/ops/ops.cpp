@@ -26,16 +26,6 @@ Tensor output_for(std::string_view op, const Tensor* out, const Dims& shape, DTy
   return *out;
 }
 
-bool broadcasts(const Dims& from, const Dims& to) {
-  const int added = to.size() - from.size();
-  for (int d = 0; d < from.size(); ++d) {
-    if (added < 0 || (from[d] != 1 && from[d] != to[added + d])) return false;
-  }
-  return true;
-}
-
-bool is_skipped_by_cat(const Tensor& x) { return x.ndim() == 1 && x.numel() == 0; }
-
 }  // namespace
 
 void copy(const Tensor& dst, const Tensor& src, bool non_blocking, Where where) {
@@ -83,56 +73,20 @@ Tensor reshape(const Tensor& x, const Dims& shape, Where where) {
 Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOptions& options,
            Where where) {
   const CallScope scope(where);
-  RESTRIDE_CHECK(amounts.size() % 2 == 0 && std::ssize(amounts) <= int64_t{2} * x.ndim(),
-                 "pad: got {} amounts for {} dimensions; give a (before, after) pair for each of "
-                 "the last ones",
-                 amounts.size(), x.ndim());
-  Dims shape = x.shape();
-  Dims before = Dims::filled(x.ndim(), 0);
-  for (size_t i = 0; i < amounts.size(); i += 2) {
-    const int d = x.ndim() - 1 - static_cast<int>(i / 2);
-    const auto [low, high] = std::minmax(amounts[i], amounts[i + 1]);
-    RESTRIDE_CHECK(-kMaxElements <= low && high <= kMaxElements,
-                   "pad: amounts ({}, {}) are too large; sizes stay below 2^58", amounts[i],
-                   amounts[i + 1]);
-    RESTRIDE_CHECK(shape[d] + low + high >= 0,
-                   "pad: amounts ({}, {}) crop more than the {} elements of dimension {}",
-                   amounts[i], amounts[i + 1], shape[d], d);
-    before[d] = amounts[i];
-    shape[d] += low + high;
-  }
-  Tensor result = output_for("pad", options.out, shape, x.dtype(), x.device());
+  const Padded padded = check_pad(x.shape(), amounts);
+  Tensor result = output_for("pad", options.out, padded.shape, x.dtype(), x.device());
   const ElementBytes value = encode_fill_value("pad", result.dtype(), options.value);
-  run_op("pad", PlanKey::begin(PlanKind::kPad).add(before).add(Expr::fill(value)), {&result, 1},
-         {&x, 1}, nullptr,
-         [&](RankTensors t) { return plan_pad(t.outputs[0], t.inputs[0], before, value); });
+  run_op("pad", PlanKey::begin(PlanKind::kPad).add(padded.before).add(Expr::fill(value)),
+         {&result, 1}, {&x, 1}, nullptr,
+         [&](RankTensors t) { return plan_pad(t.outputs[0], t.inputs[0], padded.before, value); });
   return result;
 }
 
 Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, Destination to) {
-  auto first = std::ranges::find_if_not(xs, is_skipped_by_cat);
-  if (first == xs.end()) first = xs.begin();
-  RESTRIDE_CHECK(first->ndim() > 0, "{}: input {} has no dimensions; scalars cannot be joined", op,
-                 first - xs.begin());
-  const int d = wrap_dim(op, dim, first->ndim());
-  Dims shape = first->shape();
-  int64_t extent = 0;
-  DType dtype = xs[0].dtype();
-  for (const Tensor& x : xs) {
-    dtype = promote_types(op, dtype, x.dtype());
-    if (is_skipped_by_cat(x)) continue;
-    if (x.ndim() == shape.size()) shape[d] = x.shape()[d];
-    RESTRIDE_CHECK(x.shape() == shape,
-                   "{}: input {} has shape {} and input {} has {}; they may differ only in "
-                   "dimension {}",
-                   op, &x - xs.data(), to_string(x.shape()), first - xs.begin(),
-                   to_string(first->shape()), d);
-    extent = std::min(extent + shape[d], kMaxElements + 1);
-  }
-  shape[d] = extent;
-  Tensor result = output_for(op, to.out, shape, dtype, to.device);
-  run_op(op, PlanKey::begin(PlanKind::kCat).add(d), {&result, 1}, xs, to.crossing,
-         [&](RankTensors t) { return plan_cat(t.outputs[0], t.inputs, d); });
+  const Joined joined = check_cat(op, xs, dim);
+  Tensor result = output_for(op, to.out, joined.shape, joined.dtype, to.device);
+  run_op(op, PlanKey::begin(PlanKind::kCat).add(joined.dim), {&result, 1}, xs, to.crossing,
+         [&](RankTensors t) { return plan_cat(t.outputs[0], t.inputs, joined.dim); });
   return result;
 }
 

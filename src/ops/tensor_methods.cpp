@@ -22,6 +22,10 @@ const Tensor& Tensor::copy_(const Tensor& src, bool non_blocking, Where where) c
 
 Tensor Tensor::clone(Where where) const { return contiguous(*this, {}, where); }
 
+Tensor Tensor::to(DType dtype, Where where) const {
+  return dtype == dtype_ ? *this : contiguous(*this, {.dtype = dtype}, where);
+}
+
 Tensor Tensor::to(Device device, bool non_blocking, Where where) const {
   Runtime::of(device);
   if (device == this->device()) return *this;

@@ -91,10 +91,25 @@ void canonicalize(Move& move) {
   }
 }
 
+int64_t distinct_bytes(const Dims& shape, const Operand& operand) {
+  int64_t bytes = itemsize(operand.dtype);
+  for (int d = 0; d < shape.size(); ++d) bytes *= operand.strides_bytes[d] == 0 ? 1 : shape[d];
+  return bytes;
+}
+
 std::vector<int64_t> value_key(const Move& move) {
   std::vector<int64_t> key = {static_cast<int64_t>(move.dst.dtype), move.shape.size()};
   const auto append = [&](const auto& words) { key.insert(key.end(), words.begin(), words.end()); };
   append(move.expr.words());
+  if (move.expr.formula) {
+    key.push_back(std::ssize(*move.expr.formula));
+    for (const Instruction& step : *move.expr.formula) {
+      key.insert(key.end(), {static_cast<int64_t>(step.kind), static_cast<int64_t>(step.op),
+                             static_cast<int64_t>(step.dtype)});
+      append(step.args);
+      append(std::bit_cast<std::array<int64_t, 2>>(step.value));
+    }
+  }
   append(move.shape);
   append(move.dst.strides_bytes);
   for (const Operand& source : move.sources) {
@@ -104,12 +119,18 @@ std::vector<int64_t> value_key(const Move& move) {
   return key;
 }
 
-std::string to_string(const Move& move) {
+std::string action_of(const Move& move) {
+  if (move.expr.formula) return summarize(*move.expr.formula);
   std::string action = move.expr.kind == Expr::Kind::kFill ? "fill" : "copy";
   if (move.expr.kind == Expr::Kind::kReduce) action = to_string(move.expr.op);
   if (move.expr.factor != 1) action += fmt::format("*{}", move.expr.factor);
   if (move.expr.divisor != 1) action += fmt::format("/{}", move.expr.divisor);
-  std::string text = fmt::format("{} {}: {}", action, to_string(move.shape), to_string(move.dst));
+  return action;
+}
+
+std::string to_string(const Move& move) {
+  std::string text =
+      fmt::format("{} {}: {}", action_of(move), to_string(move.shape), to_string(move.dst));
   for (const Operand& source : move.sources) {
     text += (&source == move.sources.data() ? " <- " : ", ") + to_string(source);
   }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "core/box.h"
 #include "core/element.h"
+#include "plan/formula.h"
 #include "restride/core/dtype.h"
 #include "restride/core/layout.h"
 #include "restride/core/reduce_op.h"
@@ -29,9 +31,10 @@ struct Operand {
 /// What a move computes from its sources.
 struct Expr {
   enum class Kind : uint8_t {
-    kCopy,    // one source, cast if the dtypes differ
-    kFill,    // no source
-    kReduce,  // sources of one dtype, each multiplied, combined in order, then divided
+    kCopy,     // one source, cast if the dtypes differ
+    kFill,     // no source
+    kReduce,   // sources of one dtype, each multiplied, combined in order, then divided
+    kFormula,  // any sources
   };
 
   Kind kind = Kind::kCopy;
@@ -39,7 +42,11 @@ struct Expr {
   int64_t divisor = 1;
   double factor = 1;
   ElementBytes value{};
+  std::shared_ptr<const Formula> formula{};
 
+  static Expr compute(Formula formula) {
+    return {.kind = Kind::kFormula, .formula = std::make_shared<const Formula>(std::move(formula))};
+  }
   static Expr fill(const ElementBytes& value) { return {.kind = Kind::kFill, .value = value}; }
   static Expr reduce(ReduceOp op, int64_t divisor = 1, double factor = 1) {
     return {.kind = Kind::kReduce,
@@ -53,7 +60,7 @@ struct Expr {
                   reduction.factor().value_or(1));
   }
 
-  /// Equal for equal expressions, also where a factor is NaN.
+  /// Equal for equal expressions, also where a factor is NaN. It leaves a formula out.
   std::array<int64_t, 5> words() const;
 
   friend bool operator==(const Expr&, const Expr&) = default;
@@ -76,9 +83,14 @@ struct Move {
 /// positive destination strides. A (2, 3, 4) box of contiguous tensors becomes (24,).
 void canonicalize(Move& move);
 
+/// The bytes of a box, counting a broadcast element once.
+int64_t distinct_bytes(const Dims& shape, const Operand& operand);
+
 /// Moves with equal keys write equal values, with equal strides.
 std::vector<int64_t> value_key(const Move& move);
 
+/// "copy", "fill", a reduction, or a formula's ops.
+std::string action_of(const Move& move);
 std::string to_string(const Move& move);
 
 }  // namespace restride

@@ -16,7 +16,10 @@ Plan::Plan(std::vector<Move> moves) : moves_(std::move(moves)) {
 
 int64_t Plan::size_bytes() const {
   size_t bytes = sizeof(Plan) + moves_.capacity() * sizeof(Move);
-  for (const Move& move : moves_) bytes += move.sources.capacity() * sizeof(Operand);
+  for (const Move& move : moves_) {
+    bytes += move.sources.capacity() * sizeof(Operand);
+    if (move.expr.formula) bytes += move.expr.formula->capacity() * sizeof(Instruction);
+  }
   return static_cast<int64_t>(bytes);
 }
 

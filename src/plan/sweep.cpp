@@ -43,12 +43,13 @@ void for_each_operand(Sweep& sweep, const Visitor& visitor) {
   }
 }
 
-/// The sweep as rows that are contiguous in the destination, if it is a plain copy or a fill with
-/// more than one. A box one element wide gets back the last dimension that canonicalize dropped.
+/// The sweep as rows that are contiguous in the destination, if it is a plain copy, a fill or a
+/// formula with more than one. A box one element wide gets back the last dimension that
+/// canonicalize dropped.
 std::optional<Sweep> as_rows(Sweep sweep) {
   const Sweep::Part& part = sweep.parts[0];
   if (part.expr.kind == Expr::Kind::kReduce ||
-      (!part.sources.empty() && part.sources[0].dtype != sweep.targets[0].dtype)) {
+      (part.expr.kind == Expr::Kind::kCopy && part.sources[0].dtype != sweep.targets[0].dtype)) {
     return std::nullopt;
   }
   if (sweep.targets[0].strides_bytes.back() != element_bytes(sweep)) {
@@ -114,6 +115,10 @@ bool try_join(Sweep& left, Sweep& right, SweepLimits limits) {
 }
 
 }  // namespace
+
+bool Sweep::has_formula() const {
+  return std::ranges::any_of(parts, [](const Part& part) { return part.expr.formula != nullptr; });
+}
 
 std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits) {
   std::vector<Sweep> singles = share_reads(plan);

@@ -21,9 +21,11 @@ struct Sweep {
   /// All get the same values, and have one dtype and one set of strides. Several arise when moves
   /// read the same sources, which are then read once.
   std::vector<Operand> targets;
-  /// Several arise when narrow copies and fills lie side by side, so that whole rows are written
-  /// at once.
+  /// Several arise when narrow copies, fills and formulas lie side by side, so that whole rows are
+  /// written at once.
   std::vector<Part> parts;
+
+  bool has_formula() const;
 };
 
 struct SweepLimits {

@@ -13,6 +13,10 @@ CompiledPlan::CompiledPlan(Plan source) : plan(std::move(source)) {
   std::map<int, bool> written;
   for (const Move& move : plan.moves()) {
     written[move.dst.buffer] = true;
+    computes_in_float64 |=
+        move.expr.formula && std::ranges::any_of(*move.expr.formula, [](const Instruction& step) {
+          return real_dtype(step.dtype) == DType::kFloat64;
+        });
     for (const Operand& operand : move.sources) {
       written.emplace(operand.buffer, false);
       computes_in_float64 |=

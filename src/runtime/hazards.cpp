@@ -52,6 +52,10 @@ bool is_elementwise_in_place(const Plan& plan, Buffers buffers, size_t input) {
 
 }  // namespace
 
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  return a.numel() > 0 && b.numel() > 0 && overlap(footprint(a), footprint(b)) != Overlap::kNo;
+}
+
 Hazards find_hazards(std::string_view op, const Plan& plan, Buffers buffers) {
   SmallBuffer<Extent> storage(buffers.tensors.size());
   size_t count = 0;

@@ -26,4 +26,6 @@ struct Hazards {
 /// Refuses outputs that are read-only or that overlap themselves or each other.
 Hazards find_hazards(std::string_view op, const Plan& plan, Buffers buffers);
 
+bool may_overlap(const Tensor& a, const Tensor& b);
+
 }  // namespace restride

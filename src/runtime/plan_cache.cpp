@@ -26,35 +26,4 @@ PlanKey& PlanKey::add(const Layout& layout, DType dtype) {
   return *this;
 }
 
-std::shared_ptr<const CompiledPlan> PlanCache::find(const PlanKey& key) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = index_.find(&key);
-  if (found == index_.end()) {
-    ++stats_.misses;
-    return nullptr;
-  }
-  ++stats_.hits;
-  entries_.splice(entries_.begin(), entries_, found->second);
-  return found->second->plan;
-}
-
-void PlanCache::insert(PlanKey key, std::shared_ptr<const CompiledPlan> plan) {
-  const int64_t size_bytes = key.size_bytes() + plan->size_bytes();
-  const std::scoped_lock lock(mutex_);
-  if (size_bytes > capacity_bytes_ || index_.contains(&key)) return;
-  while (stats_.size_bytes + size_bytes > capacity_bytes_) {
-    stats_.size_bytes -= entries_.back().size_bytes;
-    index_.erase(&entries_.back().key);
-    entries_.pop_back();
-  }
-  entries_.push_front({std::move(key), std::move(plan), size_bytes});
-  index_.emplace(&entries_.front().key, entries_.begin());
-  stats_.size_bytes += size_bytes;
-}
-
-PlanCache::Stats PlanCache::stats() {
-  const std::scoped_lock lock(mutex_);
-  return stats_;
-}
-
 }  // namespace restride

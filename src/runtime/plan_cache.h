@@ -20,6 +20,7 @@ enum class PlanKind : uint8_t {
   kCopyEach,
   kReduceAmong,
   kExchange,
+  kTraced,
 };
 
 /// Everything that a plan depends on, as a string of words.
@@ -47,8 +48,9 @@ class PlanKey {
   uint64_t hash_ = 0;
 };
 
-/// Keeps the most recently used plans, up to a number of bytes. Thread-safe.
-class PlanCache {
+/// Keeps the most recently used values, up to a number of bytes. Thread-safe.
+template <class Value>
+class LruCache {
  public:
   struct Stats {
     int64_t hits = 0;
@@ -56,17 +58,45 @@ class PlanCache {
     int64_t size_bytes = 0;
   };
 
-  explicit PlanCache(int64_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
+  explicit LruCache(int64_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
 
-  std::shared_ptr<const CompiledPlan> find(const PlanKey& key);
-  void insert(PlanKey key, std::shared_ptr<const CompiledPlan> plan);
-  Stats stats();
+  std::shared_ptr<const Value> find(const PlanKey& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = index_.find(&key);
+    if (found == index_.end()) {
+      ++stats_.misses;
+      return nullptr;
+    }
+    ++stats_.hits;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return found->second->value;
+  }
+
+  void insert(PlanKey key, const std::shared_ptr<const Value>& value) {
+    const int64_t size_bytes = key.size_bytes() + value->size_bytes();
+    std::list<Entry> evicted;  // destroyed after the lock, because a value may own users' tensors
+    const std::scoped_lock lock(mutex_);
+    if (size_bytes > capacity_bytes_ || index_.contains(&key)) return;
+    while (stats_.size_bytes + size_bytes > capacity_bytes_) {
+      stats_.size_bytes -= entries_.back().size_bytes;
+      index_.erase(&entries_.back().key);
+      evicted.splice(evicted.end(), entries_, std::prev(entries_.end()));
+    }
+    entries_.push_front({std::move(key), value, size_bytes});
+    index_.emplace(&entries_.front().key, entries_.begin());
+    stats_.size_bytes += size_bytes;
+  }
+
+  Stats stats() {
+    const std::scoped_lock lock(mutex_);
+    return stats_;
+  }
 
  private:
   struct Entry {
     PlanKey key;
-    std::shared_ptr<const CompiledPlan> plan;
-    int64_t size_bytes;
+    std::shared_ptr<const Value> value;
+    int64_t size_bytes = 0;
   };
   struct ByKey {
     size_t operator()(const PlanKey* key) const { return key->hash(); }
@@ -76,8 +106,10 @@ class PlanCache {
   int64_t capacity_bytes_;
   ForkSafeMutex mutex_;
   std::list<Entry> entries_;  // newest first
-  std::unordered_map<const PlanKey*, std::list<Entry>::iterator, ByKey, ByKey> index_;
+  std::unordered_map<const PlanKey*, typename std::list<Entry>::iterator, ByKey, ByKey> index_;
   Stats stats_;
 };
+
+using PlanCache = LruCache<CompiledPlan>;
 
 }  // namespace restride

@@ -76,6 +76,37 @@ Dims random_shape(Random& random, int64_t most_elements) {
   return shape;
 }
 
+/// Random ops on sources of `dtype`.
+Formula random_formula(Random& random, int num_sources, DType dtype, DType result) {
+  using enum Pointwise;
+  const DType wide = is_minifloat(dtype) ? DType::kFloat32 : dtype;
+  FormulaBuilder builder;
+  std::vector<int> values = {builder.constant(encode_element(wide, 3), wide)};
+  for (int i = 0; i < num_sources; ++i)
+    values.push_back(builder.cast(builder.load(i, dtype), wide));
+  for (int64_t steps = random.between(1, 6); steps > 0; --steps) {
+    const int a = values.back();
+    const int b = random.pick(values);
+    std::vector<Pointwise> ops = {kAdd, kSub, kMul,   kAdd,     kSub,    kMul,
+                                  kNeg, kAbs, kWhere, kMinimum, kMaximum};
+    if (is_floating(wide)) ops.insert(ops.end(), {kDiv, kSqrt, kRsqrt});
+    const Pointwise op = random.pick(ops);
+    if (op == kWhere) {
+      const int mask = builder.apply(random.pick<Pointwise>({kEq, kNe, kLt, kLe, kGt, kGe}), {a, b},
+                                     DType::kBool);
+      values.push_back(builder.apply(op, {mask, random.pick(values), a}, wide));
+    } else if (op <= kSub && arity(op) == 2 && random.one_in(2)) {
+      const auto term = [&] {
+        return builder.apply(kMul, {random.pick(values), random.pick(values)}, wide);
+      };
+      values.push_back(builder.apply(op, {random.one_in(2) ? a : term(), term()}, wide));
+    } else {
+      values.push_back(builder.apply(op, {a, arity(op) == 2 ? b : 0}, wide));
+    }
+  }
+  return builder.finish(builder.cast(values.back(), result));
+}
+
 /// Buffers and moves under construction. Outputs are added first.
 class Scenario {
  public:
@@ -119,7 +150,8 @@ class Scenario {
     const auto plan = runtime.executor().compile(Plan(moves));
     runtime.executor().run({"test", {tensors, num_outputs}}, plan);
     synchronize();
-    const bool computes = !moves[0].sources.empty() && !moves[0].is_plain_copy();
+    const bool computes = std::ranges::any_of(
+        moves, [](const Move& move) { return !move.sources.empty() && !move.is_plain_copy(); });
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const std::span<std::byte> actual = buffers_[i].accessible();
       if (std::memcmp(actual.data(), expected[i].data(), actual.size()) == 0) continue;
@@ -324,6 +356,43 @@ TEST_P(BackendTest, BoxesSideBySide) {
       start[dim] += width;
     }
     ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs));
+  }
+}
+
+/// One formula, or several side by side as in RoPE, some with a copy or a fill between them.
+TEST_P(BackendTest, Formulas) {
+  for (int i = 0; i < 700; ++i) {
+    Scenario scenario(random_);
+    const auto dtype = random_.pick<DType>(
+        {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kBFloat16,
+         DType::kFloat64, DType::kFloat8E5M2, static_cast<DType>(random_.between(1, 8))});
+    const DType result = random_.one_in(5) ? random_dtype() : dtype;
+    const int64_t parts = random_.pick<int64_t>({1, 1, 2, 3});
+    const int64_t width = random_.pick<int64_t>({1, 3, 16, 32, 48, 64, random_.between(1, 700)});
+    Dims shape = random_shape(random_, (i % 50 == 0 ? 30'000 : 1500) / (parts * width) + 1);
+    shape.push_back(parts * width);
+    const Layout layout = random_output(shape);
+    const int num_outputs = random_.one_in(5) ? 2 : 1;
+    for (int output = 0; output < num_outputs; ++output) scenario.add(layout, result);
+    shape.back() = width;
+    for (Dims start = Dims::filled(shape.size(), 0); start.back() < parts * width;
+         start.back() += width) {
+      const int count = static_cast<int>(random_.between(parts > 1 ? 0 : 1, 4));
+      Move move{shape, {}, {}, Expr()};
+      if (count == 0) move.expr = Expr::fill(encode_element(result, 2));
+      if (count > 1 || (count == 1 && random_.one_in(2)))
+        move.expr = Expr::compute(random_formula(random_, count, dtype, result));
+      for (int s = 0; s < count; ++s) {
+        move.sources.push_back(scenario.add(
+            random_.one_in(3) ? random_layout(random_, shape, true) : Layout::contiguous(shape),
+            dtype));
+      }
+      for (int output = 0; output < num_outputs; ++output) {
+        move.dst = Operand::of(output, result, layout, start);
+        scenario.moves.push_back(move);
+      }
+    }
+    ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs)) << "case " << i;
   }
 }
 

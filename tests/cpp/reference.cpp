@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/dtype_traits.h"
+#include "core/function_ref.h"
 
 namespace restride::test {
 namespace {
@@ -193,6 +194,69 @@ Real divide(DType dtype, Real value, int64_t divisor) {
   return static_cast<float>(value) / static_cast<float>(divisor);
 }
 
+template <class T>
+Real apply_to_floats(Pointwise op, Real wide_a, Real wide_b) {
+  const auto a = static_cast<T>(wide_a);
+  const auto b = static_cast<T>(wide_b);
+  if (op == Pointwise::kSqrt) return std::sqrt(a);
+  if (op == Pointwise::kRsqrt) return 1 / std::sqrt(a);
+  return op == Pointwise::kSub ? a - b : a / b;
+}
+
+/// The ops of real numbers that have one right answer.
+Real apply_exactly(Pointwise op, DType dtype, Real a, Real b) {
+  switch (op) {
+    case Pointwise::kNeg:
+      return is_floating(dtype) ? -a : combine(dtype, ReduceOp::kProduct, a, -1);
+    case Pointwise::kAbs:
+      return std::signbit(a) ? apply_exactly(Pointwise::kNeg, dtype, a, a) : a;
+    case Pointwise::kAdd:
+      return combine(dtype, ReduceOp::kSum, a, b);
+    case Pointwise::kMul:
+      return combine(dtype, ReduceOp::kProduct, a, b);
+    case Pointwise::kMinimum:
+      return combine(dtype, ReduceOp::kMin, a, b);
+    case Pointwise::kMaximum:
+      return combine(dtype, ReduceOp::kMax, a, b);
+    case Pointwise::kEq:
+      return a == b ? 1 : 0;
+    case Pointwise::kNe:
+      return a != b ? 1 : 0;
+    case Pointwise::kLt:
+      return a < b ? 1 : 0;
+    case Pointwise::kLe:
+      return a <= b ? 1 : 0;
+    default:
+      if (dtype == DType::kFloat32) return apply_to_floats<float>(op, a, b);
+      if (dtype == DType::kFloat64) return apply_to_floats<double>(op, a, b);
+      return combine(dtype, ReduceOp::kSum, a, apply_exactly(Pointwise::kNeg, dtype, b, b));
+  }
+}
+
+ElementBytes evaluate(const Formula& formula, FunctionRef<const std::byte*(int source)> source) {
+  using Kind = Instruction::Kind;
+  std::vector<ElementBytes> values;
+  for (const auto& [kind, op, dtype, args, constant] : formula) {
+    ElementBytes value = constant;
+    const auto operand = [&, args = args](int i) {
+      return load(formula[args[i]].dtype, values[args[i]].data());
+    };
+    if (kind == Kind::kLoad) {
+      std::memcpy(value.data(), source(args[0]), itemsize(dtype));
+    } else if (kind == Kind::kCast) {
+      store(dtype, operand(0), !is_floating(real_dtype(formula[args[0]].dtype)), value.data());
+    } else if (kind == Kind::kPointwise && op == Pointwise::kWhere) {
+      value = values[args[operand(0).real != 0 ? 1 : 2]];
+    } else if (kind == Kind::kPointwise) {
+      const DType from = formula[args[0]].dtype;
+      store(dtype, {apply_exactly(op, from, operand(0).real, operand(arity(op) - 1).real)},
+            !is_floating(from), value.data());
+    }
+    values.push_back(value);
+  }
+  return values.back();
+}
+
 }  // namespace
 
 void run_reference(std::span<const Move> moves, std::span<std::byte* const> addresses) {
@@ -204,6 +268,12 @@ void run_reference(std::span<const Move> moves, std::span<std::byte* const> addr
     };
     const DType to = move.dst.dtype;
     do {
+      if (move.expr.formula) {
+        const ElementBytes value =
+            evaluate(*move.expr.formula, [&](int i) { return at(move.sources[i]); });
+        std::memcpy(at(move.dst), value.data(), itemsize(to));
+        continue;
+      }
       if (move.sources.empty()) {
         std::memcpy(at(move.dst), move.expr.value.data(), itemsize(to));
         continue;

@@ -2,7 +2,7 @@
 
 // The scalar executor that every backend is compared with. It takes moves as written, one element
 // at a time, and shares no arithmetic with the library: small floats come from tables of their
-// values.
+// values. Of formulas it has the ops that round exactly, on real numbers.
 
 #include <cstddef>
 #include <span>

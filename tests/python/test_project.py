@@ -53,7 +53,9 @@ def test_the_stubs_name_what_the_module_has():
     stubs = declared(ast.parse(Path(rs.__file__).with_name("_core.pyi").read_text()).body)
     assert public(stubs) == public(vars(_core))
     for name in public(stubs):
-        if isinstance(stubs[name], ast.ClassDef):
+        if isinstance(stubs[name], ast.ClassDef) and "__getattr__" not in declared(
+            stubs[name].body
+        ):
             assert public(declared(stubs[name].body)) == public(vars(getattr(_core, name))), name
 
 
@@ -134,6 +136,7 @@ def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
     assert done.stdout.splitlines() == [
         "rank 0: 0 3 -1 1 4 -1",
         "rank 1: 2 5 -1",
+        "passes: 1, last: 2",
         "sum: 2",
         "refused: cat: the list is empty; give at least one tensor",
     ]
@@ -146,6 +149,7 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
     assert list(suites) == [
         "moves",
         "permutations",
+        "fusion",
         "calls",
         "redistribute",
         "devices",

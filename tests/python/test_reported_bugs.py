@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import restride as rs
@@ -78,6 +79,64 @@ def test_pytorch_141891_a_cached_plan_meets_a_misaligned_view(size):
     b = iota(size + 1)
     for view in (b[:-1], b[1:]):
         assert_same_bits(rs.reduce([view, np.ones_like(view)]), view + 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fn"),
+    [
+        pytest.param((1024, 2048), lambda x: x[1:].copy_(x[:-1].clone()), id="pytorch_197829"),
+        pytest.param((80000, 5, 5), lambda x: x.copy_(x.mT * 1.0), id="pytorch_198280"),
+        pytest.param((700, 700), lambda x: x.add_(x.flip(0)), id="pytorch_198033"),
+        pytest.param((1,), lambda x: (F.pad(x, (0, 0)), x.fill_(1))[0], id="pytorch_97117"),
+        pytest.param((2, 5, 4), lambda x: F.pad(x.mT, (0, 0, 0, -2)), id="pytorch_144187"),
+        pytest.param((36,), lambda x: x[4:-4] + x[3:-5], id="fuser_3640"),
+    ],
+)
+def test_fused_functions_write_and_alias_as_eager_ones_do(shape, fn):
+    ours, theirs = torch.from_numpy(iota(*shape)), torch.from_numpy(iota(*shape))
+    result = rs.fuse(fn)(ours)
+    assert_same_bits(result, fn(theirs))
+    assert_same_bits(ours, theirs)
+    assert result.is_contiguous()
+
+
+def test_pytorch_196681_the_last_fused_tile_stays_inside():
+    x = torch.from_numpy(iota(1, 66, 66, 8)).permute(0, 3, 1, 2)
+    guarded = torch.full((66**3 + 128,), -7.0)
+
+    def fn(x):
+        return F.pad(x.permute(3, 2, 1, 0), (0, 0, 0, 58), value=0.5) * 2
+
+    rs.fuse(fn)(x, out=guarded[64:-64].view(66, 66, 66, 1))
+    assert_same_bits(guarded, F.pad(fn(x).ravel(), (64, 64), value=-7))
+
+
+def test_fuser_3640_each_slice_has_its_own_width():
+    x = rs.asarray(iota(36)).clone()
+    assert sorted(rs.fuse(lambda x: x[4:-4] + x[3:-5]).explain(x).widths[0]) == [1, 4, 4]
+
+
+def test_fuser_3701_the_table_is_also_returned():
+    x = iota(1, 128, 1024).transpose(0, 2, 1)
+    y = iota(1, 1024, 32, 128).transpose(0, 2, 1, 3)
+    product, table = rs.fuse(lambda x, y: (x[:, None] * y, x[:, None]))(x, y)
+    assert_same_bits(product, x[:, None] * y)
+    assert_same_bits(table, x[:, None])
+
+
+@pytest.mark.parametrize("size", [8, 262208])
+def test_pytorch_141891_a_traced_function_meets_a_misaligned_view(size):
+    b = iota(size + 1)
+    f = rs.fuse(lambda x: (x + 1, x.sin() + x.cos()))
+    for view in (b[:-1], b[1:]):
+        successors, waves = f(view)
+        assert_same_bits(successors, view + 1)
+        np.testing.assert_allclose(waves, np.sin(view) + np.cos(view), atol=1e-6)
+
+
+def test_pytorch_141265_rope():
+    f = rs.fuse(lambda x, c, s: x * c + rs.cat([-x[2:], x[:2]]) * s)
+    assert f(iota(4) + 1, iota(4) + 1, iota(4) + 5).tolist() == [-14, -20, 16, 32]
 
 
 def test_pytorch_113560_transposing_bytes():

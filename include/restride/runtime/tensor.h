@@ -75,6 +75,8 @@ class RESTRIDE_API Tensor {
   /// This view if it is on `device`, and else a row-major copy there. A non-blocking copy to the
   /// CPU is pinned.
   Tensor to(Device device, bool non_blocking = false, Where where = Where::current()) const;
+  /// This view if it has that dtype, and else a row-major cast.
+  Tensor to(DType dtype, Where where = Where::current()) const;
   /// Becomes row-major with this shape, over the storage from its first element on. If that is too
   /// short, it is copied to a new one, which earlier views do not share; wrapped memory is refused.
   Tensor& resize_(const Dims& shape, Where where = Where::current());

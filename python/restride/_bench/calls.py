@@ -17,12 +17,20 @@ CALLS = {
     "contiguous": ("rs.contiguous(t)", "t.contiguous()"),
     "pad": ("rs.pad(a, (1, 2))", "pad(a, (1, 2))"),
     "cat": ("rs.cat([a, t], 1)", "torch.cat([a, t], 1)"),
+    "add": ("rs.add(a, t)", "a + t"),
+    "fused a * t + a": ("fused(a, t)", "a * t + a"),
 }
 
 
 def _names(convert: Any) -> dict[str, Any]:
     a = convert(np.arange(16, dtype=np.float32).reshape(4, 4))
-    return {"a": a, "b": convert(np.zeros((4, 4), np.float32)), "t": a.T, "rs": rs}
+    return {
+        "a": a,
+        "b": convert(np.zeros((4, 4), np.float32)),
+        "t": a.T,
+        "rs": rs,
+        "fused": rs.fuse(lambda a, t: a * t + a),
+    }
 
 
 def run(settings: Settings) -> Iterator[Row]:

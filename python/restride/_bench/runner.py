@@ -59,6 +59,9 @@ def run(
     print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
     results = {}
     for suite in suites:
+        if suite == "fusion" and torch is None:
+            print("\nfusion: skipped, because its functions are written for PyTorch")
+            continue
         module = importlib.import_module(f"restride._bench.{suite}")
         results[suite] = list(module.run(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)

@@ -11,8 +11,10 @@ namespace {
 /// Source bytes per step: enough to hide the calls, few enough to keep prefetches evenly spread.
 constexpr int64_t kChunkBytes = 1024;
 
-std::vector<CastFn> plan_casts(DType from, DType to, const Kernels& kernels) {
-  std::vector<CastFn> steps;
+}  // namespace
+
+std::vector<CastStep> plan_casts(DType from, DType to, const Kernels& kernels) {
+  std::vector<CastStep> steps;
   while (from != to) {
     DType next = to;
     if (kernels.find_cast(from, to) == nullptr) {
@@ -25,13 +27,11 @@ std::vector<CastFn> plan_casts(DType from, DType to, const Kernels& kernels) {
       }
     }
     const bool rounds_twice = from == DType::kFloat64 && is_minifloat(to);
-    steps.push_back(rounds_twice ? kernels.round_to_odd : kernels.find_cast(from, next));
+    steps.push_back({rounds_twice ? kernels.round_to_odd : kernels.find_cast(from, next), next});
     from = next;
   }
   return steps;
 }
-
-}  // namespace
 
 struct Evaluator::Workspace {
   /// Room for a chunk of 1-byte sources as 8-byte numbers.
@@ -104,7 +104,7 @@ void Evaluator::run(std::byte* out, std::span<const std::byte* const> sources, i
                             : reduce(result, sources, done * from_bytes_, size, workspace, pump);
     for (size_t i = 0; i < casts_.size(); ++i) {
       std::byte* into = i + 1 == casts_.size() ? result : workspace.temporaries[i % 2].data();
-      casts_[i](into, values, size);
+      casts_[i].run(into, values, size);
       values = into;
     }
   }

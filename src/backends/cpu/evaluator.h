@@ -8,6 +8,13 @@
 
 namespace restride::cpu {
 
+struct CastStep {
+  CastFn run;
+  DType to;
+};
+
+std::vector<CastStep> plan_casts(DType from, DType to, const Kernels& kernels);
+
 /// Computes a cast or a reduction over dense arrays, in chunks that stay in the L1 cache.
 class Evaluator {
  public:
@@ -34,7 +41,7 @@ class Evaluator {
   CombineFn combine_ = nullptr;
   DivideFn divide_ = nullptr;
   MultiplyFn multiply_ = nullptr;
-  std::vector<CastFn> casts_;  // from the source or the accumulator to the result
+  std::vector<CastStep> casts_;  // from the source or the accumulator to the result
 };
 
 }  // namespace restride::cpu

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "core/arithmetic.h"
 
@@ -35,6 +36,17 @@ int64_t bytes_of(const std::vector<T>& values) {
 
 Runs plan_runs(const TileMove& move, bool follow_source) {
   return to_runs(move, choose_loop_axis(move, follow_source));
+}
+
+std::vector<std::byte> repeat_value(const ElementBytes& value, int64_t element_bytes,
+                                    int64_t count) {
+  // At least a block, so that a shuffle can load it.
+  std::vector<std::byte> row(std::max(element_bytes * count, kBlockBytes));
+  std::memcpy(row.data(), value.data(), element_bytes);
+  for (size_t done = element_bytes; done < row.size(); done *= 2) {
+    std::memcpy(row.data() + done, row.data(), std::min(done, row.size() - done));
+  }
+  return row;
 }
 
 int64_t size_bytes(const Runs& runs) { return bytes_of(runs.origins); }

@@ -6,8 +6,15 @@
 #include "backends/cpu/axes.h"
 #include "backends/cpu/shuffle_plan.h"
 #include "backends/cpu/transpose_plan.h"
+#include "core/element.h"
 
 namespace restride::cpu {
+
+/// One source at one tile.
+struct SourceCursor {
+  const std::byte* address;
+  int64_t readable_bytes;
+};
 
 /// Where a gather puts its elements in the thread's scratch memory.
 struct ScratchPlace {
@@ -47,6 +54,10 @@ class Gather {
 /// The move as runs. The inner loop takes the shortest steps in the source, if `follow_source`, and
 /// else in the destination, among the axes long enough to be worth a loop.
 Runs plan_runs(const TileMove& move, bool follow_source);
+
+/// A row to read a fill or a constant from.
+std::vector<std::byte> repeat_value(const ElementBytes& value, int64_t element_bytes,
+                                    int64_t count);
 
 int64_t size_bytes(const Runs& runs);
 

@@ -18,8 +18,16 @@ class CpuProgram final : public Program {
   int64_t size_bytes() const override;
 
  private:
-  std::vector<Job> jobs_;
-  std::vector<int64_t> starts_;  // of each job on that axis, then its end
+  /// Jobs that read the same box, and take turns so that memory is read only once.
+  struct Team {
+    void run(std::span<std::byte* const> addresses, Interval visits, Worker& worker) const;
+
+    std::vector<Job> jobs;
+    int64_t visit_cost = 0;
+  };
+
+  std::vector<Team> teams_;
+  std::vector<int64_t> starts_;  // of each team on that axis, then its end
   int64_t grain_bytes_;
   const Kernels* kernels_;
   int64_t scratch_bytes_ = 0;

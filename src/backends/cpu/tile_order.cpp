@@ -11,7 +11,7 @@ TileOrder::TileOrder(const Sweep& sweep, const Dims& tile, int64_t max_stretch) 
     if (grid_[d] > 1) along_dst = d;
   }
   bool in_stretch = true;
-  for (const int64_t dim : memory_order(leading_operand(sweep).strides_bytes)) {
+  for (const int64_t dim : visiting_order(sweep)) {
     const auto d = static_cast<int>(dim);
     if (grid_[d] == 1 || (d == along_dst && !in_stretch)) continue;
     if (!in_stretch || d == along_dst) {

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "backends/cpu/tiling.h"
 #include "core/small_buffer.h"
@@ -29,16 +28,6 @@ Dims source_strides(const Sweep::Part& part, int ndim, int64_t element_bytes) {
   return strides;
 }
 
-std::vector<std::byte> repeat(const ElementBytes& value, int64_t element_bytes, int64_t count) {
-  // At least a block, so that a shuffle can load it.
-  std::vector<std::byte> row(std::max(element_bytes * count, kBlockBytes));
-  std::memcpy(row.data(), value.data(), element_bytes);
-  for (size_t done = element_bytes; done < row.size(); done *= 2) {
-    std::memcpy(row.data() + done, row.data(), std::min(done, row.size() - done));
-  }
-  return row;
-}
-
 /// Whether a detour through scratch memory would make the destination's runs no longer, or not by
 /// enough to pay for it.
 bool goes_direct(const TileMove& move, int64_t direct_bytes) {
@@ -62,8 +51,10 @@ TileProgram::TileProgram(const Sweep& sweep, const Dims& tile, const Options& op
   const Operand& target = sweep.targets[0];
   const Sweep::Part& first = sweep.parts[0];
   const bool search = product(sweep.shape) * itemsize(target.dtype) >= options.search_bytes;
-  if (first.expr.kind == Expr::Kind::kReduce ||
-      (!first.sources.empty() && first.sources[0].dtype != target.dtype)) {
+  if (sweep.has_formula()) {
+    plan_formulas(sweep, tile, search);
+  } else if (first.expr.kind == Expr::Kind::kReduce ||
+             (!first.sources.empty() && first.sources[0].dtype != target.dtype)) {
     plan_expression(sweep, tile, search);
   } else {
     plan_copy(sweep, tile, search, streams_ ? options.direct_bytes : kLineBytes);
@@ -72,7 +63,7 @@ TileProgram::TileProgram(const Sweep& sweep, const Dims& tile, const Options& op
   keeps_alignment_ =
       write_.bytes % kLineBytes == 0 && write_.step.dst % kLineBytes == 0 &&
       std::ranges::all_of(write_.origins, [](Offsets o) { return o.dst % kLineBytes == 0; });
-  if (!streams_ || scratch_bytes_ == 0) {
+  if ((!streams_ || scratch_bytes_ == 0) && !evaluates_into_target_) {
     work_bytes_ += product(tile) * itemsize(target.dtype) * std::ssize(sweep.targets);
   }
   if (traffic.prefetches) plan_prefetches(sweep, tile);
@@ -86,7 +77,8 @@ void TileProgram::plan_copy(const Sweep& sweep, const Dims& tile, bool search,
   for (const Sweep::Part& part : sweep.parts) {
     Input& input = inputs_.emplace_back();
     if (part.sources.empty()) {
-      input.pattern = repeat(part.expr.value, element_bytes, part_shape(sweep, part, tile).back());
+      input.pattern =
+          repeat_value(part.expr.value, element_bytes, part_shape(sweep, part, tile).back());
     } else {
       input.source = next_source++;
     }
@@ -147,18 +139,56 @@ void TileProgram::plan_expression(const Sweep& sweep, const Dims& tile, bool sea
   evaluates_into_target_ = !streams_ && write.axes.empty() && sweep.targets.size() == 1;
 }
 
+void TileProgram::plan_formulas(const Sweep& sweep, const Dims& tile, bool search) {
+  const Operand& target = sweep.targets[0];
+  const int64_t element_bytes = itemsize(target.dtype);
+  evaluates_into_target_ = !streams_ && sweep.targets.size() == 1;
+  const Dims strides = evaluates_into_target_
+                           ? target.strides_bytes
+                           : scaled(scratch_strides(tile, target, streams_, false), element_bytes);
+  const int64_t result_bytes =
+      evaluates_into_target_ ? 0 : round_up(tile[0] * strides[0], kLineBytes);
+  scratch_bytes_ = result_bytes;
+  for (const Sweep::Part& part : sweep.parts) {
+    const FormulaTile& formula =
+        formulas_
+            .emplace_back(
+                part.begin * element_bytes,
+                FormulaTile(part,
+                            {part_shape(sweep, part, tile), target.dtype, strides, result_bytes},
+                            *kernels_, search))
+            .second;
+    scratch_bytes_ = std::max(scratch_bytes_, formula.scratch_end());
+    work_bytes_ += formula.work_bytes();
+  }
+  write_ = plan_runs(TileMove(tile, strides, target.strides_bytes, element_bytes), false);
+}
+
 void TileProgram::plan_prefetches(const Sweep& sweep, const Dims& tile) {
+  std::vector<std::pair<const Operand*, int64_t>> fetched;  // with their parts' extents
+  size_t number = 0;
   for (const Sweep::Part& part : sweep.parts) {
     for (const Operand& source : part.sources) {
-      source_lines_.emplace_back(part_shape(sweep, part, tile), source.strides_bytes,
-                                 itemsize(source.dtype));
+      // A formula often reads one box twice, or again a few elements further on.
+      const bool is_fetched =
+          part.expr.formula && std::ranges::any_of(fetched, [&](const auto& other) {
+            return other.first->buffer == source.buffer && other.second == part.extent &&
+                   other.first->strides_bytes == source.strides_bytes &&
+                   std::abs(other.first->offset_bytes - source.offset_bytes) < kLineBytes / 2;
+          });
+      if (!is_fetched) {
+        fetched.emplace_back(&source, part.extent);
+        source_lines_.emplace_back(number, BoxLines(part_shape(sweep, part, tile),
+                                                    source.strides_bytes, itemsize(source.dtype)));
+      }
+      ++number;
     }
   }
   // Rows a power of two apart share few cache sets, and a whole tile of them would not stay until
   // it is used. Where they are used in order, fetching runs only a little ahead.
-  if (const int64_t rows = inputs_[0].gather ? inputs_[0].gather->transposed_rows() : 0;
-      inputs_.size() == 1 && source_lines_.size() == 1 && rows > 0 &&
-      rows == source_lines_[0].num_inner_runs()) {
+  if (const int64_t rows =
+          inputs_.size() == 1 && inputs_[0].gather ? inputs_[0].gather->transposed_rows() : 0;
+      source_lines_.size() == 1 && rows > 0 && rows == source_lines_[0].second.num_inner_runs()) {
     constexpr int64_t kRowsAhead = 16;  // of the line's worth that is being transposed
     const int64_t ahead = kLineBytes / itemsize(sweep.parts[0].sources[0].dtype) + kRowsAhead;
     lead_ = std::min(static_cast<double>(ahead) / static_cast<double>(rows), 1.0);
@@ -179,9 +209,12 @@ void TileProgram::plan_prefetches(const Sweep& sweep, const Dims& tile) {
 
 void TileProgram::prefetch(TilePlace place, TilePlace previous, Worker& worker) const {
   worker.begin_fetches();
-  for (size_t i = 0; i < place.sources.size(); ++i) {
+  for (const auto& [i, lines] : source_lines_) {
     const std::byte* address = place.sources[i].address;
-    worker.fetch(address, source_lines_[i].at(address, previous.sources[i].address), lead_);
+    // What the tile before reads, such as a table that is broadcast, is in the cache by then.
+    const auto is_here = [&](const SourceCursor& earlier) { return earlier.address == address; };
+    if (!formulas_.empty() && std::ranges::any_of(previous.sources, is_here)) continue;
+    worker.fetch(address, lines.at(address, previous.sources[i].address), lead_);
   }
   for (size_t i = 0; i < place.targets.size(); ++i) {
     const std::byte* address = place.targets[i];
@@ -216,9 +249,14 @@ void TileProgram::run(TilePlace place, Slots slots, Worker& worker) const {
     }
     if (evaluator_) values[i] = result;
   }
-  if (evaluator_) {
-    evaluator_->run(evaluates_into_target_ ? targets[0] : scratch, values.span(), evaluated_count_,
-                    pump);
+  if (evaluator_ || !formulas_.empty()) {
+    std::byte* const out = evaluates_into_target_ ? targets[0] : scratch;
+    if (evaluator_) evaluator_->run(out, values.span(), evaluated_count_, pump);
+    std::span<const SourceCursor> unread = sources;
+    for (const auto& [offset, formula] : formulas_) {
+      formula.run(out + offset, scratch, unread, pump);
+      unread = unread.subspan(formula.num_sources());
+    }
     if (evaluates_into_target_) return pump.finish();
     result = scratch;
   }
@@ -238,13 +276,15 @@ std::string TileProgram::describe() const {
     if (text.find(step) == std::string::npos) text += step;
   }
   if (evaluator_) text += "evaluate, ";
+  for (const auto& [offset, formula] : formulas_) text += formula.describe() + ", ";
   return text + fmt::format("{} runs of {} B", streams_ ? "stream" : "store", write_.bytes);
 }
 
 int64_t TileProgram::size_bytes() const {
   int64_t bytes = static_cast<int64_t>(sizeof(TileProgram) + inputs_.capacity() * sizeof(Input)) +
                   cpu::size_bytes(write_) + target_lines_.size_bytes() + 8 * std::ssize(run_ends_);
-  for (const BoxLines& lines : source_lines_) bytes += lines.size_bytes();
+  for (const auto& [source, lines] : source_lines_) bytes += lines.size_bytes();
+  for (const auto& [offset, formula] : formulas_) bytes += formula.size_bytes();
   for (const Input& input : inputs_) {
     bytes += std::ssize(input.pattern) + (input.gather ? input.gather->size_bytes() : 0);
   }

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/box_lines.h"
 #include "backends/cpu/evaluator.h"
+#include "backends/cpu/formula_tile.h"
 #include "backends/cpu/gather.h"
 #include "backends/cpu/options.h"
 #include "backends/cpu/worker.h"
@@ -18,12 +19,6 @@ namespace restride::cpu {
 struct Traffic {
   bool streams = false;
   bool prefetches = false;
-};
-
-/// One source at one tile.
-struct SourceCursor {
-  const std::byte* address;
-  int64_t readable_bytes;
 };
 
 /// Where a tile is. `sources` has those of all parts, in order.
@@ -60,6 +55,7 @@ class TileProgram {
 
   void plan_copy(const Sweep& sweep, const Dims& tile, bool search, int64_t direct_bytes);
   void plan_expression(const Sweep& sweep, const Dims& tile, bool search);
+  void plan_formulas(const Sweep& sweep, const Dims& tile, bool search);
   void plan_prefetches(const Sweep& sweep, const Dims& tile);
   static const std::byte* address_of(const Input& input, std::span<const SourceCursor> sources);
 
@@ -67,11 +63,13 @@ class TileProgram {
   bool streams_;
   std::vector<Input> inputs_;
   std::optional<Evaluator> evaluator_;
+  std::vector<std::pair<int64_t, FormulaTile>> formulas_;  // by offset in the row
   int64_t evaluated_count_ = 0;
   bool evaluates_into_target_ = false;
   Runs write_;  // from scratch offset 0, or from the only input if that is not gathered
   bool keeps_alignment_ = false;  // all runs are whole lines if the first is
-  std::vector<BoxLines> source_lines_;
+  std::vector<std::pair<size_t, BoxLines>>
+      source_lines_;               // by source, unless another has its lines
   double lead_ = 1;                // the share of a tile's lines to fetch before it starts
   BoxLines target_lines_;          // if it stores through the cache
   std::vector<int64_t> run_ends_;  // if it streams straight from the source

@@ -47,13 +47,53 @@ Dims choose_row_tile(const Sweep& sweep, const Options& options) {
   return tile;
 }
 
+/// Whole rows, and enough of them on the leading source's next dimension to give it long runs too.
+Dims choose_formula_rows(const Sweep& sweep, const Options& options) {
+  const int64_t row_bytes = sweep.shape.back() * itemsize(sweep.targets[0].dtype);
+  const int last = sweep.shape.size() - 1;
+  Dims tile = Dims::filled(sweep.shape.size(), 1);
+  tile[last] = sweep.shape[last];
+  Sweep rest = sweep;
+  const Operand& source = leading_operand(sweep);
+  const Dims order = memory_order(source.strides_bytes);
+  const auto next = static_cast<int>(order[order[0] == last ? 1 : 0]);
+  Options left = options;
+  if (next != last - 1 && source.strides_bytes[next] != 0) {
+    tile[next] = std::min(sweep.shape[next], ceil_div(options.part_run_bytes, row_bytes));
+    rest.shape[next] = 1;
+    left.min_tile_bytes /= tile[next];
+  }
+  const Dims rows = choose_row_tile(rest, left);
+  for (int d = 0; d < last; ++d) tile[d] = std::max(tile[d], rows[d]);
+  return tile;
+}
+
 }  // namespace
 
 const Operand& leading_operand(const Sweep& sweep) {
   const Sweep::Part& widest = *std::ranges::max_element(
       sweep.parts, {},
       [](const Sweep::Part& part) { return part.sources.empty() ? 0 : part.extent; });
-  return widest.sources.empty() ? sweep.targets[0] : widest.sources[0];
+  if (widest.sources.empty()) return sweep.targets[0];
+  if (!widest.expr.formula) return widest.sources[0];
+  return *std::ranges::max_element(widest.sources, {}, [&](const Operand& source) {
+    return distinct_bytes(sweep.shape, source);
+  });
+}
+
+Dims visiting_order(const Sweep& sweep) {
+  constexpr int64_t kStaysCachedBytes = 256 * kKiB;
+  Dims order = memory_order(leading_operand(sweep).strides_bytes);
+  if (!sweep.has_formula()) return order;
+  std::stable_partition(order.begin(), order.end(), [&](int64_t d) {
+    return std::ranges::any_of(sweep.parts, [&](const Sweep::Part& part) {
+      return std::ranges::any_of(part.sources, [&](const Operand& source) {
+        return source.strides_bytes[static_cast<int>(d)] == 0 &&
+               distinct_bytes(sweep.shape, source) > kStaysCachedBytes;
+      });
+    });
+  });
+  return order;
 }
 
 Dims memory_order(const Dims& strides) {
@@ -67,11 +107,17 @@ Dims memory_order(const Dims& strides) {
 }
 
 Dims choose_tile(const Sweep& sweep, const Options& options) {
-  if (sweep.parts.size() > 1) return choose_row_tile(sweep, options);
+  if (sweep.parts.size() > 1) {
+    return sweep.has_formula() ? choose_formula_rows(sweep, options)
+                               : choose_row_tile(sweep, options);
+  }
   const Operand& target = sweep.targets[0];
   const Operand& source = leading_operand(sweep);
   const int64_t element_bytes = std::max(itemsize(target.dtype), itemsize(source.dtype));
-  const int64_t all_sources_bytes = itemsize(source.dtype) * std::ssize(sweep.parts[0].sources);
+  // A formula's sources mostly share their lines, and take no scratch memory.
+  const int64_t num_sources = std::ssize(sweep.parts[0].sources);
+  const int64_t all_sources_bytes =
+      itemsize(source.dtype) * (sweep.has_formula() ? ceil_div(num_sources, 4) : num_sources);
   // Runs that begin inside a cache line have more to do at each end.
   const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
     return stride < options.dst_run_bytes || stride % kLineBytes == 0;
@@ -82,6 +128,11 @@ Dims choose_tile(const Sweep& sweep, const Options& options) {
     Dims tile = Dims::filled(sweep.shape.size(), 1);
     grow(tile, sweep.shape, target, dst_run);
     grow(tile, sweep.shape, source, src_run);
+    for (const Operand& other : sweep.parts[0].sources) {
+      const bool is_transposed = other.strides_bytes.back() != 0 &&
+                                 memory_order(other.strides_bytes)[0] != tile.size() - 1;
+      if (sweep.parts[0].expr.formula && is_transposed) grow(tile, sweep.shape, other, src_run);
+    }
     return tile;
   };
   Dims tile = tile_for_runs();

@@ -11,6 +11,10 @@ const Operand& leading_operand(const Sweep& sweep);
 /// Dimensions from the smallest stride to the largest. Broadcast ones come last.
 Dims memory_order(const Dims& strides);
 
+/// The dimensions in the order to step through tiles: the leading operand's, but first those along
+/// which a large source is broadcast, so that it is read from memory only once.
+Dims visiting_order(const Sweep& sweep);
+
 /// A box with long runs both in the source and in the destination, small enough to stay in cache.
 /// At most two dimensions are neither whole nor 1.
 Dims choose_tile(const Sweep& sweep, const Options& options);

@@ -17,6 +17,8 @@ const std::vector<Kernels>& supported_kernels() {
       add_permute_kernels(target, kernels);
       add_cast_kernels(target, kernels);
       add_reduce_kernels(target, kernels);
+      add_pointwise_kernels(target, kernels);
+      add_arithmetic_kernels(target, kernels);
     }
     return result;
   });

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels/pump.h"
+#include "core/pointwise_traits.h"
 #include "restride/core/dtype.h"
 #include "restride/core/reduce_op.h"
 
@@ -74,6 +75,29 @@ using CastFn = void (*)(std::byte* out, const std::byte* in, int64_t count);
 using CombineFn = void (*)(std::byte* out, const std::byte* a, const std::byte* b, int64_t count);
 using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, int64_t count);
 using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
+using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
+
+struct Rows {
+  std::byte* data;
+  int64_t pitch_bytes;
+};
+
+/// `arrays` has the output, then the inputs.
+using RowsFn = void (*)(const Rows* arrays, int64_t rows, int64_t columns);
+
+/// An operand of arithmetic: one array or the product of two, of float32 or the narrow dtype.
+struct TermKind {
+  bool is_narrow = false;
+  bool is_product = false;
+};
+
+struct ArithmeticSpec {
+  Pointwise op = Pointwise::kAdd;   // up to kDiv; only a sum or a difference takes products
+  DType narrow = DType::kBFloat16;  // or kFloat16
+  bool narrows_result = false;
+  TermKind a;
+  TermKind b;
+};
 
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Pump&);
@@ -100,6 +124,10 @@ struct Kernels {
   CombineFn (*find_combine)(DType dtype, ReduceOp op) = nullptr;
   DivideFn (*find_divide)(DType dtype) = nullptr;
   MultiplyFn (*find_multiply)(DType dtype) = nullptr;
+  /// For an Instruction's op and the dtype of its operands, which is not bool.
+  MapFn (*find_map)(Pointwise op, DType dtype) = nullptr;
+  /// Itself null on targets without conversions for float16. It gives the bits of the single ops.
+  RowsFn (*find_arithmetic)(const ArithmeticSpec& spec) = nullptr;
 };
 
 /// The kernels that this machine can run, best first.
@@ -113,5 +141,7 @@ void add_copy_kernels(int64_t target, Kernels& kernels);
 void add_permute_kernels(int64_t target, Kernels& kernels);
 void add_cast_kernels(int64_t target, Kernels& kernels);
 void add_reduce_kernels(int64_t target, Kernels& kernels);
+void add_pointwise_kernels(int64_t target, Kernels& kernels);
+void add_arithmetic_kernels(int64_t target, Kernels& kernels);
 
 }  // namespace restride::cpu

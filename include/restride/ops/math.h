@@ -1,0 +1,151 @@
+#pragma once
+
+// Pointwise math, with PyTorch's broadcasting and promotion, and the ops that are built on fusion.
+// On Tensors and numbers they run at once, under the rules of ops.h; with a Traced they are
+// recorded.
+
+#include <concepts>
+#include <vector>
+
+#include "restride/ops/ops.h"
+#include "restride/ops/traced.h"
+
+namespace restride {
+
+/// At least one operand is a Tensor, and none is Traced.
+RESTRIDE_API Tensor apply(Pointwise op, const std::vector<Argument>& operands,
+                          const OutOptions& options = {}, Where where = Where::current());
+/// Writes to the first operand, whose shape and kind of number must hold the result.
+RESTRIDE_API void apply_in_place(Pointwise op, const std::vector<Argument>& operands,
+                                 Where where = Where::current());
+
+RESTRIDE_API Tensor stack(const std::vector<Tensor>& xs, int64_t dim = 0,
+                          const OutOptions& options = {}, Where where = Where::current());
+RESTRIDE_API Tensor roll(const Tensor& x, const Dims& shifts, const Dims& dims = {},
+                         Where where = Where::current());
+RESTRIDE_API Tensor repeat(const Tensor& x, const Dims& times, Where where = Where::current());
+RESTRIDE_API Tensor sum(const Tensor& x, const Dims& dims, bool keepdim = false,
+                        Where where = Where::current());
+
+// Templates, so that `{}` means no Tensors.
+template <std::same_as<Traced> T = Traced>
+Traced cat(const std::vector<T>& xs, int64_t dim = 0) {
+  return traced::cat({xs.begin(), xs.end()}, dim);
+}
+template <std::same_as<Traced> T = Traced>
+Traced stack(const std::vector<T>& xs, int64_t dim = 0) {
+  return traced::stack({xs.begin(), xs.end()}, dim);
+}
+
+template <class T>
+concept TensorLike = std::same_as<T, Tensor> || std::same_as<T, Traced>;
+
+template <class... Ts>
+concept Operands =
+    (TensorLike<Ts> || ...) && ((TensorLike<Ts> || std::convertible_to<Ts, Scalar>) && ...);
+
+namespace detail {
+
+RESTRIDE_API std::vector<int64_t> split_points(const Dims& shape, const std::vector<int64_t>& sizes,
+                                               int64_t dim);
+RESTRIDE_API std::vector<int64_t> split_sizes(const Dims& shape, int64_t size, int64_t dim);
+RESTRIDE_API std::vector<int64_t> chunk_sizes(const Dims& shape, int64_t chunks, int64_t dim);
+
+template <class... Ts>
+auto dispatch(Pointwise op, Where where, const Ts&... operands) {
+  if constexpr ((std::same_as<Ts, Traced> || ...)) {
+    return traced::apply(op, {Argument(operands)...});
+  } else {
+    return restride::apply(op, {Argument(operands)...}, {}, where);
+  }
+}
+
+}  // namespace detail
+
+/// Views of the given sizes, which add up to the dimension.
+template <TensorLike T>
+std::vector<T> split(const T& x, const std::vector<int64_t>& sizes, int64_t dim = 0) {
+  const std::vector<int64_t> points = detail::split_points(x.shape(), sizes, dim);
+  std::vector<T> pieces;
+  pieces.reserve(sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i)
+    pieces.push_back(x.slice(dim, points[i], points[i + 1]));
+  return pieces;
+}
+
+/// At most `chunks` views of one size, and a smaller last one, as in PyTorch.
+template <TensorLike T>
+std::vector<T> chunk(const T& x, int64_t chunks, int64_t dim = 0) {
+  return split(x, detail::chunk_sizes(x.shape(), chunks, dim), dim);
+}
+
+// An operator cannot take a Where, so a race report has its line only if the named form is used.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define RESTRIDE_UNARY(name, op)                       \
+  template <TensorLike T>                              \
+  T name(const T& x, Where where = Where::current()) { \
+    return detail::dispatch(Pointwise::op, where, x);  \
+  }
+#define RESTRIDE_BINARY(name, op)                                     \
+  template <class A, class B>                                         \
+    requires Operands<A, B>                                           \
+  auto name(const A& a, const B& b, Where where = Where::current()) { \
+    return detail::dispatch(Pointwise::op, where, a, b);              \
+  }
+#define RESTRIDE_OPERATOR(name, op, symbol)      \
+  RESTRIDE_BINARY(name, op)                      \
+  template <class A, class B>                    \
+    requires Operands<A, B>                      \
+  auto operator symbol(const A& a, const B& b) { \
+    return name(a, b);                           \
+  }
+#define RESTRIDE_ARITHMETIC(name, op, symbol, in_place)        \
+  RESTRIDE_OPERATOR(name, op, symbol)                          \
+  template <TensorLike A, class B>                             \
+    requires Operands<A, B>                                    \
+  const A& operator in_place(const A& a, const B& b) {         \
+    apply_in_place(Pointwise::op, {Argument(a), Argument(b)}); \
+    return a;                                                  \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+RESTRIDE_UNARY(neg, kNeg)
+RESTRIDE_UNARY(abs, kAbs)
+RESTRIDE_UNARY(exp, kExp)
+RESTRIDE_UNARY(log, kLog)
+RESTRIDE_UNARY(sqrt, kSqrt)
+RESTRIDE_UNARY(rsqrt, kRsqrt)
+RESTRIDE_UNARY(sin, kSin)
+RESTRIDE_UNARY(cos, kCos)
+RESTRIDE_UNARY(tanh, kTanh)
+RESTRIDE_UNARY(sigmoid, kSigmoid)
+RESTRIDE_ARITHMETIC(add, kAdd, +, +=)
+RESTRIDE_ARITHMETIC(sub, kSub, -, -=)
+RESTRIDE_ARITHMETIC(mul, kMul, *, *=)
+RESTRIDE_ARITHMETIC(div, kDiv, /, /=)
+RESTRIDE_BINARY(minimum, kMinimum)
+RESTRIDE_BINARY(maximum, kMaximum)
+RESTRIDE_BINARY(eq, kEq)
+RESTRIDE_BINARY(ne, kNe)
+RESTRIDE_OPERATOR(lt, kLt, <)
+RESTRIDE_OPERATOR(le, kLe, <=)
+RESTRIDE_OPERATOR(gt, kGt, >)
+RESTRIDE_OPERATOR(ge, kGe, >=)
+
+#undef RESTRIDE_UNARY
+#undef RESTRIDE_BINARY
+#undef RESTRIDE_OPERATOR
+#undef RESTRIDE_ARITHMETIC
+
+template <TensorLike T>
+T operator-(const T& x) {
+  return neg(x);
+}
+
+template <TensorLike Condition, class A, class B>
+  requires Operands<Condition, A, B>
+auto where(const Condition& condition, const A& a, const B& b, Where site = Where::current()) {
+  return detail::dispatch(Pointwise::kWhere, site, condition, a, b);
+}
+
+}  // namespace restride

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "plan/formula.h"
+
+namespace restride::cpu {
+
+/// A formula as calls of kernels over one block of elements.
+struct FormulaSteps {
+  struct Array {
+    enum class Kind : uint8_t { kResult, kSource, kRegister, kConstant };
+
+    Kind kind = Kind::kResult;
+    int index = 0;
+    int64_t element_bytes = 0;
+  };
+  /// It has one kernel, or none for a plain copy.
+  struct Step {
+    RowsFn arithmetic = nullptr;
+    MapFn map = nullptr;
+    CastFn cast = nullptr;
+    /// The output, then the inputs.
+    std::vector<Array> arrays{};
+  };
+  struct Constant {
+    ElementBytes value;
+    int64_t element_bytes;
+  };
+
+  /// Only the last step writes the result, which may therefore be exactly one of the sources.
+  std::vector<Step> steps;
+  std::vector<Constant> constants;
+  int num_registers = 0;
+  int64_t widest_element_bytes = 1;
+};
+
+FormulaSteps plan_steps(const Formula& formula, const Kernels& kernels);
+
+}  // namespace restride::cpu

@@ -1,0 +1,126 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "ops/trace.h"
+#include "plan/vector_width.h"
+#include "runtime/hazards.h"
+
+namespace restride {
+namespace {
+
+constexpr int64_t kMostMovesShown = 32;
+
+int64_t bytes_moved(const Plan& plan, std::span<const Tensor* const> buffers) {
+  std::vector<int64_t> read(buffers.size());
+  for (const Move& move : plan.moves()) {
+    for (const Operand& source : move.sources) {
+      read[source.buffer] += distinct_bytes(move.shape, source);
+    }
+  }
+  int64_t bytes = plan.bytes_written();
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    bytes += std::min(read[i],
+                      distinct_bytes(buffers[i]->shape(),
+                                     Operand::of(0, buffers[i]->dtype(), buffers[i]->layout())));
+  }
+  return bytes;
+}
+
+std::vector<std::string> names_of(const Trace& trace, const TraceCall& call) {
+  std::vector<std::string> names;
+  const auto add = [&](std::string_view kind, size_t count) {
+    for (size_t i = 0; i < count; ++i) names.push_back(fmt::format("{} {}", kind, i));
+  };
+  add("input", call.inputs.size());
+  add("captured", trace.captured.size());
+  for (const int input : trace.written) names.push_back(fmt::format("input {}", input));
+  add("result", trace.results.size());
+  add("temporary", trace.temporaries.size());
+  return names;
+}
+
+std::string describe(const Move& move, const MoveWidths& widths,
+                     FunctionRef<std::string(int buffer)> name_of) {
+  std::string text = fmt::format("  {} over {}", action_of(move), to_string(move.shape));
+  if (widths.head + widths.tail > 0) {
+    text += fmt::format(", peeling a head of {} and a tail of {}", widths.head, widths.tail);
+  }
+  for (size_t i = 0; i < widths.operands.size(); ++i) {
+    const OperandWidth width = widths.operands[i];
+    const Operand& operand = i == 0 ? move.dst : move.sources[i - 1];
+    text +=
+        fmt::format("\n    {} {}{}: width {}, limited by {}{}", i == 0 ? "store" : "load ",
+                    name_of(operand.buffer),
+                    operand.offset_bytes == 0
+                        ? ""
+                        : fmt::format(" at {:+}", operand.offset_bytes / itemsize(operand.dtype)),
+                    width.elements, to_string(width.limit),
+                    i > 0 && width.can_shift() ? "; can be shifted" : "");
+  }
+  return text + "\n";
+}
+
+}  // namespace
+
+Explanation explain_trace(const Trace& trace, const TraceCall& call) {
+  // New tensors get aligned addresses that no memory has.
+  uintptr_t next_address = uintptr_t{1} << 60;
+  const std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Dims& shape, DType dtype) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    Tensor tensor = Tensor::wrap(reinterpret_cast<void*>(next_address), shape, dtype);
+    next_address += round_up(tensor.nbytes(), 64);
+    return tensor;
+  });
+  const std::vector<std::string> names = names_of(trace, call);
+
+  Explanation explanation;
+  explanation.inner_extent = trace.inner_extent;
+  std::string text;
+  for (size_t i = 0; i < trace.temporaries.size(); ++i) {
+    const Temporary& temporary = trace.temporaries[i];
+    text += fmt::format("temporary {}, {} {}, is materialized: {}\n", i, to_string(temporary.dtype),
+                        to_string(temporary.shape), temporary.reason);
+  }
+  for (const Trace::Pass& pass : trace.passes) {
+    std::vector<const Tensor*> buffers;
+    std::vector<int64_t> addresses;
+    for (const int number : pass.tensors) {
+      addresses.push_back(
+          reinterpret_cast<int64_t>(buffers.emplace_back(&tensors[number])->data_ptr()));
+    }
+    const Hazards hazards = find_hazards(call.op, pass.plan, {buffers, pass.num_outputs});
+    if (hazards.is_identity) continue;
+    text += fmt::format("pass {}:\n", ++explanation.passes);
+    for (const Move& move : pass.plan.moves()) {
+      const MoveWidths widths = analyze_widths(move, addresses);
+      std::vector<int64_t>& elements = explanation.widths.emplace_back();
+      for (const OperandWidth width : widths.operands) elements.push_back(width.elements);
+      if (++explanation.moves <= kMostMovesShown) {
+        text += describe(move, widths, [&](int buffer) { return names[pass.tensors[buffer]]; });
+      }
+    }
+    explanation.bytes += bytes_moved(pass.plan, buffers);
+    if (!hazards.endangered.empty()) {
+      const std::vector<Place> places(buffers.size());
+      explanation.bytes +=
+          2 * stage(pass.plan, hazards.endangered, places).to_scratch.bytes_written();
+      text += fmt::format(
+          "pass {}: copies those results into place; they are materialized first because they "
+          "overlap an input\n",
+          ++explanation.passes);
+    }
+  }
+  if (explanation.moves > kMostMovesShown) {
+    text += fmt::format("and {} more moves\n", explanation.moves - kMostMovesShown);
+  }
+  explanation.launches = explanation.passes;
+  explanation.text =
+      fmt::format("passes {}, moves {}, launches {}, bytes {}, contiguous inner extent {}\n{}",
+                  explanation.passes, explanation.moves, explanation.launches, explanation.bytes,
+                  explanation.inner_extent, text);
+  explanation.text.pop_back();
+  return explanation;
+}
+
+}  // namespace restride

@@ -1,0 +1,39 @@
+#include "restride/ops/fuse.h"
+
+#include "core/check.h"
+#include "ops/trace.h"
+#include "runtime/call_site.h"
+
+namespace restride {
+
+struct Fused::State {
+  std::shared_ptr<const Trace> trace_for(const TraceCall& call) {
+    return cache.get(PlanKey::begin(PlanKind::kTraced), call,
+                     [&](const std::vector<Traced>& inputs) {
+                       const std::vector<Traced> results = function(inputs);
+                       return TracedResults{{results.begin(), results.end()}};
+                     });
+  }
+
+  TracedFunction function;
+  TraceCache cache;
+};
+
+Fused::Fused(TracedFunction function) : state_(std::make_shared<State>()) {
+  RESTRIDE_CHECK(function != nullptr, "fuse: the function is empty");
+  state_->function = std::move(function);
+}
+
+std::vector<Tensor> Fused::operator()(const std::vector<Tensor>& inputs,
+                                      const FusedOptions& options, Where where) const {
+  const CallScope scope(where);
+  const TraceCall call{"fuse", inputs, options.out};
+  return run_trace(*state_->trace_for(call), call);
+}
+
+Explanation Fused::explain(const std::vector<Tensor>& inputs, const FusedOptions& options) const {
+  const TraceCall call{"explain", inputs, options.out};
+  return explain_trace(*state_->trace_for(call), call);
+}
+
+}  // namespace restride

@@ -1,0 +1,208 @@
+// The ops that make new Traced values.
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/dtype_traits.h"
+#include "core/pointwise_traits.h"
+#include "core/shape.h"
+#include "ops/common.h"
+#include "ops/traced_state.h"
+
+namespace restride {
+namespace {
+
+constexpr int64_t kMaxSummed = 256;
+
+DType dtype_of_number(const Argument& number) {
+  if (number.is_bool) return DType::kBool;
+  const auto& value = std::get<Scalar>(number.value).value;
+  if (std::holds_alternative<double>(value)) return DType::kFloat32;
+  return std::holds_alternative<std::complex<double>>(value) ? DType::kComplex64 : DType::kInt64;
+}
+
+Dims broadcast_shapes(std::string_view op, Dims a, Dims b) {
+  Dims result = a.size() >= b.size() ? a : b;
+  for (int back = 1; back <= std::min(a.size(), b.size()); ++back) {
+    const int64_t x = a[a.size() - back];
+    const int64_t y = b[b.size() - back];
+    RESTRIDE_CHECK(x == y || x == 1 || y == 1, "{}: shapes {} and {} do not broadcast", op,
+                   to_string(a), to_string(b));
+    result[result.size() - back] = x == 1 ? y : x;
+  }
+  return result;
+}
+
+/// Arithmetic takes a number at float32's precision; an op that picks or compares rounds it first.
+NodePtr number_for(Pointwise op, const Scalar& number, DType dtype) {
+  const NodePtr node = graph::constant(number, dtype);
+  return op >= Pointwise::kMinimum ? graph::cast(node, dtype, /*rounds=*/true) : node;
+}
+
+std::vector<Traced> all_traced(std::string_view op, const std::vector<Argument>& arguments) {
+  const std::shared_ptr<Tracer> tracer = tracer_of(op, arguments);
+  std::vector<Traced> xs;
+  xs.reserve(arguments.size());
+  for (const Argument& argument : arguments) xs.push_back(to_traced(op, tracer, argument));
+  return xs;
+}
+
+Traced join(std::string_view op, const std::vector<Traced>& xs, int64_t dim) {
+  const Joined joined = check_cat(op, xs, dim);
+  std::vector<NodePtr> nodes;
+  for (const Traced& x : xs) {
+    if (x.ndim() == joined.shape.size()) nodes.push_back(x.to(joined.dtype).state()->current());
+  }
+  return make_traced(xs[0].state()->tracer, graph::cat(std::move(nodes), joined.dim));
+}
+
+}  // namespace
+
+std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argument>& arguments) {
+  std::shared_ptr<Tracer> tracer;
+  for (const Argument& argument : arguments) {
+    const auto* traced = std::get_if<Traced>(&argument.value);
+    if (traced == nullptr) continue;
+    RESTRIDE_CHECK(!tracer || tracer == traced->state()->tracer,
+                   "{}: a traced value was kept from another call; it exists only inside its own",
+                   op);
+    tracer = traced->state()->tracer;
+  }
+  RESTRIDE_CHECK(tracer, "{}: no operand is a traced value; give at least one", op);
+  return tracer;
+}
+
+Traced to_traced(std::string_view op, const std::shared_ptr<Tracer>& tracer,
+                 const Argument& argument) {
+  if (const auto* traced = std::get_if<Traced>(&argument.value)) return *traced;
+  const auto* tensor = std::get_if<Tensor>(&argument.value);
+  RESTRIDE_CHECK(tensor != nullptr, "{}: got a number; it needs a tensor", op);
+  std::vector<Tensor>& captured = tracer->captured;
+  auto found = std::ranges::find_if(captured, [&](const Tensor& other) {
+    return other.data_ptr() == tensor->data_ptr() && other.dtype() == tensor->dtype() &&
+           other.layout() == tensor->layout() && other.device() == tensor->device();
+  });
+  if (found == captured.end()) found = captured.insert(found, *tensor);
+  const int buffer = tracer->num_inputs + static_cast<int>(found - captured.begin());
+  return make_traced_input(tracer, buffer, *tensor).clone();
+}
+
+Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
+  const std::string_view name = to_string(op);
+  const std::shared_ptr<Tracer> tracer = tracer_of(name, operands);
+  std::vector<NodePtr> nodes;
+  std::vector<Promotable> types;
+  Dims shape;
+  for (const Argument& operand : operands) {
+    if (std::holds_alternative<Scalar>(operand.value)) {
+      nodes.emplace_back();
+      types.push_back({dtype_of_number(operand), PromotionRank::kNumber});
+      continue;
+    }
+    const Node& node = *nodes.emplace_back(to_traced(name, tracer, operand).state()->current());
+    types.push_back(
+        {node.dtype, node.shape.empty() ? PromotionRank::kNoDimensions : PromotionRank::kTensor});
+    shape = broadcast_shapes(name, shape, node.shape);
+  }
+  const PointwiseTypes inferred = infer_types(op, types);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const DType dtype = op == Pointwise::kWhere && i == 0 ? DType::kBool : inferred.common;
+    nodes[i] = graph::expand(nodes[i] ? graph::cast(nodes[i], dtype, /*rounds=*/false)
+                                      : number_for(op, std::get<Scalar>(operands[i].value), dtype),
+                             shape);
+  }
+  return make_traced(tracer, graph::pointwise(op, std::move(nodes), inferred.result));
+}
+
+Traced traced::cat(const std::vector<Argument>& xs, int64_t dim) {
+  return join("cat", all_traced("cat", xs), dim);
+}
+
+Traced traced::stack(const std::vector<Argument>& xs, int64_t dim) {
+  std::vector<Traced> layers = all_traced("stack", xs);
+  const Dims shape = layers[0].shape();
+  const int d = wrap_dim("stack", dim, shape.size() + 1);
+  for (Traced& layer : layers) {
+    RESTRIDE_CHECK(layer.shape() == shape,
+                   "stack: input {} has shape {} and input 0 has {}; all need one shape",
+                   &layer - layers.data(), to_string(layer.shape()), to_string(shape));
+    layer = layer.unsqueeze(d);
+  }
+  return join("stack", layers, d);
+}
+
+Traced pad(const Traced& x, const std::vector<int64_t>& amounts, const Scalar& value) {
+  const Padded padded = check_pad(x.shape(), amounts);
+  const ElementBytes border = encode_fill_value("pad", x.dtype(), value);
+  NodePtr node = x.state()->current();
+  for (int d = x.ndim() - 1; d >= 0; --d) {
+    node = graph::pad(node, d, padded.before[d], padded.shape[d] - x.shape()[d] - padded.before[d],
+                      border);
+  }
+  return make_traced(x.state()->tracer, std::move(node));
+}
+
+Traced roll(const Traced& x, const Dims& shifts, const Dims& dims) {
+  if (dims.empty() && shifts.size() == 1)
+    return roll(x.reshape({-1}), shifts, {0}).reshape(x.shape());
+  RESTRIDE_CHECK(shifts.size() == dims.size(),
+                 "roll: got shifts {} for dimensions {}; give one each", to_string(shifts),
+                 to_string(dims));
+  NodePtr node = x.state()->current();
+  for (int i = 0; i < dims.size(); ++i) {
+    const int d = wrap_dim("roll", dims[i], x.ndim());
+    const int64_t size = x.shape()[d];
+    const int64_t moved = size == 0 ? 0 : (shifts[i] % size + size) % size;
+    node = graph::cat(
+        {graph::slice(node, d, size - moved, 1, moved), graph::slice(node, d, 0, 1, size - moved)},
+        d);
+  }
+  return make_traced(x.state()->tracer, std::move(node));
+}
+
+Traced repeat(const Traced& x, const Dims& times) {
+  RESTRIDE_CHECK(
+      times.size() >= x.ndim() && std::ranges::none_of(times, [](int64_t n) { return n < 0; }),
+      "repeat: got {} for shape {}; give a count of 0 or more for every dimension",
+      to_string(times), to_string(x.shape()));
+  Dims shape = x.shape();
+  while (shape.size() < times.size()) shape.insert(0, 1);
+  NodePtr node = graph::reshape(x.state()->current(), shape);
+  for (int d = 0; d < times.size(); ++d) {
+    if (times[d] == 1) continue;
+    Dims copies = shape;
+    copies.insert(d, 1);
+    node = graph::reshape(node, copies);
+    copies[d] = times[d];
+    checked_numel("repeat", copies);
+    shape[d] *= times[d];
+    node = graph::reshape(graph::expand(node, copies), shape);
+  }
+  return make_traced(x.state()->tracer, std::move(node));
+}
+
+Traced sum(const Traced& x, const Dims& dims, bool keepdim) {
+  std::vector<bool> is_summed(x.ndim(), dims.empty());
+  for (const int64_t dim : dims) {
+    const int d = wrap_dim("sum", dim, x.ndim());
+    RESTRIDE_CHECK(!is_summed[d], "sum: dimensions {} name one twice", to_string(dims));
+    is_summed[d] = true;
+  }
+  NodePtr node =
+      x.to(is_floating(real_dtype(x.dtype())) ? x.dtype() : DType::kInt64).state()->current();
+  Dims kept;
+  int64_t terms = 1;
+  for (int d = x.ndim() - 1; d >= 0; --d) {
+    if (!is_summed[d] || keepdim) kept.insert(0, is_summed[d] ? 1 : x.shape()[d]);
+    if (!is_summed[d]) continue;
+    terms *= x.shape()[d];
+    node = graph::sum(node, d);
+  }
+  RESTRIDE_CHECK(terms <= kMaxSummed,
+                 "sum: dimensions {} of shape {} have {} elements; only short sums, of up to {}, "
+                 "are supported",
+                 to_string(dims), to_string(x.shape()), terms, kMaxSummed);
+  return make_traced(x.state()->tracer, graph::reshape(node, kept));
+}
+
+}  // namespace restride

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "plan/graph.h"
+#include "restride/ops/traced.h"
+
+namespace restride {
+
+/// What the values of one call of a traced function share.
+struct Tracer {
+  Device device;
+  int num_inputs = 0;
+  /// The tensors that the function used without being given them. They are numbered after the
+  /// inputs.
+  std::vector<Tensor> captured{};
+  std::set<int> written{};
+  /// Pairs of a written input and another tensor that was used afterwards.
+  std::set<std::pair<int, int>> used_after_write{};
+};
+
+/// Writing is functional: it gives the viewed value a new node, from which its views derive theirs.
+struct Traced::State {
+  std::shared_ptr<Tracer> tracer;
+  /// Where PyTorch would have the elements, which decides what shares them.
+  Layout layout;
+  DType dtype = DType::kFloat32;
+  /// The input that it is or views, or -1.
+  int input = -1;
+  NodePtr node;
+
+  /// For a view: what it views, and that value's node when `node` was derived.
+  std::shared_ptr<State> viewed{};
+  NodePtr viewed_node{};
+  std::function<NodePtr(const NodePtr& whole)> derive{};
+  /// The whole with the view's elements replaced. Empty where that is not supported.
+  std::function<NodePtr(const NodePtr& whole, const NodePtr& part)> replace{};
+  int views_deep = 0;
+
+  const NodePtr& current();
+};
+
+Traced make_traced_input(const std::shared_ptr<Tracer>& tracer, int buffer, const Tensor& tensor);
+/// A value of its own.
+Traced make_traced(const std::shared_ptr<Tracer>& tracer, NodePtr node);
+
+/// Refuses a list with no Traced, or with those of two calls.
+std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argument>& arguments);
+/// For a Traced or a Tensor.
+Traced to_traced(std::string_view op, const std::shared_ptr<Tracer>& tracer,
+                 const Argument& argument);
+
+}  // namespace restride

@@ -1,0 +1,330 @@
+"""rs.fuse against PyTorch."""
+
+import re
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import restride as rs
+from helpers import assert_same_bits, iota
+from on_devices import hostile_devices, put
+from programs import Program
+from restride._bench import rope
+
+
+def tensor(*shape, dtype=torch.float32):
+    return torch.from_numpy(iota(*shape)).to(dtype)
+
+
+def check_program(seed, place=lambda x: x):
+    program = Program(seed)
+    before = [x.clone() for x in program.inputs]
+    results = rs.fuse(program)(*map(place, program.inputs))
+    tolerance = 0 if program.is_exact else 4 * torch.finfo(program.dtype).eps
+    for result, expected in zip(results, program.expected(), strict=True):
+        result = torch.from_dlpack(rs.asarray(result, "cpu"))
+        torch.testing.assert_close(
+            result,
+            expected,
+            rtol=tolerance,
+            atol=tolerance / 4,
+            equal_nan=True,
+            msg=lambda text: f"seed {seed}: {text}",
+        )
+    for x, original in zip(program.inputs, before, strict=True):
+        assert_same_bits(x, original)
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 200))
+def test_generated_programs(first):
+    for seed in range(first, first + 200):
+        check_program(seed)
+
+
+def test_generated_programs_on_a_device():
+    with hostile_devices("none", 2) as devices:
+        for seed in range(2000, 2150):
+            check_program(seed, lambda x: put(x, devices[1]))
+
+
+@pytest.mark.parametrize("variant", rope.VARIANTS, ids=lambda variant: variant.name)
+def test_rope_variants_are_one_pass_each_way_and_match_autograd(variant):
+    inputs = variant.inputs(tokens=24)
+    wide = [x.double().requires_grad_() for x in inputs]
+    forward = rs.fuse(variant.forward)
+    results = forward(*inputs)
+    for result, expected in zip(
+        results, variant.forward(*[x.float() for x in inputs]), strict=True
+    ):
+        torch.testing.assert_close(
+            result, expected.bfloat16(), rtol=2**-7, atol=2**-7 if variant.theta else 0
+        )
+    assert forward.explain(*inputs).passes == 1
+
+    gradients = [torch.randn_like(result) for result in results]
+    arguments = variant.backward_inputs(inputs, gradients)
+    backward = rs.fuse(variant.backward)
+    ours = backward(*arguments)
+    theirs = torch.autograd.grad(
+        variant.forward(*wide), wide[: len(ours)], [g.double() for g in gradients]
+    )
+    for result, expected in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(
+            result.double(), expected, rtol=2**-7, atol=2**-5 if variant.theta else 1e-4
+        )
+    assert backward.explain(*arguments).passes == 1
+
+
+def test_fills_go_through_later_math():
+    result = rs.fuse(lambda x: rs.exp(rs.pad(x, (1, 2))))(np.float32([[1]]))
+    np.testing.assert_allclose(result, [[1, np.e, 1, 1]], rtol=1e-6)
+
+
+def test_half_types_round_once_and_at_each_cast():
+    x = torch.tensor([256.0], dtype=torch.bfloat16)
+    assert rs.fuse(lambda x: x + 1 + 1)(x).item() == 258
+    assert rs.fuse(lambda x: (x.float() + 1).to(x.dtype) + 1)(x).item() == 256
+
+
+def test_explain_counts_and_gives_reasons():
+    f = rs.fuse(lambda x: rs.pad(x[:, 1:-3] * 2, (4, 4)))
+    explanation = f.explain(rs.zeros((8, 12)))
+    assert (explanation.passes, explanation.moves, explanation.launches) == (1, 3, 1)
+    assert explanation.bytes == 4 * 8 * (8 + 16)
+    assert explanation.widths == [[4], [4, 1], [4]]
+    assert "load  input 0 at +1: width 1, limited by its address; can be shifted" in str(
+        explanation
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "pads", "extent"),
+    [
+        ((4, 8, 16), [(4, 2)], 2),
+        ((4, 8, 16), [(32, 32)], 16),
+        ((4, 8, 16), [(-8, -8)], 0),
+        ((4, 8, 16), [(0, 0, -2, -2)], 32),
+        ((4, 8, 8), [(24, 24)], 8),
+        ((4, 8, 32), [(8, 8, 4, 4)], 8),
+        ((4, 8, 36), [(-6, -6), (9, 9)], 3),
+        ((4, 8, 36), [(-9, -9), (-9, -9)], 0),
+    ],
+)
+def test_explain_shows_the_inner_extent(shape, pads, extent):
+    def fn(x):
+        for amounts in pads:
+            x = F.pad(x, amounts)
+        return x
+
+    explanation = rs.fuse(fn).explain(tensor(*shape))
+    assert explanation.inner_extent == extent
+    assert f"contiguous inner extent {extent}" in str(explanation)
+
+
+def test_widths_follow_each_calls_addresses():
+    f = rs.fuse(lambda x: x + 1)
+    base = rs.asarray(iota(40)).clone()
+    assert [f.explain(base[i : i + 8]).widths for i in (0, 1, 2, 4)] == [
+        [[4, w]] for w in (4, 1, 2, 4)
+    ]
+
+
+def blur(x):
+    for _ in range(8):
+        p = F.pad(x, (1, 1, 1, 1))
+        x = p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (
+            lambda x: (x.T + 1).reshape(311, 307).T * 2,
+            r"its reshape to \(311, 307\) cannot be a view",
+        ),
+        (blur, "regions|recomputed"),
+    ],
+)
+def test_what_cannot_be_one_pass_is_materialized_and_explained(fn, reason):
+    x = tensor(311, 307, dtype=torch.int64)
+    assert_same_bits(rs.fuse(fn)(x), fn(x))
+    explanation = rs.fuse(fn).explain(x)
+    assert 1 < explanation.passes <= 8
+    assert re.search(f"is materialized: .*({reason})", str(explanation))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, rs.asarray])
+def test_results_are_of_the_kind_given_and_alias_only_as_plain_views(convert):
+    base = iota(2, 3)
+    x = convert(base)
+    f = rs.fuse(
+        lambda x: (
+            x.T[1:],
+            rs.pad(x, (0, 0)),
+            rs.cat([x]),
+            x * 1,
+            x.flip(0).flip(0),
+            rs.contiguous(x),
+        )
+    )
+    view, *copies = results = f(x)
+    assert type(results) is tuple and {type(result) for result in results} == {type(x)}
+    base += 10
+    assert np.asarray(view).tolist() == base.T[1:].tolist()
+    assert all(np.asarray(copy).tolist() == iota(2, 3).tolist() for copy in copies)
+
+
+def test_a_view_keeps_its_input_alive_and_suits_its_library():
+    view = rs.fuse(lambda x: x[1:])(iota(100_000))
+    np.ones(100_000, np.float32)
+    assert_same_bits(view, iota(100_000)[1:])
+    assert rs.fuse(lambda x: x[::-1])(tensor(3)).tolist() == [2, 1, 0]
+
+
+def test_out_takes_any_layout_and_may_be_an_input():
+    f = rs.fuse(lambda a, b: (a + b.T, a - b))
+    a, b = iota(300, 300), iota(300, 300) * 3
+    expected = a + b.T, a - b
+    out = [b.T, a]
+    assert "overlap an input" in str(f.explain(a, b, out=out))
+    assert f(a, b, out=out) is out
+    assert_same_bits(b.T, expected[0])
+    assert_same_bits(a, expected[1])
+
+
+def test_writes_inside_the_function_reach_the_input_and_its_views():
+    def fn(x):
+        row = x[1]
+        x[:, ::2] = 7
+        x.T[1].mul_(row[0])
+        return row + 0
+
+    ours, theirs = tensor(3, 5), tensor(3, 5)
+    version = ours._version
+    assert_same_bits(rs.fuse(fn)(ours), fn(theirs))
+    assert_same_bits(ours, theirs)
+    assert ours._version > version
+
+
+def test_a_write_that_another_input_would_miss_is_refused():
+    f = rs.fuse(lambda a, b: (a.add_(1), b * 2))
+    x = iota(4)
+    with pytest.raises(ValueError, match="writes to input 0 and then uses another tensor"):
+        f(x[:2], x[1:3])
+    assert_same_bits(x, iota(4))
+    assert f(x[:2], x[2:])[1].tolist() == [4, 6]
+
+
+def test_other_arguments_are_part_of_the_key_and_captured_tensors_are_read_each_time():
+    table = tensor(3)
+    calls = []
+
+    @rs.fuse
+    def f(xs, scale=1, *, flip=False):
+        calls.append(scale)
+        total = table * xs[0] + xs[1]["bias"] * scale
+        return total.flip(0) if flip else total
+
+    xs = [torch.ones(3), {"bias": torch.ones(3)}]
+    assert f(xs).tolist() == [1, 2, 3]
+    assert f(xs, 2, flip=True).tolist() == [4, 3, 2]
+    table += 1
+    assert f(xs).tolist() == [2, 3, 4]
+    assert calls == [1, 2]
+
+
+def test_fused_functions_nest_and_can_be_methods():
+    class Model:
+        @rs.fuse
+        def double(self, x):
+            return x * 2
+
+    outer = rs.fuse(lambda x: Model().double(x) + 1)
+    assert outer(iota(3)).tolist() == [1, 3, 5]
+    assert outer.explain(iota(3)).passes == 1
+    assert Model().double(iota(3)).tolist() == [0, 2, 4]
+
+
+def test_numpy_spellings():
+    def fn(x):
+        return np.concatenate([np.sqrt(x), np.where(x > 2, x, np.float32(2) * -x)], axis=1).astype(
+            x.dtype
+        ) + iota(6)
+
+    assert_same_bits(rs.fuse(fn)(iota(2, 3)), fn(iota(2, 3)))
+
+
+def test_threads_share_a_function():
+    f = rs.fuse(lambda x: rs.pad(x, (1, 0)) * 2)
+    sums = {}
+
+    def work(first):
+        for n in range(first, 400, 4):
+            sums[n] = f(iota(n * 20)).sum(dtype=np.float64)
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert sums == {n: n * 20 * (n * 20 - 1) for n in range(400)}
+
+
+def test_gradients_are_refused_for_inputs_and_captured_tensors():
+    weight = torch.ones(3, requires_grad=True)
+    for f, x in [
+        (rs.fuse(lambda x: x * 2), weight),
+        (rs.fuse(lambda x: x * (weight + 1)), torch.ones(3)),
+    ]:
+        with torch.no_grad():
+            assert f(x).tolist() == [2, 2, 2]
+        with pytest.raises(ValueError, match="requires a gradient"):
+            f(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x: x @ x, "matmul is not supported"),
+        (lambda x: torch.softmax(x, 0), "softmax is not supported"),
+        (lambda x: x.cumsum(0), "cumsum is not supported"),
+        (lambda x: x.max(), "max as a reduction is not supported"),
+        (lambda x: np.sort(x), "numpy.sort is not supported"),
+        (lambda x: F.pad(x, (1, 1), mode="reflect"), "pad with mode 'reflect'"),
+        (lambda x: torch.div(x, 2, rounding_mode="floor"), "div with rounding_mode"),
+        (lambda x: x.to("cuda"), "a move to cuda"),
+        (lambda x: rs.reduce([x, x]), "reduce is not supported"),
+        (lambda x: x if x.sum() > 0 else -x, r"a branch on a tensor \(bool\) is data-dependent"),
+        (lambda x: x * x[0, 0].item(), "item is data-dependent"),
+        (lambda x: x[x > 0], "indexing by a tensor is data-dependent"),
+        (lambda x: x + x[0, :2], r"add: shapes \(3, 3\) and \(2,\) do not broadcast"),
+        (lambda x: x.repeat(100, 1).sum(0), "300 elements; only short sums, of up to 256"),
+        (lambda x: x.expand(2, 3, 3).add_(1), "overlaps itself"),
+        (lambda x: torch.ones(3, 3).add_(x), "cannot be written to a tensor that is not an input"),
+        (lambda x: x.split([1, 1]), "add up to the 3 elements"),
+    ],
+)
+def test_errors_name_what_is_unsupported_and_change_nothing(fn, message):
+    x = tensor(3, 3)
+    with pytest.raises(ValueError, match=message):
+        rs.fuse(lambda x: fn(x.add_(1)))(x)
+    assert_same_bits(x, tensor(3, 3))
+
+
+def test_bad_calls():
+    f, x, kept = rs.fuse(lambda x: -x), iota(3), []
+    rs.fuse(kept.append)(x)
+    for call, error, message in [
+        (lambda: rs.fuse(3), TypeError, "must be a function"),
+        (lambda: f(3), ValueError, "got no tensor"),
+        (lambda: f(x, out=iota(4)), ValueError, r"out has shape \(4,\)"),
+        (lambda: f(x, out=(x, x)), ValueError, "out has 2 tensors; there are 1 results"),
+        (lambda: rs.fuse(lambda x: {"y": x})(x), TypeError, "a result has type dict"),
+        (lambda: rs.fuse(lambda x: x + kept[0])(x), ValueError, "kept from another call"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    with rs.simulate(2), pytest.raises(ValueError, match="tensors are on sim:1 and cpu"):
+        rs.fuse(lambda a, b: a + b)(rs.asarray(x, "sim:1"), x)
