@@ -11,7 +11,7 @@ BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
                   libhwy-dev libfmt-dev nlohmann-json3-dev
 TEST_PACKAGES := git libgtest-dev libbenchmark-dev
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
-CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h'))
 
 .PHONY: example install develop test test-sanitize test-threads test-package fuzz lint format wheel bench clean
 

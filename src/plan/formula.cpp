@@ -81,11 +81,11 @@ int FormulaBuilder::apply(Pointwise op, std::array<int, 3> args, DType dtype) {
   return add({.kind = Kind::kPointwise, .op = op, .dtype = dtype, .args = args});
 }
 
-Formula FormulaBuilder::finish(int result) const {
+Formula pruned(const Formula& all, int result) {
   std::vector<bool> is_needed(result + 1);
   is_needed[result] = true;
   for (int i = result; i >= 0; --i) {
-    for (const int operand : all_[i].operands())
+    for (const int operand : all[i].operands())
       is_needed[operand] = is_needed[operand] || is_needed[i];
   }
   Formula formula;
@@ -93,7 +93,7 @@ Formula FormulaBuilder::finish(int result) const {
   for (int i = 0; i <= result; ++i) {
     if (!is_needed[i]) continue;
     renumbered[i] = static_cast<int>(formula.size());
-    Instruction& instruction = formula.emplace_back(all_[i]);
+    Instruction& instruction = formula.emplace_back(all[i]);
     for (size_t a = 0; a < instruction.operands().size(); ++a) {
       instruction.args[a] = renumbered[instruction.args[a]];
     }

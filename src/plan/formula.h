@@ -33,6 +33,9 @@ struct Instruction {
 /// The last instruction is the result, in the destination's dtype.
 using Formula = std::vector<Instruction>;
 
+/// Only what the value `result` needs.
+Formula pruned(const Formula& all, int result);
+
 /// Counts the ops: "2 mul, sub".
 std::string summarize(const Formula& formula);
 
@@ -45,8 +48,7 @@ class FormulaBuilder {
   int apply(Pointwise op, std::array<int, 3> args, DType dtype);
 
   DType dtype_of(int value) const { return all_[value].dtype; }
-  /// Only what `result` needs.
-  Formula finish(int result) const;
+  Formula finish(int result) const { return pruned(all_, result); }
 
  private:
   int add(const Instruction& instruction);

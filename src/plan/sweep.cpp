@@ -114,16 +114,32 @@ bool try_join(Sweep& left, Sweep& right, SweepLimits limits) {
   return true;
 }
 
-}  // namespace
-
-bool Sweep::has_formula() const {
-  return std::ranges::any_of(parts, [](const Part& part) { return part.expr.formula != nullptr; });
+/// Turns each outer dimension along which all sources repeat into more targets, so that keys and
+/// values that serve four heads each are read and computed once.
+void share_repeats(Sweep& sweep, SweepLimits limits) {
+  constexpr int64_t kMostTargets = 16;
+  for (int d = sweep.shape.size() - 2; d >= 0; --d) {
+    const int64_t stride = sweep.targets[0].strides_bytes[d];
+    const bool repeats = std::ranges::all_of(sweep.parts, [&](const Sweep::Part& part) {
+      return !part.sources.empty() && std::ranges::all_of(part.sources, [&](const Operand& source) {
+        return source.strides_bytes[d] == 0;
+      });
+    });
+    if (!repeats || stride < limits.wide_bytes ||
+        sweep.shape[d] * std::ssize(sweep.targets) > kMostTargets)
+      continue;
+    const size_t count = sweep.targets.size();
+    for (size_t i = 0; i < count * (sweep.shape[d] - 1); ++i) {
+      Operand next = sweep.targets[i];
+      next.offset_bytes += stride;
+      sweep.targets.push_back(next);
+    }
+    sweep.shape.erase(d);
+    for_each_operand(sweep, [&](Operand& o) { o.strides_bytes.erase(d); });
+  }
 }
 
-std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits) {
-  std::vector<Sweep> singles = share_reads(plan);
-  if (singles.size() == 1 || limits.narrow_bytes == 0) return singles;
-
+std::vector<Sweep> join_neighbours(std::vector<Sweep> singles, SweepLimits limits) {
   struct Candidate {
     Sweep rows;
     Sweep original;
@@ -146,6 +162,20 @@ std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits) {
       sweeps.push_back(std::move(first.rows.parts.size() > 1 ? first.rows : first.original));
     }
   }
+  return sweeps;
+}
+
+}  // namespace
+
+bool Sweep::has_formula() const {
+  return std::ranges::any_of(parts, [](const Part& part) { return part.expr.formula != nullptr; });
+}
+
+std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits) {
+  std::vector<Sweep> sweeps = share_reads(plan);
+  if (limits.narrow_bytes == 0) return sweeps;
+  if (sweeps.size() > 1) sweeps = join_neighbours(std::move(sweeps), limits);
+  for (Sweep& sweep : sweeps) share_repeats(sweep, limits);
   return sweeps;
 }
 

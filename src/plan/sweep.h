@@ -19,7 +19,7 @@ struct Sweep {
 
   Dims shape;
   /// All get the same values, and have one dtype and one set of strides. Several arise when moves
-  /// read the same sources, which are then read once.
+  /// read the same sources, or one move repeats them; they are then read once.
   std::vector<Operand> targets;
   /// Several arise when narrow copies, fills and formulas lie side by side, so that whole rows are
   /// written at once.

@@ -1,6 +1,7 @@
 // Every backend, and every way to configure one, against the reference executor.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <deque>
 
@@ -105,6 +106,19 @@ Formula random_formula(Random& random, int num_sources, DType dtype, DType resul
     }
   }
   return builder.finish(builder.cast(values.back(), result));
+}
+
+/// A tree of arithmetic on any of `leaves`.
+int random_arithmetic(Random& random, FormulaBuilder& builder, const std::vector<int>& leaves,
+                      int64_t depth) {
+  using enum Pointwise;
+  if (depth == 0 || random.one_in(12)) return random.pick(leaves);
+  const int a = random_arithmetic(random, builder, leaves, depth - 1);
+  const int b = random_arithmetic(random, builder, leaves, depth - 1);
+  const Pointwise op = depth == 1 && random.one_in(2)
+                           ? kMul
+                           : random.pick<Pointwise>({kAdd, kAdd, kSub, kSub, kMul, kDiv});
+  return builder.apply(op, {a, b}, DType::kFloat32);
 }
 
 /// Buffers and moves under construction. Outputs are added first.
@@ -393,6 +407,50 @@ TEST_P(BackendTest, Formulas) {
       }
     }
     ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs)) << "case " << i;
+  }
+}
+
+/// Rows of every length, with sources that repeat along some dimensions or are the destination.
+TEST_P(BackendTest, Arithmetic) {
+  const std::vector<DType> floats = {DType::kBFloat16, DType::kBFloat16, DType::kFloat16,
+                                     DType::kFloat32};
+  for (int64_t i = 0; i < 450; ++i) {
+    Scenario scenario(random_);
+    const DType dtype = random_.pick(floats);
+    const int64_t width = i % 30 == 0 ? random_.between(500, 1100) : i % 150 + 1;
+    const Dims shape = {random_.between(1, 3), random_.between(1, i % 7 == 0 ? 40 : 6), width};
+    const auto rows = [&](const Dims& of) {
+      return Layout::contiguous({of[0], of[1], of[2] + 3}).slice(2, 0, of[2]);
+    };
+    Move move{shape, scenario.add(rows(shape), dtype), {}, Expr()};
+    FormulaBuilder builder;
+    std::vector<int> leaves;
+    for (int s = 0; s < 5; ++s) {
+      Dims distinct = shape;
+      for (int64_t& extent : distinct) extent = i % 3 == 0 && random_.one_in(3) ? 1 : extent;
+      const DType from = i % 4 == 0 ? random_.pick(floats) : dtype;
+      move.sources.push_back(
+          s == 0 && i % 2 == 1 ? move.dst : scenario.add(rows(distinct).expand(shape), from));
+      leaves.push_back(builder.cast(builder.load(s, move.sources[s].dtype), DType::kFloat32));
+    }
+    const float number = random_.one_in(20) ? std::bit_cast<float>(0x7FFFFFFF) : 0.3F;
+    leaves.push_back(builder.constant(encode_element(DType::kFloat32, number), DType::kFloat32));
+    const int value =
+        random_arithmetic(random_, builder, leaves, i % 25 == 0 ? 7 : random_.between(1, 3));
+    move.expr = Expr::compute(builder.finish(builder.cast(value, dtype)));
+    scenario.moves = {move};
+    ASSERT_TRUE(scenario.matches_reference(*runtime_)) << "case " << i;
+  }
+}
+
+TEST_P(BackendTest, RepeatedBoxes) {
+  for (const int64_t count : {2, 7, 17}) {
+    const Layout src = Layout::contiguous({41, 3, 1, 1, 30})
+                           .permute({2, 1, 3, 0, 4})
+                           .expand({2, 3, count, 41, 30});
+    const Layout dst = Layout::contiguous(src.shape());
+    EXPECT_TRUE(copies(dst, DType::kFloat32, src, DType::kFloat32));
+    EXPECT_TRUE(copies(dst, DType::kFloat64, src, DType::kFloat16));
   }
 }
 

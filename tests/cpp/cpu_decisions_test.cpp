@@ -1,7 +1,10 @@
 // A scalar fallback gives right answers too, so the choice of kernel needs tests of its own.
 
+#include <cmath>
+
 #include "backends/cpu/host_allocator.h"
 #include "backends/cpu/program.h"
+#include "ops/trace.h"
 #include "plan/tensor_moves.h"
 #include "support.h"
 
@@ -23,6 +26,20 @@ class CpuDecisions : public testing::Test {
     const Layout dst = Layout::contiguous(src.shape());
     const TensorSpec source{&src, from};
     return describe(plan_elementwise({&dst, to.value_or(from)}, {&source, 1}, Expr()));
+  }
+
+  /// The function's one pass, on bfloat16 inputs.
+  std::string describe(const std::vector<Dims>& shapes, const TracedFunction& function) const {
+    std::vector<Tensor> inputs;
+    inputs.reserve(shapes.size());
+    for (const Dims& shape : shapes) inputs.push_back(empty(shape, DType::kBFloat16));
+    const auto trace = TraceCache().get(PlanKey::begin(PlanKind::kTraced), {"test", inputs},
+                                        [&](const std::vector<Traced>& in) {
+                                          const std::vector<Traced> results = function(in);
+                                          return TracedResults{{results.begin(), results.end()}};
+                                        });
+    EXPECT_EQ(trace->passes.size(), 1);
+    return describe(trace->passes[0].plan);
   }
 
   cpu::Options options_{.kernels = &cpu::find_kernels("")};
@@ -71,6 +88,86 @@ TEST_F(CpuDecisions, ManyNarrowBoxesAreOneSweep) {
   const std::string text = describe(plan_cat({&dst, DType::kBFloat16}, sources, 1));
   EXPECT_TRUE(contains(text, "64 in, 1 out"));
   EXPECT_EQ(std::ranges::count(text, '\n'), 1);
+}
+
+Traced rotate(const Traced& x, const Traced& cosines, const Traced& sines) {
+  const std::vector<Traced> halves = chunk(x, 2, -1);
+  return x * cosines + cat({-halves[1], halves[0]}, -1) * sines;
+}
+
+TEST_F(CpuDecisions, RopeIsOneSweepAndOneStepForEachHalf) {
+  if (options_.kernels->run_chain == nullptr) GTEST_SKIP() << "this machine has no AVX2";
+  const std::string text =
+      describe({{32, 4096, 128}, {4096, 128}, {4096, 128}},
+               [](const auto& in) { return std::vector{rotate(in[0], in[1], in[2])}; });
+  EXPECT_TRUE(contains(text, "8 in, 1 out: 1 steps on 128x64, 1 steps on 128x64, stream runs"));
+  EXPECT_EQ(std::ranges::count(text, '\n'), 1);
+}
+
+TEST_F(CpuDecisions, QueriesAndRepeatedKeysTakeTurnsAndKeysAreComputedOnce) {
+  const std::string text =
+      describe({{4096, 8, 5, 128}, {4096, 128}, {4096, 128}}, [](const auto& in) {
+        const std::vector<Traced> qk = split(in[0].permute({1, 2, 0, 3}), {4, 1}, 1);
+        return std::vector{rotate(qk[0], in[1], in[2]),
+                           rotate(qk[1].expand(qk[0].shape()), in[1], in[2])};
+      });
+  EXPECT_TRUE(contains(text, "\n  and "));
+  EXPECT_TRUE(contains(text, "8 in, 4 out"));
+}
+
+TEST_F(CpuDecisions, CosinesAreComputedOnceForAllHeadsOfATile) {
+  const std::string text = describe({{32, 4096, 128}, {4096, 128}}, [](const auto& in) {
+    return std::vector{rotate(in[0], cos(in[1]), sin(in[1]))};
+  });
+  EXPECT_TRUE(contains(text, "tiles of (32, "));
+  EXPECT_TRUE(contains(text, "once {"));
+}
+
+template <class T>
+void expect_within_tolerance(const cpu::Kernels& kernels, DType dtype) {
+  using Limits = std::numeric_limits<T>;
+  using Exact = long double (*)(long double);
+  std::vector<T> x = {0,
+                      -0.0,
+                      1,
+                      Limits::infinity(),
+                      -Limits::infinity(),
+                      Limits::quiet_NaN(),
+                      Limits::denorm_min(),
+                      Limits::max()};
+  for (int i = -5000; i <= 5000; ++i) {
+    x.insert(x.end(), {static_cast<T>(i * 0.0213), static_cast<T>(i * 7.85398),
+                       static_cast<T>(std::pow(1.017, i))});
+  }
+  for (const auto& [op, exact] : std::initializer_list<std::pair<Pointwise, Exact>>{
+           {Pointwise::kExp, expl},
+           {Pointwise::kLog, logl},
+           {Pointwise::kSin, sinl},
+           {Pointwise::kCos, cosl},
+           {Pointwise::kTanh, tanhl},
+           {Pointwise::kSigmoid, [](long double v) { return 1 / (1 + expl(-v)); }}}) {
+    std::vector<T> y(x.size());
+    const auto* in = reinterpret_cast<const std::byte*>(x.data());
+    kernels.find_map(op, dtype)(reinterpret_cast<std::byte*>(y.data()), &in, std::ssize(x));
+    const T floor =
+        op == Pointwise::kSin || op == Pointwise::kCos ? Limits::epsilon() : Limits::min();
+    for (size_t i = 0; i < x.size(); ++i) {
+      const long double expected = exact(x[i]);
+      const bool is_right =
+          expected > Limits::max() || std::isinf(expected)
+              ? std::isinf(y[i]) && (y[i] > 0) == (expected > 0)
+              : std::abs(y[i] - expected) <= 4 * Limits::epsilon() * std::abs(expected) + floor;
+      ASSERT_TRUE(std::isnan(expected) ? std::isnan(y[i]) : is_right)
+          << kernels.name << ": " << to_string(op) << "(" << x[i] << ") gave " << y[i];
+    }
+  }
+}
+
+TEST(Kernels, TranscendentalFunctionsKeepTheirToleranceOnEveryTarget) {
+  for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
+    expect_within_tolerance<float>(kernels, DType::kFloat32);
+    expect_within_tolerance<double>(kernels, DType::kFloat64);
+  }
 }
 
 TEST(Kernels, AnUnknownTargetListsTheKnownOnes) {

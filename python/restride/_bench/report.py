@@ -9,7 +9,8 @@ from restride._bench.measure import Row
 from restride._text import format_bytes, format_table
 
 Results = Mapping[str, Sequence[Row]]
-MOST_ROWS = 12
+MOST_ROWS = 20
+WORST_ROWS = 6
 
 
 def _format_seconds(seconds: float) -> str:
@@ -21,7 +22,7 @@ def _format_seconds(seconds: float) -> str:
 def _worst(rows: Sequence[Row]) -> Sequence[Row]:
     if len(rows) <= MOST_ROWS:
         return rows
-    return sorted(rows, key=lambda row: row.ratio("restride"))[-MOST_ROWS // 2 :]
+    return sorted(rows, key=lambda row: row.ratio("restride"))[-WORST_ROWS:]
 
 
 def _contenders(rows: Sequence[Row]) -> list[str]:

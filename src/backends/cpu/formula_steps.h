@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -17,9 +16,9 @@ struct FormulaSteps {
     int index = 0;
     int64_t element_bytes = 0;
   };
-  /// It has one kernel, or none for a plain copy.
+  /// It has one of a chain, a map and a cast, or none for a plain copy.
   struct Step {
-    RowsFn arithmetic = nullptr;
+    std::vector<Link> chain{};
     MapFn map = nullptr;
     CastFn cast = nullptr;
     /// The output, then the inputs.
@@ -34,9 +33,10 @@ struct FormulaSteps {
   std::vector<Step> steps;
   std::vector<Constant> constants;
   int num_registers = 0;
+  size_t most_arrays = 2;  // of a step
   int64_t widest_element_bytes = 1;
 };
 
-FormulaSteps plan_steps(const Formula& formula, const Kernels& kernels);
+FormulaSteps plan_steps(const Formula& formula, const Kernels& kernels, bool uses_chains);
 
 }  // namespace restride::cpu

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/small_buffer.h"
+#include "plan/hoisting.h"
 #include "plan/vector_width.h"
 
 namespace restride::cpu {
@@ -16,7 +17,7 @@ using Array = FormulaSteps::Array;
 
 /// Of a register: enough to hide the calls, few enough to keep the pump's strokes evenly spread.
 constexpr int64_t kRegisterBytes = 2 * kKiB;
-constexpr int64_t kShortestRow = 16;
+constexpr size_t kUsualArrays = 80;
 
 /// A copy, a cast or a fill may lie beside a formula in one sweep.
 Formula formula_of(const Sweep::Part& part, DType dtype) {
@@ -40,51 +41,92 @@ Move canonical(Move move) {
 
 FormulaTile::FormulaTile(const Sweep::Part& part, const Shape& result, const Kernels& kernels,
                          bool search)
+    : FormulaTile(formula_of(part, result.dtype), part.sources, result, kernels, search) {}
+
+FormulaTile::FormulaTile(Formula formula, std::span<const Operand> sources, const Shape& result,
+                         const Kernels& kernels, bool search)
     : kernels_(&kernels),
-      steps_(plan_steps(formula_of(part, result.dtype), kernels)),
+      num_sources_(sources.size()),
+      next_offset_(result.scratch_offset),
       scratch_end_(result.scratch_offset) {
-  const Dims& shape = result.shape;
-  const auto take_scratch = [&](DType dtype) {
-    return std::exchange(scratch_end_,
-                         scratch_end_ + round_up(product(shape) * itemsize(dtype), kLineBytes));
-  };
-  Move move{shape, {0, result.dtype, 0, result.strides_bytes}, part.sources, Expr()};
+  Move move{result.shape,
+            {0, result.dtype, 0, result.strides_bytes},
+            plan_inputs(formula, sources, result.shape, search),
+            Expr()};
+  plan_staging(move, search);
+  canonicalize(move);
+  steps_ = plan_steps(formula, kernels, /*uses_chains=*/move.shape.back() >= kLeastChainColumns);
+  plan_blocks(std::move(move));
+  registers_offset_ = next_offset_;
+  scratch_end_ = std::max(scratch_end_, registers_offset_ + steps_.num_registers * register_bytes_);
+  work_bytes_ += product(result.shape) * std::ssize(steps_.steps);
+}
+
+int64_t FormulaTile::take_scratch(const Dims& shape, DType dtype) {
+  const int64_t bytes = round_up(product(shape) * itemsize(dtype), kLineBytes);
+  return std::exchange(next_offset_, next_offset_ + bytes);
+}
+
+/// Has each load name its input, and gives their strides.
+std::vector<Operand> FormulaTile::plan_inputs(Formula& formula, std::span<const Operand> sources,
+                                              const Dims& shape, bool search) {
+  std::vector<Hoisted> hoisted;
+  if (search) hoisted = hoist(formula, shape, sources);
+  std::vector<Operand> operands;
+  for (Instruction& load : formula) {
+    if (load.kind != Instruction::Kind::kLoad) continue;
+    const int source = std::exchange(load.args[0], static_cast<int>(inputs_.size()));
+    Input& input = inputs_.emplace_back();
+    if (source < std::ssize(sources)) {
+      input.source = source;
+      operands.push_back({0, load.dtype, 0, sources[source].strides_bytes});
+      continue;
+    }
+    Hoisted& value = hoisted[source - sources.size()];
+    Dims& strides = operands.emplace_back(dense(value.shape, load.dtype)).strides_bytes;
+    input.hoisted_offset = take_scratch(value.shape, load.dtype);
+    input.hoisted_bytes = product(value.shape) * itemsize(load.dtype);
+    input.hoisted = std::make_unique<FormulaTile>(
+        std::move(value.formula), sources, Shape{value.shape, load.dtype, strides, next_offset_},
+        *kernels_, search);
+    scratch_end_ = std::max(scratch_end_, input.hoisted->scratch_end());
+    work_bytes_ += input.hoisted->work_bytes();
+    for (int d = 0; d < shape.size(); ++d) strides[d] *= value.shape[d] > 1 ? 1 : 0;
+  }
+  return operands;
+}
+
+/// Gives every operand consecutive rows, in scratch memory if it has none.
+void FormulaTile::plan_staging(Move& move, bool search) {
+  const Dims& shape = move.shape;
   const Move merged = canonical(move);
   const bool flattens = inner_access(merged.shape, merged.dst) != InnerAccess::kConsecutive ||
-                        (merged.shape.size() > 1 && merged.shape.back() < kShortestRow);
-  int64_t spare_bytes = 0;
+                        (merged.shape.size() > 1 && merged.shape.back() < kLeastChainColumns);
   for (size_t i = 0; i < move.sources.size(); ++i) {
+    if (!flattens && inner_access(merged.shape, merged.sources[i]) == InnerAccess::kConsecutive)
+      continue;
     Operand& source = move.sources[i];
     const Operand packed = dense(shape, source.dtype);
     const TileMove gathering(shape, source.strides_bytes, packed.strides_bytes,
                              itemsize(source.dtype));
-    source.offset_bytes = 0;
-    std::optional<Staged>& staged = gathers_.emplace_back();
-    if (!flattens && inner_access(merged.shape, merged.sources[i]) == InnerAccess::kConsecutive)
-      continue;
     source = packed;
     if (gathering.axes.empty()) continue;
     // What follows is still free, and serves as the gather's spare row.
-    const int64_t offset = take_scratch(source.dtype);
-    staged.emplace(
-        Staged{Gather(gathering, {offset, scratch_end_, false}, kernels, search), offset});
-    spare_bytes = std::max(spare_bytes, scratch_end_ - offset);
-    work_bytes_ += staged->gather.work_bytes();
+    Input& input = inputs_[i];
+    input.gathered_offset = take_scratch(shape, source.dtype);
+    input.gather = std::make_unique<Gather>(
+        gathering, ScratchPlace{input.gathered_offset, next_offset_, false}, *kernels_, search);
+    scratch_end_ = std::max(scratch_end_, 2 * next_offset_ - input.gathered_offset);
+    work_bytes_ += input.gather->work_bytes();
   }
-  if (flattens) {
-    move.dst = dense(shape, result.dtype);
-    const TileMove spreading(shape, move.dst.strides_bytes, result.strides_bytes,
-                             itemsize(result.dtype));
-    if (!spreading.axes.empty()) {
-      spread_ = plan_runs(spreading, /*follow_source=*/false);
-      dense_offset_ = take_scratch(result.dtype);
-      work_bytes_ += product(shape) * itemsize(result.dtype);
-    }
-  }
-  plan_blocks(canonical(std::move(move)));
-  registers_offset_ = scratch_end_;
-  scratch_end_ += std::max(steps_.num_registers * register_bytes_, spare_bytes);
-  work_bytes_ += product(shape) * std::ssize(steps_.steps);
+  if (!flattens) return;
+  const Operand result = std::exchange(move.dst, dense(shape, move.dst.dtype));
+  const TileMove spreading(shape, move.dst.strides_bytes, result.strides_bytes,
+                           itemsize(result.dtype));
+  if (spreading.axes.empty()) return;
+  spread_ = plan_runs(spreading, /*follow_source=*/false);
+  dense_offset_ = take_scratch(shape, result.dtype);
+  work_bytes_ += product(shape) * itemsize(result.dtype);
 }
 
 void FormulaTile::plan_blocks(Move move) {
@@ -96,22 +138,32 @@ void FormulaTile::plan_blocks(Move move) {
       last == 0
           ? -1
           : static_cast<int>(std::max_element(shape.begin(), shape.end() - 1) - shape.begin());
-  const int64_t most = kRegisterBytes / std::max<int64_t>(steps_.widest_element_bytes, 4);
+  // A lone chain needs no register, and works the pump itself.
+  const bool is_one_chain = steps_.steps.size() == 1 && !steps_.steps[0].chain.empty();
+  const int64_t most = is_one_chain
+                           ? product(shape)
+                           : kRegisterBytes / std::max<int64_t>(steps_.widest_element_bytes, 4);
 
   Dims block = Dims::filled(shape.size(), 1);
   block[last] = std::min(shape[last], most);
   if (rows_dim >= 0) block[rows_dim] = std::min(shape[rows_dim], most / block[last]);
   Dims grid = shape;
   for (int d = 0; d <= last; ++d) grid[d] = ceil_div(shape[d], block[d]);
+  // Columns too few for a chain join the block before them.
+  const int64_t extra =
+      shape[last] % block[last] < kLeastChainColumns ? shape[last] % block[last] : 0;
+  if (extra > 0) --grid[last];
   Dims index = Dims::filled(shape.size(), 0);
   do {
     Dims start = index;
     for (int d = 0; d <= last; ++d) start[d] *= block[d];
-    const auto extent = [&](int d) { return d < 0 ? 1 : std::min(block[d], shape[d] - start[d]); };
-    blocks_.push_back({extent(rows_dim), extent(last)});
+    blocks_.push_back(
+        {rows_dim < 0 ? 1 : std::min(block[rows_dim], shape[rows_dim] - start[rows_dim]),
+         index[last] == grid[last] - 1 ? shape[last] - start[last] : block[last]});
     for (const Operand& operand : operands)
       block_offsets_.push_back(dot(start, operand.strides_bytes));
   } while (next_index(index, grid));
+  block[last] += extra;
 
   for (const Operand& operand : operands)
     pitches_.push_back(rows_dim < 0 ? 0 : operand.strides_bytes[rows_dim]);
@@ -124,27 +176,32 @@ void FormulaTile::plan_blocks(Move move) {
 void FormulaTile::run(std::byte* result, std::byte* scratch, std::span<const SourceCursor> sources,
                       Pump& pump) const {
   const size_t count = pitches_.size();
-  SmallBuffer<std::byte*> bases(count);
+  SmallBuffer<std::byte*, kUsualArrays> bases(count);
   bases[0] = spread_ ? scratch + dense_offset_ : result;
-  for (size_t i = 0; i < gathers_.size(); ++i) {
-    const std::optional<Staged>& staged = gathers_[i];
-    if (staged) staged->gather.run(scratch, sources[i].address, sources[i].readable_bytes, pump);
-    bases[i + 1] = staged ? scratch + staged->offset : const_cast<std::byte*>(sources[i].address);
+  for (const Input& input : inputs_) {
+    if (input.hoisted) input.hoisted->run(scratch + input.hoisted_offset, scratch, sources, pump);
   }
-  SmallBuffer<Rows> operands(count);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Input& input = inputs_[i];
+    const auto [address, readable_bytes] =
+        input.hoisted ? SourceCursor{scratch + input.hoisted_offset, input.hoisted_bytes}
+                      : sources[input.source];
+    if (input.gather) input.gather->run(scratch, address, readable_bytes, pump);
+    bases[i + 1] = input.gather ? scratch + input.gathered_offset : const_cast<std::byte*>(address);
+  }
+  SmallBuffer<Rows, kUsualArrays> arrays(steps_.most_arrays);
+  SmallBuffer<Rows, kUsualArrays> operands(count);
   const int64_t* offset = block_offsets_.data();
   for (const Block block : blocks_) {
     for (size_t i = 0; i < count; ++i) operands[i] = {bases[i] + *offset++, pitches_[i]};
-    run_block(block, operands.data(), scratch + registers_offset_, pump);
+    run_block(block, operands.data(), arrays.data(), scratch + registers_offset_, pump);
   }
   if (spread_) kernels_->copy_runs(result, bases[0], *spread_, pump);
 }
 
-void FormulaTile::run_block(Block block, const Rows* operands, std::byte* registers,
+void FormulaTile::run_block(Block block, const Rows* operands, Rows* arrays, std::byte* registers,
                             Pump& pump) const {
   for (const FormulaSteps::Step& step : steps_.steps) {
-    pump.advance(block.rows * block.columns);
-    std::array<Rows, 5> arrays;  // NOLINT(*-member-init)
     bool is_dense = true;
     size_t count = 0;
     for (const auto [kind, index, element_bytes] : step.arrays) {
@@ -160,10 +217,11 @@ void FormulaTile::run_block(Block block, const Rows* operands, std::byte* regist
       }
     }
     const auto [rows, columns] = is_dense ? Block{1, block.rows * block.columns} : block;
-    if (step.arithmetic != nullptr) {
-      step.arithmetic(arrays.data(), rows, columns);
+    if (!step.chain.empty()) {
+      kernels_->run_chain({step.chain, arrays, step.arrays[0].element_bytes}, rows, columns, pump);
       continue;
     }
+    pump.advance(rows * columns);
     for (int64_t row = 0; row < rows; ++row) {
       std::array<const std::byte*, 3> in{};
       for (size_t i = 1; i < count; ++i) in[i - 1] = arrays[i].data + row * arrays[i].pitch_bytes;
@@ -181,20 +239,25 @@ void FormulaTile::run_block(Block block, const Rows* operands, std::byte* regist
 
 std::string FormulaTile::describe() const {
   std::string text;
-  for (const std::optional<Staged>& staged : gathers_) {
-    if (staged) text += staged->gather.describe() + ", ";
+  for (const Input& input : inputs_) {
+    if (input.hoisted) text += "once {" + input.hoisted->describe() + "}, ";
+    if (input.gather) text += input.gather->describe() + ", ";
   }
   return text +
          fmt::format("{} steps on {}x{}", steps_.steps.size(), blocks_[0].rows, blocks_[0].columns);
 }
 
 int64_t FormulaTile::size_bytes() const {
-  auto bytes = static_cast<int64_t>(
-      sizeof(FormulaTile) + blocks_.size() * sizeof(Block) + 8 * block_offsets_.size() +
-      steps_.steps.size() * (sizeof(FormulaSteps::Step) + 5 * sizeof(Array)));
-  for (const std::vector<std::byte>& row : constants_) bytes += std::ssize(row);
-  for (const std::optional<Staged>& staged : gathers_) {
-    bytes += static_cast<int64_t>(sizeof(staged)) + (staged ? staged->gather.size_bytes() : 0);
+  size_t own = sizeof(FormulaTile) + blocks_.size() * sizeof(Block) + 8 * block_offsets_.size() +
+               inputs_.size() * sizeof(Input);
+  for (const FormulaSteps::Step& step : steps_.steps) {
+    own += sizeof(step) + step.chain.size() * sizeof(Link) + step.arrays.size() * sizeof(Array);
+  }
+  for (const std::vector<std::byte>& block : constants_) own += block.size();
+  auto bytes = static_cast<int64_t>(own);
+  for (const Input& input : inputs_) {
+    bytes += (input.hoisted ? input.hoisted->size_bytes() : 0) +
+             (input.gather ? input.gather->size_bytes() : 0);
   }
   return bytes + (spread_ ? cpu::size_bytes(*spread_) : 0);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,26 +13,28 @@
 namespace restride::cpu {
 
 /// Evaluates one part of a sweep over one tile, in blocks of rows that stay in the L1 cache.
-/// Sources with consecutive rows are read where they are, and the others are gathered first.
+/// Sources with consecutive rows are read where they are, and the others are gathered first. So are
+/// the values that repeat within the tile, each by a FormulaTile of its own.
 class FormulaTile {
  public:
   struct Shape {
     /// The part's share of the tile.
     Dims shape;
     DType dtype = DType::kFloat32;
-    /// Of the result, which has consecutive rows.
     Dims strides_bytes;
     /// Scratch memory from here on is free.
     int64_t scratch_offset = 0;
   };
 
   FormulaTile(const Sweep::Part& part, const Shape& result, const Kernels& kernels, bool search);
+  FormulaTile(Formula formula, std::span<const Operand> sources, const Shape& result,
+              const Kernels& kernels, bool search);
 
   /// `result` may be exactly one of the sources.
   void run(std::byte* result, std::byte* scratch, std::span<const SourceCursor> sources,
            Pump& pump) const;
 
-  size_t num_sources() const { return gathers_.size(); }
+  size_t num_sources() const { return num_sources_; }
   int64_t scratch_end() const { return scratch_end_; }
   /// How far run() advances the pump.
   int64_t work_bytes() const { return work_bytes_; }
@@ -39,31 +42,43 @@ class FormulaTile {
   int64_t size_bytes() const;
 
  private:
-  struct Staged {
-    Gather gather;
-    int64_t offset;
+  /// What one of the formula's loads reads.
+  struct Input {
+    int source = 0;
+    std::unique_ptr<const FormulaTile> hoisted;  // in place of the source
+    int64_t hoisted_offset = 0;
+    int64_t hoisted_bytes = 0;
+    std::unique_ptr<const Gather> gather;
+    int64_t gathered_offset = 0;
   };
   struct Block {
     int64_t rows;
     int64_t columns;
   };
 
+  int64_t take_scratch(const Dims& shape, DType dtype);
+  std::vector<Operand> plan_inputs(Formula& formula, std::span<const Operand> sources,
+                                   const Dims& shape, bool search);
+  void plan_staging(Move& move, bool search);
   void plan_blocks(Move move);
-  void run_block(Block block, const Rows* operands, std::byte* registers, Pump& pump) const;
+  void run_block(Block block, const Rows* operands, Rows* arrays, std::byte* registers,
+                 Pump& pump) const;
 
   const Kernels* kernels_;
+  size_t num_sources_;
+  std::vector<Input> inputs_;
   FormulaSteps steps_;
-  std::vector<std::vector<std::byte>> constants_;  // a row of each
-  std::vector<std::optional<Staged>> gathers_;     // by source
+  std::vector<std::vector<std::byte>> constants_;  // a block of each
   /// Rows too short for a vector are computed as one dense array at `dense_offset_`, then spread.
   std::optional<Runs> spread_;
   int64_t dense_offset_ = 0;
   std::vector<Block> blocks_;
-  std::vector<int64_t> block_offsets_;  // for each block: of the result, then of each source
+  std::vector<int64_t> block_offsets_;  // for each block: of the result, then of each input
   std::vector<int64_t> pitches_;        // likewise
   int64_t register_bytes_ = 0;
   int64_t registers_offset_ = 0;
-  int64_t scratch_end_ = 0;
+  int64_t next_offset_;  // of scratch memory that lasts for the whole tile
+  int64_t scratch_end_;
   int64_t work_bytes_ = 0;
 };
 

@@ -16,50 +16,69 @@ CpuProgram::CpuProgram(const Plan& plan, const Options& options)
   const SweepLimits limits{.narrow_bytes = written >= options.search_bytes ? kKiB : 0,
                            .wide_bytes = 4 * kKiB,
                            .max_row_bytes = options.max_tile_bytes};
+  const bool is_fused = std::ranges::any_of(
+      plan.moves(), [](const Move& move) { return move.expr.formula != nullptr; });
   std::map<std::vector<int64_t>, size_t> reading;
   for (const Sweep& sweep : group_into_sweeps(plan, limits)) {
     Job job(sweep, options, traffic);
     scratch_bytes_ = std::max(scratch_bytes_, job.scratch_bytes());
     size_t team = teams_.size();
-    if (traffic.prefetches && !sweep.parts[0].sources.empty()) {
-      std::vector<int64_t> key = value_key({sweep.shape, {}, {leading_operand(sweep)}, Expr()});
-      key.push_back(job.num_visits());
+    if (traffic.prefetches && (is_fused || !sweep.parts[0].sources.empty())) {
+      // The boxes of a fused function interleave, as those of Q, K and V do, and are one team.
+      std::vector<int64_t> key;
+      if (!is_fused) {
+        key = value_key({sweep.shape, {}, {leading_operand(sweep)}, Expr()});
+        key.push_back(job.num_visits());
+      }
       team = reading.emplace(std::move(key), team).first->second;
     }
     if (team == teams_.size()) teams_.emplace_back();
-    teams_[team].visit_cost += job.visit_cost();
     teams_[team].jobs.push_back(std::move(job));
   }
-  for (const Team& team : teams_) {
-    starts_.push_back(starts_.back() + team.jobs[0].num_visits() * team.visit_cost);
+  for (Team& team : teams_) {
+    team.count_turns();
+    starts_.push_back(starts_.back() + team.num_turns * team.turn_cost);
   }
 }
 
-void CpuProgram::Team::run(std::span<std::byte* const> addresses, Interval visits,
-                           Worker& worker) const {
-  // Few enough tiles that the source stays in the L2 cache from one job to the next.
+void CpuProgram::Team::count_turns() {
+  // Few enough that the source stays in the L2 cache from one job to the next.
   constexpr int64_t kTilesPerTurn = 8;
-  const int64_t turn = jobs.size() > 1 ? kTilesPerTurn : visits.size();
-  for (int64_t first = visits.begin; first < visits.end; first += turn) {
-    for (const Job& job : jobs)
-      job.run(addresses, first, std::min(first + turn, visits.end), worker);
+  int64_t cost = 0;
+  for (const Job& job : jobs) {
+    cost += job.num_visits() * job.visit_cost();
+    num_turns =
+        std::max(num_turns, ceil_div(job.num_visits(), jobs.size() > 1 ? kTilesPerTurn : 1));
+  }
+  turn_cost = ceil_div(cost, num_turns);
+}
+
+void CpuProgram::Team::run(std::span<std::byte* const> addresses, Interval turns,
+                           Worker& worker) const {
+  if (jobs.size() == 1) return jobs[0].run(addresses, turns.begin, turns.end, worker);
+  for (int64_t turn = turns.begin; turn < turns.end; ++turn) {
+    for (const Job& job : jobs) {
+      const int64_t first = turn * job.num_visits() / num_turns;
+      const int64_t last = (turn + 1) * job.num_visits() / num_turns;
+      if (first < last) job.run(addresses, first, last, worker);
+    }
   }
 }
 
 void CpuProgram::run(std::span<std::byte* const> addresses) const {
   parallel_for(starts_.back(), grain_bytes_, [&](RangeSource& ranges) {
     Worker worker(*kernels_, scratch_bytes_);
-    // A range of the axis owns the visits that start in it.
+    // A range of the axis owns the turns that start in it.
     for (Interval range; !(range = ranges.next()).empty();) {
       auto i =
           static_cast<size_t>(std::ranges::upper_bound(starts_, range.begin) - starts_.begin() - 1);
       for (; i < teams_.size() && starts_[i] < range.end; ++i) {
         const Team& team = teams_[i];
         const int64_t first =
-            range.begin <= starts_[i] ? 0 : ceil_div(range.begin - starts_[i], team.visit_cost);
+            range.begin <= starts_[i] ? 0 : ceil_div(range.begin - starts_[i], team.turn_cost);
         const int64_t last = range.end >= starts_[i + 1]
-                                 ? team.jobs[0].num_visits()
-                                 : ceil_div(range.end - starts_[i], team.visit_cost);
+                                 ? team.num_turns
+                                 : ceil_div(range.end - starts_[i], team.turn_cost);
         team.run(addresses, {first, last}, worker);
       }
     }

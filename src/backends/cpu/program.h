@@ -18,12 +18,15 @@ class CpuProgram final : public Program {
   int64_t size_bytes() const override;
 
  private:
-  /// Jobs that read the same box, and take turns so that memory is read only once.
+  /// Jobs that read the same memory. In each turn they all do the same share of their tiles, so
+  /// that the later ones find it in the cache.
   struct Team {
-    void run(std::span<std::byte* const> addresses, Interval visits, Worker& worker) const;
+    void count_turns();
+    void run(std::span<std::byte* const> addresses, Interval turns, Worker& worker) const;
 
     std::vector<Job> jobs;
-    int64_t visit_cost = 0;
+    int64_t num_turns = 0;
+    int64_t turn_cost = 0;
   };
 
   std::vector<Team> teams_;

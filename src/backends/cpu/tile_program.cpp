@@ -212,8 +212,14 @@ void TileProgram::prefetch(TilePlace place, TilePlace previous, Worker& worker) 
   for (const auto& [i, lines] : source_lines_) {
     const std::byte* address = place.sources[i].address;
     // What the tile before reads, such as a table that is broadcast, is in the cache by then.
-    const auto is_here = [&](const SourceCursor& earlier) { return earlier.address == address; };
-    if (!formulas_.empty() && std::ranges::any_of(previous.sources, is_here)) continue;
+    const auto is_here = [&](const SourceCursor& earlier) {
+      return std::abs(earlier.address - address) < kLineBytes / 2;
+    };
+    constexpr size_t kNear = 4;
+    const std::span<const SourceCursor> near = previous.sources.subspan(i - std::min(i, kNear));
+    if (!formulas_.empty() &&
+        std::ranges::any_of(near.first(std::min(near.size(), 2 * kNear + 1)), is_here))
+      continue;
     worker.fetch(address, lines.at(address, previous.sources[i].address), lead_);
   }
   for (size_t i = 0; i < place.targets.size(); ++i) {

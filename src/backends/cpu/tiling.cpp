@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "plan/hoisting.h"
+
 namespace restride::cpu {
 namespace {
 
@@ -58,14 +60,94 @@ Dims choose_formula_rows(const Sweep& sweep, const Options& options) {
   const Dims order = memory_order(source.strides_bytes);
   const auto next = static_cast<int>(order[order[0] == last ? 1 : 0]);
   Options left = options;
-  if (next != last - 1 && source.strides_bytes[next] != 0) {
-    tile[next] = std::min(sweep.shape[next], ceil_div(options.part_run_bytes, row_bytes));
+  // A tile of a long sum would fetch more than the cache holds.
+  int64_t num_sources = 0;
+  for (const Sweep::Part& part : sweep.parts) num_sources += std::ssize(part.sources);
+  left.min_tile_bytes =
+      2 * options.min_tile_bytes / std::max<int64_t>(ceil_div(num_sources, 32), 1);
+  if (const int64_t stride = std::abs(source.strides_bytes[next]);
+      next != last - 1 && stride != 0) {
+    // The side whose runs lie further apart needs the longer ones.
+    const bool is_scattered =
+        std::abs(source.strides_bytes[last - 1]) > sweep.targets[0].strides_bytes[next];
+    const int64_t wanted =
+        ceil_div(std::min((is_scattered ? 8 : 1) * options.part_run_bytes, options.max_tile_bytes),
+                 std::min(stride, row_bytes));
+    tile[next] = std::clamp<int64_t>(wanted, 1, sweep.shape[next]);
     rest.shape[next] = 1;
     left.min_tile_bytes /= tile[next];
+    left.part_run_bytes /= tile[next];
   }
   const Dims rows = choose_row_tile(rest, left);
   for (int d = 0; d < last; ++d) tile[d] = std::max(tile[d], rows[d]);
   return tile;
+}
+
+Dims choose_for_runs(const Sweep& sweep, const Options& options) {
+  if (sweep.parts.size() > 1) {
+    return sweep.has_formula() ? choose_formula_rows(sweep, options)
+                               : choose_row_tile(sweep, options);
+  }
+  const Operand& target = sweep.targets[0];
+  const Operand& source = leading_operand(sweep);
+  const int64_t element_bytes = std::max(itemsize(target.dtype), itemsize(source.dtype));
+  // A formula's sources mostly share their lines, and take no scratch memory.
+  const int64_t num_sources = std::ssize(sweep.parts[0].sources);
+  const int64_t all_sources_bytes =
+      itemsize(source.dtype) * (sweep.has_formula() ? ceil_div(num_sources, 4) : num_sources);
+  // Runs that begin inside a cache line have more to do at each end.
+  const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
+    return stride < options.dst_run_bytes || stride % kLineBytes == 0;
+  });
+  int64_t dst_run = options.dst_run_bytes * (aligned ? 1 : 2);
+  int64_t src_run = options.src_run_bytes;
+  const auto tile_for_runs = [&] {
+    Dims tile = Dims::filled(sweep.shape.size(), 1);
+    grow(tile, sweep.shape, target, dst_run);
+    grow(tile, sweep.shape, source, src_run);
+    for (const Operand& other : sweep.parts[0].sources) {
+      const bool is_transposed = other.strides_bytes.back() != 0 &&
+                                 memory_order(other.strides_bytes)[0] != tile.size() - 1;
+      if (sweep.parts[0].expr.formula && is_transposed) grow(tile, sweep.shape, other, src_run);
+    }
+    return tile;
+  };
+  Dims tile = tile_for_runs();
+  while (4 * product(tile) * element_bytes < 3 * options.min_tile_bytes && tile != sweep.shape) {
+    (dst_run <= src_run ? dst_run : src_run) *= 2;
+    tile = tile_for_runs();
+  }
+  while (2 * product(tile) * std::max(element_bytes, all_sources_bytes) >
+             3 * options.max_tile_bytes &&
+         product(tile) > 1) {
+    (src_run >= dst_run ? src_run : dst_run) /= 2;
+    tile = tile_for_runs();
+  }
+  return tile;
+}
+
+/// Along the outer dimensions where `steps` is 0, until the tile has about `count` elements.
+void widen_where_repeated(Dims& tile, const Dims& shape, const Dims& steps, int64_t count) {
+  for (int d = shape.size() - 2; d >= 0; --d) {
+    const int64_t wanted = count / product(tile);
+    if (steps[d] == 0 && tile[d] == 1 && wanted > 1)
+      tile[d] = shape[d] < 2 * wanted ? shape[d] : wanted;
+  }
+}
+
+/// Widens `tile` along the outer dimensions where a part of the formula repeats, so that a tile
+/// computes that part once for many elements.
+void cover_repeats(Dims& tile, Formula formula, const Dims& shape,
+                   std::span<const Operand> sources) {
+  for (const Hoisted& value : hoist(formula, shape, sources)) {
+    const bool is_costly = std::ranges::any_of(value.formula, [](const Instruction& instruction) {
+      return instruction.kind == Instruction::Kind::kPointwise && needs_floats(instruction.op);
+    });
+    Dims changes = value.shape;
+    for (int64_t& extent : changes) --extent;
+    widen_where_repeated(tile, shape, changes, is_costly ? 32 : 4);
+    cover_repeats(tile, value.formula, value.shape, sources);
+  }
 }
 
 }  // namespace
@@ -107,45 +189,19 @@ Dims memory_order(const Dims& strides) {
 }
 
 Dims choose_tile(const Sweep& sweep, const Options& options) {
-  if (sweep.parts.size() > 1) {
-    return sweep.has_formula() ? choose_formula_rows(sweep, options)
-                               : choose_row_tile(sweep, options);
+  Dims repeats = Dims::filled(sweep.shape.size(), 1);
+  for (const Sweep::Part& part : sweep.parts) {
+    if (part.expr.formula) cover_repeats(repeats, *part.expr.formula, sweep.shape, part.sources);
   }
-  const Operand& target = sweep.targets[0];
-  const Operand& source = leading_operand(sweep);
-  const int64_t element_bytes = std::max(itemsize(target.dtype), itemsize(source.dtype));
-  // A formula's sources mostly share their lines, and take no scratch memory.
-  const int64_t num_sources = std::ssize(sweep.parts[0].sources);
-  const int64_t all_sources_bytes =
-      itemsize(source.dtype) * (sweep.has_formula() ? ceil_div(num_sources, 4) : num_sources);
-  // Runs that begin inside a cache line have more to do at each end.
-  const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
-    return stride < options.dst_run_bytes || stride % kLineBytes == 0;
-  });
-  int64_t dst_run = options.dst_run_bytes * (aligned ? 1 : 2);
-  int64_t src_run = options.src_run_bytes;
-  const auto tile_for_runs = [&] {
-    Dims tile = Dims::filled(sweep.shape.size(), 1);
-    grow(tile, sweep.shape, target, dst_run);
-    grow(tile, sweep.shape, source, src_run);
-    for (const Operand& other : sweep.parts[0].sources) {
-      const bool is_transposed = other.strides_bytes.back() != 0 &&
-                                 memory_order(other.strides_bytes)[0] != tile.size() - 1;
-      if (sweep.parts[0].expr.formula && is_transposed) grow(tile, sweep.shape, other, src_run);
-    }
-    return tile;
-  };
-  Dims tile = tile_for_runs();
-  while (4 * product(tile) * element_bytes < 3 * options.min_tile_bytes && tile != sweep.shape) {
-    (dst_run <= src_run ? dst_run : src_run) *= 2;
-    tile = tile_for_runs();
-  }
-  while (2 * product(tile) * std::max(element_bytes, all_sources_bytes) >
-             3 * options.max_tile_bytes &&
-         product(tile) > 1) {
-    (src_run >= dst_run ? src_run : dst_run) /= 2;
-    tile = tile_for_runs();
-  }
+  if (product(repeats) == 1) return choose_for_runs(sweep, options);
+  Sweep rest = sweep;
+  for (int d = 0; d < repeats.size(); ++d) rest.shape[d] = repeats[d] > 1 ? 1 : sweep.shape[d];
+  Options left = options;
+  left.min_tile_bytes =
+      std::max(options.min_tile_bytes / product(repeats), 2 * options.dst_run_bytes);
+  left.max_tile_bytes = std::max(options.max_tile_bytes / product(repeats), left.min_tile_bytes);
+  Dims tile = choose_for_runs(rest, left);
+  for (int d = 0; d < tile.size(); ++d) tile[d] *= repeats[d];
   return tile;
 }
 

@@ -16,7 +16,7 @@ Dims memory_order(const Dims& strides);
 Dims visiting_order(const Sweep& sweep);
 
 /// A box with long runs both in the source and in the destination, small enough to stay in cache.
-/// At most two dimensions are neither whole nor 1.
+/// At most two dimensions are neither whole nor 1, but for those where a formula's values repeat.
 Dims choose_tile(const Sweep& sweep, const Options& options);
 
 /// The strides, in elements, of a tile in scratch memory, in the destination's order. A spare line

@@ -18,7 +18,7 @@ const std::vector<Kernels>& supported_kernels() {
       add_cast_kernels(target, kernels);
       add_reduce_kernels(target, kernels);
       add_pointwise_kernels(target, kernels);
-      add_arithmetic_kernels(target, kernels);
+      add_chain_kernels(target, kernels);
     }
     return result;
   });

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/kernels/chain.h"
 #include "backends/cpu/kernels/pump.h"
 #include "core/pointwise_traits.h"
 #include "restride/core/dtype.h"
@@ -77,28 +78,6 @@ using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, 
 using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
 using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
 
-struct Rows {
-  std::byte* data;
-  int64_t pitch_bytes;
-};
-
-/// `arrays` has the output, then the inputs.
-using RowsFn = void (*)(const Rows* arrays, int64_t rows, int64_t columns);
-
-/// An operand of arithmetic: one array or the product of two, of float32 or the narrow dtype.
-struct TermKind {
-  bool is_narrow = false;
-  bool is_product = false;
-};
-
-struct ArithmeticSpec {
-  Pointwise op = Pointwise::kAdd;   // up to kDiv; only a sum or a difference takes products
-  DType narrow = DType::kBFloat16;  // or kFloat16
-  bool narrows_result = false;
-  TermKind a;
-  TermKind b;
-};
-
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Pump&);
 
@@ -126,8 +105,8 @@ struct Kernels {
   MultiplyFn (*find_multiply)(DType dtype) = nullptr;
   /// For an Instruction's op and the dtype of its operands, which is not bool.
   MapFn (*find_map)(Pointwise op, DType dtype) = nullptr;
-  /// Itself null on targets without conversions for float16. It gives the bits of the single ops.
-  RowsFn (*find_arithmetic)(const ArithmeticSpec& spec) = nullptr;
+  /// Null on targets without conversions for float16.
+  ChainFn run_chain = nullptr;
 };
 
 /// The kernels that this machine can run, best first.
@@ -142,6 +121,6 @@ void add_permute_kernels(int64_t target, Kernels& kernels);
 void add_cast_kernels(int64_t target, Kernels& kernels);
 void add_reduce_kernels(int64_t target, Kernels& kernels);
 void add_pointwise_kernels(int64_t target, Kernels& kernels);
-void add_arithmetic_kernels(int64_t target, Kernels& kernels);
+void add_chain_kernels(int64_t target, Kernels& kernels);
 
 }  // namespace restride::cpu

@@ -146,22 +146,29 @@ template <Pointwise kOp, class T>
 void transcendental(std::byte* out, const std::byte* const* in, int64_t count) {
   const hn::ScalableTag<T> d;
   constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
-  const auto one_vector = [&](int64_t first, size_t bytes) HWY_ATTR {
-    std::array<T, kLanes> x{};
-    std::array<T, kLanes> y;  // NOLINT(*-member-init)
-    std::memcpy(x.data(), in[0] + first * sizeof(T), bytes);
+  const auto one_vector = [&](std::byte* to, const std::byte* from) HWY_ATTR {
+    auto x = hn::Zero(d);
+    std::memcpy(static_cast<void*>(&x), from, sizeof(x));
     auto is_covered = hn::FirstN(d, 0);
-    hn::StoreU(by_highway<kOp>(d, hn::LoadU(d, x.data()), is_covered), d, y.data());
+    auto y = by_highway<kOp>(d, x, is_covered);
     if (!hn::AllTrue(d, is_covered)) [[unlikely]] {
-      std::array<T, kLanes> covered;  // NOLINT(*-member-init)
-      hn::StoreU(hn::IfThenElseZero(is_covered, hn::Set(d, 1)), d, covered.data());
-      for (int64_t i = 0; i < kLanes; ++i) y[i] = covered[i] != 0 ? y[i] : by_libm<kOp>(x[i]);
+      std::array<T, kLanes> lanes;  // NOLINT(*-member-init)
+      hn::StoreU(hn::IfThenElse(is_covered, hn::Set(d, 1), x), d, lanes.data());
+      for (T& lane : lanes) lane = lane == 1 ? lane : by_libm<kOp>(lane);  // 1 is always covered
+      y = hn::IfThenElse(is_covered, y, hn::LoadU(d, lanes.data()));
     }
-    std::memcpy(out + first * sizeof(T), y.data(), bytes);
+    std::memcpy(to, &y, sizeof(y));
   };
-  int64_t done = 0;
-  for (; done + kLanes <= count; done += kLanes) one_vector(done, kLanes * sizeof(T));
-  if (done < count) one_vector(done, (count - done) * sizeof(T));
+  constexpr int64_t kVectorBytes = kLanes * sizeof(T);
+  const std::byte* const from = in[0];
+  const int64_t size = count * sizeof(T);
+  std::array<std::byte, kVectorBytes> last{};
+  const int64_t whole = size / kVectorBytes * kVectorBytes;
+  if (whole < size) std::memcpy(last.data(), from + whole, size - whole);
+  for (int64_t i = 0; i < size; i += kVectorBytes) {
+    one_vector(i < whole ? out + i : last.data(), i < whole ? from + i : last.data());
+  }
+  if (whole < size) std::memcpy(out + whole, last.data(), size - whole);
 }
 
 template <class T, Pointwise... kOps>
