@@ -454,6 +454,38 @@ TEST_P(BackendTest, RepeatedBoxes) {
   }
 }
 
+/// Some of the boxes read nothing, and the others repeat along some or all outer dimensions.
+TEST_P(BackendTest, RepeatedNarrowNeighbours) {
+  for (int i = 0; i < 200; ++i) {
+    Scenario scenario(random_);
+    const auto dtype = random_.pick<DType>({DType::kFloat32, DType::kBFloat16, DType::kInt64});
+    Dims shape = {random_.between(1, 4), random_.between(1, 5), 0};
+    const Dims distinct = {random_.one_in(3) ? shape[0] : 1, random_.one_in(3) ? shape[1] : 1};
+    const Layout layout = Layout::contiguous({shape[0], shape[1], 2100});
+    scenario.add(layout, dtype);
+    Dims start = {0, 0, 0};
+    for (int64_t box = random_.between(1, 4); box > 0; --box, start[2] += shape[2]) {
+      shape[2] = random_.pick<int64_t>({1, 2, 16, random_.between(1, 500)});
+      Move move{shape, Operand::of(0, dtype, layout, start), {}, Expr()};
+      const int count = i % 10 == 0 ? 0 : static_cast<int>(random_.between(1, 2));
+      if (count == 0) {
+        FormulaBuilder builder;
+        const int number = builder.constant(encode_element(DType::kFloat64, box), DType::kFloat64);
+        const int root = builder.apply(Pointwise::kSqrt, {number}, DType::kFloat64);
+        move.expr = Expr::compute(builder.finish(builder.cast(root, dtype)));
+      } else if (count == 2 || random_.one_in(2)) {
+        move.expr = Expr::compute(random_formula(random_, count, dtype, dtype));
+      }
+      for (int s = 0; s < count; ++s) {
+        const Layout source = random_layout(random_, {distinct[0], distinct[1], shape[2]}, true);
+        move.sources.push_back(scenario.add(source.expand(shape), dtype));
+      }
+      scenario.moves.push_back(move);
+    }
+    ASSERT_TRUE(scenario.matches_reference(*runtime_)) << "case " << i;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(All, BackendTest, testing::ValuesIn(all_backends()),
                          [](const auto& test_info) { return test_info.param.name; });
 

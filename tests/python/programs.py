@@ -118,9 +118,11 @@ def _fitted(a, b):
     ).reshape(shape)
 
 
-def _input(rng, generator, dtype):
+def _input(rng, generator, dtype, scale):
     shape = [rng.choice([1, 2, 3, 4, 5, 8]) for _ in range(rng.randint(0, 3))]
     shape.append(rng.choice([1, 2, 6, 16, 33, 64]))
+    if scale > 1:
+        shape.insert(rng.randint(0, len(shape)), 1024 * scale // math.prod(shape) + 1)
     x = torch.randperm(math.prod(shape) + 1, generator=generator) - math.prod(shape) // 2
     if dtype.is_floating_point:
         x = (x + 0.37) * (4 / x.numel())
@@ -132,12 +134,12 @@ class Program:
     """A function of `inputs`. Each step appends a value, and transcendental ones come last, so
     that no cancellation or comparison magnifies their last bits."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, scale=1):
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.dtype = rng.choice(
             [*HALVES, torch.float32, torch.float32, torch.float64, torch.int32, torch.int8]
         )
-        self.inputs = [_input(rng, generator, self.dtype) for _ in range(rng.randint(1, 3))]
+        self.inputs = [_input(rng, generator, self.dtype, scale) for _ in range(rng.randint(1, 3))]
         self.is_exact = not self.dtype.is_floating_point or rng.random() < 0.7
         self._steps = []
         values = self._widened()
@@ -146,7 +148,7 @@ class Program:
             step = self._step(rng, values)
             value = step(values)
             if (
-                value.numel() <= 20_000
+                value.numel() <= 20_000 * scale
                 and value.ndim <= 6
                 and (value.numel() or rng.random() < 0.2)
             ):

@@ -19,8 +19,8 @@ def tensor(*shape, dtype=torch.float32):
     return torch.from_numpy(iota(*shape)).to(dtype)
 
 
-def check_program(seed, place=lambda x: x):
-    program = Program(seed)
+def check_program(seed, place=lambda x: x, scale=1):
+    program = Program(seed, scale)
     before = [x.clone() for x in program.inputs]
     results = rs.fuse(program)(*map(place, program.inputs))
     tolerance = 0 if program.is_exact else 4 * torch.finfo(program.dtype).eps
@@ -42,6 +42,12 @@ def check_program(seed, place=lambda x: x):
 def test_generated_programs(first):
     for seed in range(first, first + 200):
         check_program(seed)
+
+
+@pytest.mark.parametrize(("scale", "count"), [(10, 200), (400, 40)])
+def test_generated_programs_large_enough_for_tiles_and_threads(scale, count):
+    for seed in range(count):
+        check_program(seed, scale=scale)
 
 
 def test_generated_programs_on_a_device():

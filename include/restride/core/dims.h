@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -31,10 +32,10 @@ class RESTRIDE_API Dims {
 
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  int64_t& operator[](int i) { return values_[i]; }
-  int64_t operator[](int i) const { return values_[i]; }
-  int64_t& back() { return values_[size_ - 1]; }
-  int64_t back() const { return values_[size_ - 1]; }
+  int64_t& operator[](int i) { return values_[checked(i)]; }
+  int64_t operator[](int i) const { return values_[checked(i)]; }
+  int64_t& back() { return (*this)[size_ - 1]; }
+  int64_t back() const { return (*this)[size_ - 1]; }
   int64_t* begin() { return values_.data(); }
   int64_t* end() { return values_.data() + size_; }
   const int64_t* begin() const { return values_.data(); }
@@ -60,6 +61,11 @@ class RESTRIDE_API Dims {
 
  private:
   [[noreturn]] static void throw_too_many(size_t count);
+  /// Sanitizers do not see an index that is past the size but inside the array.
+  int checked(int i) const {
+    assert(i >= 0 && i < size_);
+    return i;
+  }
 
   int size_ = 0;
   std::array<int64_t, kMaxDims> values_{};

@@ -85,8 +85,8 @@ Dims choose_formula_rows(const Sweep& sweep, const Options& options) {
 
 Dims choose_for_runs(const Sweep& sweep, const Options& options) {
   if (sweep.parts.size() > 1) {
-    return sweep.has_formula() ? choose_formula_rows(sweep, options)
-                               : choose_row_tile(sweep, options);
+    return sweep.has_formula() && sweep.shape.size() > 1 ? choose_formula_rows(sweep, options)
+                                                         : choose_row_tile(sweep, options);
   }
   const Operand& target = sweep.targets[0];
   const Operand& source = leading_operand(sweep);
