@@ -12,7 +12,7 @@
 namespace restride {
 
 /// One stored shard: its region's elements, packed, at an offset in a file.
-struct Piece {
+struct StoredShard {
   const Region* region;
   size_t file;
   int64_t offset_bytes;
@@ -21,13 +21,13 @@ struct Piece {
 struct CatalogTensor {
   DType dtype;
   Dims shape;
-  std::vector<Piece> pieces;
+  std::vector<StoredShard> pieces;
 
   int64_t size_bytes() const { return product(shape) * itemsize(dtype); }
   std::vector<const Region*> regions() const {
     std::vector<const Region*> all;
     all.reserve(pieces.size());
-    for (const Piece& piece : pieces) all.push_back(piece.region);
+    for (const StoredShard& piece : pieces) all.push_back(piece.region);
     return all;
   }
 };

@@ -12,7 +12,7 @@ void append_item(std::string& list, const std::string& item, std::string_view se
 std::string describe_split(const CatalogTensor& tensor) {
   std::set<const Region*> distinct;
   int64_t empty = 0;
-  for (const Piece& piece : tensor.pieces) {
+  for (const StoredShard& piece : tensor.pieces) {
     if (product(local_shape(*piece.region)) > 0) {
       distinct.insert(piece.region);
     } else {
@@ -42,7 +42,7 @@ std::string describe_local_shapes(const CatalogTensor& tensor) {
   constexpr size_t kMostShown = 3;
   std::set<std::string> seen;
   std::string text;
-  for (const Piece& piece : tensor.pieces) {
+  for (const StoredShard& piece : tensor.pieces) {
     const std::string shape = to_string(local_shape(*piece.region));
     if (!seen.insert(shape).second) continue;
     if (seen.size() > kMostShown) return text + " ...";

@@ -25,7 +25,7 @@ Region region_of(const Dims& shape, const std::optional<TpSplit>& split, TargetL
 /// A tensor's piece in a file, before it has an offset.
 struct Member {
   Entry* entry;
-  Piece* piece;
+  StoredShard* piece;
 };
 
 class TargetBuilder {

@@ -96,7 +96,7 @@ class SlabMover {
       const std::span<const std::byte> bytes =
           assemble(intersect(*region, to_region(slab)), from.dtype, to.dtype);
       for (const size_t replica : replicas) {
-        const Piece& piece = to.pieces[replica];
+        const StoredShard& piece = to.pieces[replica];
         targets_.write(piece.file, piece.offset_bytes + view.offset() * itemsize(to.dtype), bytes);
       }
     }
@@ -109,7 +109,7 @@ class SlabMover {
     Layout layout;
   };
   struct Read {
-    const Piece* piece;
+    const StoredShard* piece;
     Interval elements;
   };
 
@@ -118,7 +118,7 @@ class SlabMover {
     std::vector<Read> reads;
     int64_t total = 0;
     for (const auto& [shard, boxes] : route.boxes_of_shard) {
-      const Piece& piece = from.pieces[shard];
+      const StoredShard& piece = from.pieces[shard];
       Interval elements;
       // Boxes come in row-major order of their starts, so the first one starts the stretch.
       for (const Box& box : boxes) {

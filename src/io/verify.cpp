@@ -89,11 +89,12 @@ class BandChecker {
     const int64_t from_bytes = itemsize(from.dtype);
     std::span<std::byte> expected = original_.first(band.size() * from_bytes);
     int64_t seen = 0;
-    for_each_run(source_, from, band, [&](const Piece&, Interval run, const std::byte* stored) {
-      std::memcpy(&expected[(run.begin - band.begin) * from_bytes], stored,
-                  run.size() * from_bytes);
-      seen += run.size();
-    });
+    for_each_run(source_, from, band,
+                 [&](const StoredShard&, Interval run, const std::byte* stored) {
+                   std::memcpy(&expected[(run.begin - band.begin) * from_bytes], stored,
+                               run.size() * from_bytes);
+                   seen += run.size();
+                 });
     if (seen > band.size())
       compare(source_, name, band, expected, false, "another replica in the source");
     if (to.dtype != from.dtype) expected = cast(expected, from.dtype, to.dtype);
@@ -102,9 +103,9 @@ class BandChecker {
 
  private:
   void for_each_run(const Side& side, const CatalogTensor& tensor, Interval band,
-                    FunctionRef<void(const Piece&, Interval, const std::byte*)> visit) {
+                    FunctionRef<void(const StoredShard&, Interval, const std::byte*)> visit) {
     const int64_t element_bytes = itemsize(tensor.dtype);
-    for (const Piece& piece : tensor.pieces) {
+    for (const StoredShard& piece : tensor.pieces) {
       const BandPart part = ShardWalk(*piece.region, tensor.shape, band).find();
       const std::span<std::byte> bytes = stored_.first(part.count * element_bytes);
       if (part.count > 0)
@@ -136,7 +137,7 @@ class BandChecker {
     const CatalogTensor& tensor = side.catalog.tensors.at(name);
     const int64_t size = itemsize(tensor.dtype);
     for_each_run(
-        side, tensor, band, [&](const Piece& piece, Interval run, const std::byte* stored) {
+        side, tensor, band, [&](const StoredShard& piece, Interval run, const std::byte* stored) {
           const std::byte* wanted = &expected[(run.begin - band.begin) * size];
           if (std::memcmp(stored, wanted, run.size() * size) == 0) return;
           for (int64_t i = run.begin; i < run.end; ++i, stored += size, wanted += size) {

@@ -70,14 +70,14 @@ void check_one_device_type(std::string_view op, std::span<const Tensor> xs);
 void check_reducible(std::string_view op, std::span<const Tensor> xs, Reduction reduction);
 
 /// Where a result goes: `out` if there is one, and else new memory on `device`.
-struct Destination {
+struct ResultPlace {
   const Tensor* out = nullptr;
   Device device;
   const Crossing* crossing = nullptr;
 };
 
-Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, Destination to);
+Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, ResultPlace to);
 Tensor reduce_into(std::string_view op, const std::vector<Tensor>& xs, Reduction reduction,
-                   Destination to);
+                   ResultPlace to);
 
 }  // namespace restride

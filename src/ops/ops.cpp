@@ -82,7 +82,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOption
   return result;
 }
 
-Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, Destination to) {
+Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, ResultPlace to) {
   const Joined joined = check_cat(op, xs, dim);
   Tensor result = output_for(op, to.out, joined.shape, joined.dtype, to.device);
   run_op(op, PlanKey::begin(PlanKind::kCat).add(joined.dim), {&result, 1}, xs, to.crossing,
@@ -97,7 +97,7 @@ Tensor cat(const std::vector<Tensor>& xs, int64_t dim, const OutOptions& options
 }
 
 Tensor reduce_into(std::string_view op, const std::vector<Tensor>& xs, Reduction reduction,
-                   Destination to) {
+                   ResultPlace to) {
   check_reducible(op, xs, reduction);
   Tensor result = output_for(op, to.out, xs[0].shape(), xs[0].dtype(), to.device);
   run_elementwise(op, result, xs, Expr::over(std::ssize(xs), reduction), to.crossing);

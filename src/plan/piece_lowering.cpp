@@ -24,19 +24,11 @@ class PieceLowering {
       : loops_(loops), materialized_(materialized) {}
 
   Value value_of(const Node& node, const IndexMap& map) {
-    if (node.view) return load(operand_of({*node.view, node.dtype}, map));
-    if (const auto found = materialized_.find(&node); found != materialized_.end()) {
-      return load(operand_of(found->second, map));
-    }
-    if (node.kind == Kind::kConstant) return builder_.constant(node.value, node.value_dtype);
-    std::vector<int64_t> position;
-    for (const Affine& index : map) {
-      position.push_back(index.base);
-      position.insert(position.end(), index.steps.begin(), index.steps.end());
-    }
+    if (const Value value = leaf(node, map)) return value;
+    std::vector<int64_t> position = position_of(map);
     auto& known = values_[&node];
     if (const auto found = known.find(position); found != known.end()) return found->second;
-    if (!known.empty() && ++repeats_ > kMaxRepeatedValues) return blocked({most_repeated()});
+    if (!known.empty() && ++repeats_ > kMaxRepeatedValues) return blocked_by_repeats();
     if (known.empty()) visited_.push_back(&node);
     const Value value = compute(node, map);
     if (value) known.emplace(std::move(position), *value);
@@ -71,9 +63,32 @@ class PieceLowering {
   Obstacle obstacle;
 
  private:
+  // What is `noinline` stays out of the frame of `value_of`, which recurses through the graph.
+
   Value blocked(Obstacle found) {
     obstacle = std::move(found);
     return std::nullopt;
+  }
+
+  [[gnu::noinline]] Value blocked_by_repeats() { return blocked({most_repeated()}); }
+
+  /// Nothing if the node has to be computed.
+  [[gnu::noinline]] Value leaf(const Node& node, const IndexMap& map) {
+    if (node.view) return load(operand_of({*node.view, node.dtype}, map));
+    if (const auto found = materialized_.find(&node); found != materialized_.end()) {
+      return load(operand_of(found->second, map));
+    }
+    if (node.kind == Kind::kConstant) return builder_.constant(node.value, node.value_dtype);
+    return std::nullopt;
+  }
+
+  [[gnu::noinline]] static std::vector<int64_t> position_of(const IndexMap& map) {
+    std::vector<int64_t> position;
+    for (const Affine& index : map) {
+      position.push_back(index.base);
+      position.insert(position.end(), index.steps.begin(), index.steps.end());
+    }
+    return position;
   }
 
   /// The node to compute by itself: one whose users make a moderate number of copies of it, so that

@@ -120,7 +120,7 @@ TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
   const Catalog catalog = read_catalog(output);
   Random random(6);
   for (const auto& [name, tensor] : catalog.tensors) {
-    for (const Piece& piece : tensor.pieces) {
+    for (const StoredShard& piece : tensor.pieces) {
       const int64_t size = 4 * product(local_shape(*piece.region));
       if (size == 0) continue;
       const File file(catalog.files[piece.file].path, File::Mode::kUpdate);

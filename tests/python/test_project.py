@@ -39,6 +39,23 @@ def test_each_layer_includes_only_those_before_it():
     assert edges > 100
 
 
+def test_no_two_types_share_a_name():
+    """The linker would silently merge their inline functions, and those of their vectors."""
+    homes = {}
+    for folder in ("include", "src", "python/binding", "tests/cpp"):
+        for path in [*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cpp")]:
+            scope = []
+            for line in path.read_text().splitlines():
+                if opened := re.fullmatch(r"namespace ?(\S*) \{", line):
+                    scope.append(opened[1] or str(path))
+                elif line.startswith("}  // namespace"):
+                    scope.pop()
+                elif named := re.match(r"(?:struct|(?:enum )?class) (?:\w+_API )?(\w+) .*\{", line):
+                    name = "::".join([*scope, named[1]])
+                    assert homes.setdefault(name, path) == path, f"{name} is also in {path}"
+    assert "restride::Tensor" in homes and len(homes) > 100
+
+
 def test_the_stubs_name_what_the_module_has():
     def public(names):
         return {name for name in names if not name.startswith("_")}
