@@ -19,7 +19,7 @@ namespace restride {
 /// Tensors may start at any address, so elements are never read through typed pointers.
 template <class T>
 [[gnu::always_inline]] inline T load_unaligned(const std::byte* address) {
-  T value;
+  T value{};
   std::memcpy(&value, address, sizeof(T));
   return value;
 }

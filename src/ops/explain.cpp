@@ -85,6 +85,7 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call) {
   for (const Trace::Pass& pass : trace.passes) {
     std::vector<const Tensor*> buffers;
     std::vector<int64_t> addresses;
+    addresses.reserve(pass.tensors.size());
     for (const int number : pass.tensors) {
       addresses.push_back(
           reinterpret_cast<int64_t>(buffers.emplace_back(&tensors[number])->data_ptr()));

@@ -64,12 +64,14 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
   const auto tracer = std::make_shared<Tracer>(Tracer{call.inputs[0].device(), num_inputs});
   std::vector<Traced> inputs;
   std::vector<NodePtr> as_given;
+  as_given.reserve(num_inputs);
   for (int i = 0; i < num_inputs; ++i) {
     as_given.push_back(
         inputs.emplace_back(make_traced_input(tracer, i, call.inputs[i])).state()->node);
   }
   const TracedResults returned = function(inputs);
   std::vector<Traced> results;
+  results.reserve(returned.values.size());
   for (const Argument& value : returned.values) {
     results.push_back(to_traced(call.op, tracer_of(call.op, {inputs[0], value}), value));
   }

@@ -97,7 +97,7 @@ class PieceLowering {
     constexpr size_t kModerate = 32;
     return *std::ranges::max_element(visited_, {}, [&](const Node* node) {
       const size_t copies = values_.at(node).size();
-      if (node == visited_[0]) return std::pair(false, int64_t{-kMaxElements});
+      if (node == visited_[0]) return std::pair(false, -kMaxElements);
       return std::pair(copies > 1, copies <= kModerate ? static_cast<int64_t>(copies) : 0);
     });
   }

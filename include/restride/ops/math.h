@@ -103,7 +103,7 @@ std::vector<T> chunk(const T& x, int64_t chunks, int64_t dim = 0) {
   RESTRIDE_OPERATOR(name, op, symbol)                          \
   template <TensorLike A, class B>                             \
     requires Operands<A, B>                                    \
-  const A& operator in_place(const A& a, const B& b) {         \
+  A operator in_place(const A& a, const B& b) {                \
     apply_in_place(Pointwise::op, {Argument(a), Argument(b)}); \
     return a;                                                  \
   }

@@ -174,7 +174,7 @@ void transcendental(std::byte* out, const std::byte* const* in, int64_t count) {
 template <class T, Pointwise... kOps>
 MapFn among(Pointwise op) {
   MapFn found = nullptr;
-  const auto consider = [&]<Pointwise kOp>() {
+  const auto consider = [&]<Pointwise kOp> {
     if constexpr (needs_floats(kOp) && kOp != kDiv) {
       if (op == kOp) found = transcendental<kOp, T>;
     } else {
