@@ -84,7 +84,9 @@ struct Pair {
   template <Form kForm>
   static HWY_INLINE Pair load(const std::byte* from) {
     if constexpr (kForm == Form::kPairedBFloat16) {
-      const auto both = load_lanes(Words(), from);
+      auto both = load_lanes(Words(), from);
+      // Or GCC loads it again for each half, which is costly where it crosses a cache line.
+      asm("" : "+v"(both.raw));
       return {hn::BitCast(Floats(), hn::ShiftLeft<16>(both)),
               hn::BitCast(Floats(), hn::And(both, hn::Set(Words(), 0xFFFF0000)))};
     } else {
