@@ -135,7 +135,7 @@ def test_dcp_fails_loudly_on_shards_of_several_boxes(tmp_path):
 
 
 SAVE_WITH_DCP = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 rank, folder = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", f"file://{folder}.rendezvous", rank=rank, world_size=3)
@@ -144,7 +144,8 @@ x = torch.arange(28.0).view(7, 4)
 state = {f"s{dim}": distribute_tensor(x, mesh, [Shard(dim)]) for dim in range(2)}
 state["plain"] = x.long()
 dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder, save_distributed=True))
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # Gloo's threads can abort the interpreter's shutdown
 """
 
 
