@@ -4,6 +4,7 @@
 
 #include "arguments.h"
 #include "core/pointwise_traits.h"
+#include "core/shape.h"
 #include "interop.h"
 #include "results.h"
 
@@ -165,9 +166,7 @@ nb::object give_traced(std::string_view op, const Traced& result, nb::handle out
       is_traced(out),
       "{}: a traced value cannot be written to a tensor that is not an input of its function", op);
   const auto& target = nb::cast<const Traced&>(out);
-  RESTRIDE_CHECK(target.shape() == result.shape(),
-                 "{}: out has shape {}; it must have the result's shape, {}", op,
-                 to_string(target.shape()), to_string(result.shape()));
+  check_out_shape(op, target.shape(), result.shape());
   target.copy_(result);
   return nb::borrow(out);
 }

@@ -14,9 +14,13 @@ _variants = itertools.count()
 _tensor_types: set[type] = set()
 
 
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, type)
+
+
 def _describe(value: Any, tensors: list[Any]) -> Any:
     """Collects the tensors, and gives a key for all the rest."""
-    if hasattr(value, "__dlpack__") and not isinstance(value, type):
+    if _is_tensor(value):
         _tensor_types.add(type(value))
         tensors.append(value)
         return None
@@ -34,7 +38,7 @@ def _describe(value: Any, tensors: list[Any]) -> Any:
 
 
 def _substitute(value: Any, traced: Iterator[Any]) -> Any:
-    if hasattr(value, "__dlpack__") and not isinstance(value, type):
+    if _is_tensor(value):
         return next(traced)
     if isinstance(value, tuple | list):
         items = [_substitute(item, traced) for item in value]

@@ -17,6 +17,7 @@ constexpr bool is_float8(DType t) {
 }
 /// Floats narrower than float32. They compute in float32.
 constexpr bool is_minifloat(DType t) { return t >= DType::kFloat8E4M3FN && t <= DType::kBFloat16; }
+constexpr DType computed_in(DType t) { return is_minifloat(t) ? DType::kFloat32 : t; }
 constexpr bool is_floating(DType t) { return t >= DType::kFloat8E4M3FN && t <= DType::kFloat64; }
 constexpr bool is_complex(DType t) { return t >= DType::kComplex64; }
 

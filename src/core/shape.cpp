@@ -25,12 +25,18 @@ int64_t checked_numel(std::string_view op, const Dims& shape) {
                                    : "is too large; a tensor has fewer than 2^58 elements");
 }
 
-bool broadcasts(const Dims& from, const Dims& to) {
-  const int added = to.size() - from.size();
-  for (int d = 0; d < from.size(); ++d) {
-    if (added < 0 || (from[d] != 1 && from[d] != to[added + d])) return false;
+void check_copy_shapes(const Dims& dst, const Dims& src) {
+  const int added = dst.size() - src.size();
+  for (int d = 0; d < src.size(); ++d) {
+    RESTRIDE_CHECK(added >= 0 && (src[d] == 1 || src[d] == dst[added + d]),
+                   "copy: the source's shape {} does not broadcast to the destination's, {}",
+                   to_string(src), to_string(dst));
   }
-  return true;
+}
+
+void check_out_shape(std::string_view op, const Dims& out, const Dims& result) {
+  RESTRIDE_CHECK(out == result, "{}: out has shape {}; it must have the result's shape, {}", op,
+                 to_string(out), to_string(result));
 }
 
 Dims infer_shape(const Dims& shape, int64_t numel) {

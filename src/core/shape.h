@@ -13,7 +13,8 @@ std::optional<int64_t> try_numel(const Dims& shape);
 /// The same, throwing ValueError.
 int64_t checked_numel(std::string_view op, const Dims& shape);
 
-bool broadcasts(const Dims& from, const Dims& to);
+void check_copy_shapes(const Dims& dst, const Dims& src);
+void check_out_shape(std::string_view op, const Dims& out, const Dims& result);
 
 /// `shape` with its one -1, if any, replaced so that it holds `numel` elements.
 Dims infer_shape(const Dims& shape, int64_t numel);

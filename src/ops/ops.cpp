@@ -21,8 +21,7 @@ Tensor output_for(std::string_view op, const Tensor* out, const Dims& shape, DTy
                   Device device) {
   checked_numel(op, shape);
   if (out == nullptr) return empty(shape, dtype, device);
-  RESTRIDE_CHECK(out->shape() == shape, "{}: out has shape {}; it must have the result's shape, {}",
-                 op, to_string(out->shape()), to_string(shape));
+  check_out_shape(op, out->shape(), shape);
   return *out;
 }
 
@@ -30,9 +29,7 @@ Tensor output_for(std::string_view op, const Tensor* out, const Dims& shape, DTy
 
 void copy(const Tensor& dst, const Tensor& src, bool non_blocking, Where where) {
   const CallScope scope(where);
-  RESTRIDE_CHECK(broadcasts(src.shape(), dst.shape()),
-                 "copy: the source's shape {} does not broadcast to the destination's, {}",
-                 to_string(src.shape()), to_string(dst.shape()));
+  check_copy_shapes(dst.shape(), src.shape());
   const Crossing crossing{.non_blocking = non_blocking};
   run_elementwise("copy", dst, {&src, 1}, Expr(), &crossing);
 }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/shape.h"
 #include "core/small_buffer.h"
 #include "ops/traced_state.h"
 #include "runtime/executor.h"
@@ -53,9 +54,7 @@ void check_out(const TraceCall& call, const std::vector<Traced>& results) {
   RESTRIDE_CHECK(call.out.size() == results.size(), "{}: out has {} tensors; there are {} results",
                  call.op, call.out.size(), results.size());
   for (size_t i = 0; i < results.size(); ++i) {
-    RESTRIDE_CHECK(call.out[i].shape() == results[i].shape(),
-                   "{}: out has shape {}; it must have the result's shape, {}", call.op,
-                   to_string(call.out[i].shape()), to_string(results[i].shape()));
+    check_out_shape(call.op, call.out[i].shape(), results[i].shape());
   }
 }
 

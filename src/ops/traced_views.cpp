@@ -167,9 +167,7 @@ const Traced& Traced::copy_(const Argument& src) const {
     value = graph::constant(decode_element(dtype(), bytes.data()), dtype());
   } else {
     const Traced source = to_traced("copy", tracer_of("copy", {*this, src}), src);
-    RESTRIDE_CHECK(broadcasts(source.shape(), shape()),
-                   "copy: the source's shape {} does not broadcast to the destination's, {}",
-                   to_string(source.shape()), to_string(shape()));
+    check_copy_shapes(shape(), source.shape());
     value = source.to(dtype()).state()->current();
   }
   value = graph::expand(value, shape());

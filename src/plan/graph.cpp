@@ -20,6 +20,12 @@ Extent shared_extent(Extent a, Extent b) {
   return std::gcd(*a, *b);
 }
 
+Extent extent_of(const Layout& layout) {
+  if (layout.ndim() == 0 || (layout.strides().back() == 0 && layout.shape().back() != 1))
+    return std::nullopt;
+  return inner_extent(layout);
+}
+
 /// A node that has `x`'s values in another arrangement, so far its own.
 Node over(Kind kind, const NodePtr& x) {
   return {.kind = kind,
@@ -70,15 +76,14 @@ NodePtr push_down(const NodePtr& x, const Dims& shape, std::map<const Node*, Nod
 }  // namespace
 
 NodePtr input(int buffer, const Layout& layout, DType dtype) {
-  Node node{.shape = layout.shape(), .dtype = dtype, .view = BufferView{buffer, layout}};
-  if (layout.ndim() > 0 && (layout.strides().back() != 0 || layout.shape().back() == 1)) {
-    node.inner_extent = inner_extent(layout);
-  }
-  return finish(std::move(node));
+  return finish({.shape = layout.shape(),
+                 .dtype = dtype,
+                 .view = BufferView{buffer, layout},
+                 .inner_extent = extent_of(layout)});
 }
 
 NodePtr constant(const Scalar& value, DType dtype) {
-  const DType held = is_minifloat(dtype) ? DType::kFloat32 : dtype;
+  const DType held = computed_in(dtype);
   return finish({.kind = Kind::kConstant,
                  .dtype = dtype,
                  .value = encode_element(held, value),
@@ -122,8 +127,7 @@ NodePtr permute(const NodePtr& x, const Dims& order) {
   break_at(node, *x, last_moved);
   if (x->view) {
     node.view = {x->view->buffer, x->view->layout.permute(order)};
-    node.inner_extent =
-        std::max(node.inner_extent, input(0, node.view->layout, x->dtype)->inner_extent);
+    node.inner_extent = std::max(node.inner_extent, extent_of(node.view->layout));
   }
   return finish(std::move(node));
 }

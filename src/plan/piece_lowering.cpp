@@ -13,8 +13,6 @@ using Kind = Node::Kind;
 /// of a few ops, stays below it.
 constexpr int kMaxRepeatedValues = 1024;
 
-DType computed_in(DType dtype) { return is_minifloat(dtype) ? DType::kFloat32 : dtype; }
-
 /// Every method gives an instruction's number, or nothing once there is an obstacle.
 class PieceLowering {
  public:

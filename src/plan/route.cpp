@@ -174,7 +174,7 @@ class Router {
   Value term_of(const Wish& wish, const Value& source) {
     const bool rounds = wish.expr.op == ReduceOp::kSum || wish.expr.op == ReduceOp::kProduct;
     const DType dtype = source.operand.dtype;
-    const DType wide = rounds && is_minifloat(dtype) ? DType::kFloat32 : dtype;
+    const DType wide = rounds ? computed_in(dtype) : dtype;
     if (wide == dtype && wish.expr.factor == 1) return source;
     return emit(place_of(source), wish.shape, scratch_.take(place_of(source), wish.shape, wide),
                 {source}, Expr::reduce(ReduceOp::kSum, 1, wish.expr.factor));
