@@ -11,12 +11,25 @@ endforeach()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${rule_files})
 file(CONFIGURE OUTPUT generated/builtin_rules.inc CONTENT "@rules@" @ONLY)
 
+# So are the GPU kernels, with the headers that they include, for NVRTC.
+file(GLOB shared_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/gpu/kernels/*)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/cuda/kernels/*)
+set(kernel_files "")
+foreach(path ${shared_kernels} ${cuda_kernels} core/number_cast.h core/scalar_ops.h
+             ../include/restride/core/export.h ../include/restride/core/pointwise.h)
+  file(READ ${path} text)
+  string(REGEX REPLACE "^(backends/cuda/kernels|\\.\\./include)/" "" name ${path})
+  string(APPEND kernel_files "SourceFile{\"${name}\", R\"source(${text})source\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_files.inc CONTENT "@kernel_files@" @ONLY)
+
 # Tests, benchmarks and the Python module link these objects and see the private headers.
 add_library(restride_objects OBJECT ${sources})
 target_include_directories(restride_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
-                      Threads::Threads PRIVATE restride_warnings)
+                      Threads::Threads ${CMAKE_DL_LIBS} PRIVATE restride_warnings)
 # A fused multiply-add would round differently from target to target.
 target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
 # The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.

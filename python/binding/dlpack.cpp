@@ -7,6 +7,7 @@
 #include "interop.h"
 #include "restride/ops/ops.h"
 #include "restride/runtime/stream.h"
+#include "runtime/lender.h"
 
 namespace restride::python {
 namespace {
@@ -40,7 +41,19 @@ Managed* consume(nb::handle capsule) {
   return static_cast<Managed*>(managed);
 }
 
-int32_t type_of(Device device) { return device == Device() ? dlpack::kCpu : dlpack::kExtension; }
+/// CUDA's null stream is 1 in DLPack, which forbids 0.
+constexpr uintptr_t kLegacyStream = 1;
+
+bool is_cuda(int32_t type) { return type == dlpack::kCuda || type == dlpack::kCudaManaged; }
+
+int32_t type_of(Device device) {
+  if (device.type == DeviceType::kCuda) return dlpack::kCuda;
+  return device == Device() ? dlpack::kCpu : dlpack::kExtension;
+}
+
+int32_t id_of(Device device) {
+  return device.type == DeviceType::kCuda ? hardware_device(device).index : device.index;
+}
 
 template <class Managed>
 struct Shared {
@@ -60,25 +73,22 @@ Tensor adopt(std::string_view op, Managed* managed, WrapOptions options) {
   return from_dlpack_view(op, managed->view, std::move(options));
 }
 
-std::optional<Device> simulated_device_of(nb::handle producer) {
-  if (!Runtime::has_devices() || !nb::hasattr(producer, "__dlpack_device__")) return std::nullopt;
-  const nb::object place = producer.attr("__dlpack_device__")();
-  if (!place[0].equal(nb::int_(dlpack::kExtension))) return std::nullopt;
-  return Device{DeviceType::kSim, nb::cast<int>(place[1])};
-}
-
 /// Makes the consumer's stream wait for the current one. None is the default stream, and -1 none.
-void order_for_consumer(Device device, nb::handle stream) {
+void order_for_consumer(const Tensor& tensor, nb::handle stream) {
   if (stream.equal(nb::int_(-1))) return;
+  const Device device = tensor.device();
   if (device == Device()) {
     RESTRIDE_CHECK(stream.is_none(), "__dlpack__: stream is {}; a cpu tensor takes None",
                    nb::repr(stream).c_str());
     return;
   }
+  const uintptr_t handle = stream.is_none() ? 0 : to_int("__dlpack__", "stream", stream);
+  const bool is_default = stream.is_none() || (device.type == DeviceType::kCuda && handle == kLegacyStream);
+  const ReleaseGil released;
   const Stream consumer =
-      stream.is_none() ? default_stream(device)
-                       : get_stream_from_external(to_int("__dlpack__", "stream", stream), device);
-  without_gil([&] { consumer.wait_stream(current_stream(device)); });
+      is_default ? default_stream(hardware_device(device)) : get_stream_from_external(handle, device);
+  const Stream producer = working_stream(tensor);
+  if (consumer != producer) consumer.wait_stream(producer);
 }
 
 template <class Managed>
@@ -89,7 +99,7 @@ Managed* share(const Tensor& tensor) {
   // The offset is folded into the address, because consumers have been known to ignore it.
   shared->managed.view = {.data = tensor.numel() > 0 ? tensor.data_ptr() : nullptr,
                           .device_type = type_of(tensor.device()),
-                          .device_id = tensor.device().index,
+                          .device_id = id_of(tensor.device()),
                           .ndim = tensor.ndim(),
                           .dtype = {kCodes[static_cast<size_t>(tensor.dtype())],
                                     static_cast<uint8_t>(8 * itemsize(tensor.dtype())), 1},
@@ -111,8 +121,19 @@ nb::object to_capsule(Managed* managed) {
 
 }  // namespace
 
+std::optional<Device> device_of(nb::handle producer) {
+  if (!nb::hasattr(producer, "__dlpack_device__")) return std::nullopt;
+  const nb::object place = producer.attr("__dlpack_device__")();
+  const auto type = nb::cast<int32_t>(nb::int_(nb::object(place[0])));
+  if (is_cuda(type)) return Device{DeviceType::kCuda, nb::cast<int>(place[1])};
+  if (type != dlpack::kExtension || !Runtime::find(DeviceType::kSim)) return std::nullopt;
+  return Device{DeviceType::kSim, nb::cast<int>(place[1])};
+}
+
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
-  if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
+  if (is_cuda(view.device_type)) {
+    options.device = {DeviceType::kCuda, view.device_id};
+  } else if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
     fail<DeviceError>(
         "{}: the tensor is on a device (DLPack type {}); this build has no backend for it", op,
         view.device_type);
@@ -136,10 +157,12 @@ Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
       {.owner = std::move(owner), .read_only = (managed->flags & dlpack::kReadOnlyFlag) != 0});
 }
 
-Tensor from_dlpack_producer(std::string_view op, nb::handle producer) {
+Tensor from_dlpack_producer(std::string_view op, nb::handle producer, bool waits) {
   nb::dict arguments;
-  if (const std::optional<Device> device = simulated_device_of(producer)) {
-    arguments["stream"] = current_stream(device).native_handle();
+  if (!waits) {
+    arguments["stream"] = -1;
+  } else if (const std::optional<Device> device = device_of(producer)) {
+    arguments["stream"] = std::max(current_stream(device).native_handle(), kLegacyStream);
   }
   nb::object capsule;
   try {
@@ -164,7 +187,7 @@ dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {
   return managed;
 }
 
-nb::tuple to_dlpack_device(Device device) { return nb::make_tuple(type_of(device), device.index); }
+nb::tuple to_dlpack_device(Device device) { return nb::make_tuple(type_of(device), id_of(device)); }
 
 nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle max_version,
                              nb::handle device, std::optional<bool> copy) {
@@ -184,7 +207,7 @@ nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle
   } else if (exported.device() == Device()) {
     expose_to_host("__dlpack__", exported);
   }
-  order_for_consumer(exported.device(), stream);
+  order_for_consumer(exported, stream);
   if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1) {
     dlpack::Versioned* managed = to_dlpack_tensor(exported);
     if (copies) managed->flags |= dlpack::kCopiedFlag;

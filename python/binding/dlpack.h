@@ -6,11 +6,14 @@
 
 namespace restride::python {
 
+/// That of a producer, unless it is the host.
+std::optional<Device> device_of(nb::handle producer);
+
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options);
 /// Takes ownership, also when it throws.
 Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed);
-/// Through the object's `__dlpack__`.
-Tensor from_dlpack_producer(std::string_view op, nb::handle producer);
+/// Through the object's `__dlpack__`. If it `waits`, our current stream comes after the producer's.
+Tensor from_dlpack_producer(std::string_view op, nb::handle producer, bool waits = true);
 
 /// The caller owns the result.
 dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor);

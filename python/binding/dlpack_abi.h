@@ -7,8 +7,10 @@
 namespace restride::dlpack {
 
 inline constexpr int32_t kCpu = 1;
+inline constexpr int32_t kCuda = 2;
 inline constexpr int32_t kCudaHost = 3;
 inline constexpr int32_t kExtension = 12;
+inline constexpr int32_t kCudaManaged = 13;
 inline constexpr uint64_t kReadOnlyFlag = 1;
 inline constexpr uint64_t kCopiedFlag = 2;
 
@@ -65,7 +67,7 @@ struct ExchangeApi {
   int (*share)(void* object, Versioned** out);
   int (*adopt)(Versioned* tensor, void** object);
   int (*borrow)(void* object, View* out);  // may be null
-  void* current_stream;
+  int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
 };
 
 }  // namespace restride::dlpack

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "arguments.h"
+#include "cupy_arrays.h"
 #include "dlpack.h"
 #include "math_ops.h"
 #include "numpy_arrays.h"
+#include "runtime/lender.h"
 #include "torch_tensors.h"
 
 namespace restride::python {
@@ -24,14 +26,16 @@ Origin::Origin(nb::handle tensor) {
     kind_ = Kind::kNumpy;
   } else if (is_torch(tensor)) {
     kind_ = Kind::kTorch;
-  } else if (nb::hasattr(tensor, "__array_namespace__")) {
+  } else if (is_cupy(tensor) || nb::hasattr(tensor, "__array_namespace__")) {
     kind_ = Kind::kOther;
-    from_dlpack_ = tensor.attr("__array_namespace__")().attr("from_dlpack");
+    const nb::object library = is_cupy(tensor) ? nb::borrow(loaded_module("cupy")) : tensor.attr("__array_namespace__")();
+    from_dlpack_ = library.attr("from_dlpack");
+    type_ = device_of(tensor).value_or(Device()).type;
   }
 }
 
 nb::object Origin::give(const Tensor& tensor) const {
-  if (tensor.device() != Device()) return nb::cast(tensor, nb::rv_policy::copy);
+  if (!can_take(tensor.device())) return nb::cast(tensor, nb::rv_policy::copy);
   if (kind_ == Kind::kNumpy) return to_numpy(tensor);
   if (kind_ == Kind::kTorch) {
     // PyTorch has no negative strides.
@@ -39,8 +43,14 @@ nb::object Origin::give(const Tensor& tensor) const {
         std::ranges::any_of(tensor.strides(), [](int64_t stride) { return stride < 0; });
     return to_torch(is_flipped ? without_gil([&] { return tensor.clone(); }) : tensor);
   }
-  const nb::object ours = nb::cast(tensor, nb::rv_policy::copy);
-  return kind_ == Kind::kOther ? from_dlpack_(ours) : ours;
+  return from_dlpack_(nb::cast(tensor, nb::rv_policy::copy));
+}
+
+bool Origin::can_take(Device device) const {
+  if (kind_ == Kind::kRestride || device.type == DeviceType::kSim) return false;
+  if (device == Device()) return type_ == DeviceType::kCpu;
+  return (kind_ == Kind::kTorch ? torch_has_cuda() : type_ == device.type) &&
+         hardware_device(device) == device;
 }
 
 Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
@@ -49,6 +59,7 @@ Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
   const bool keep = use == Use::kKeep || Runtime::has_devices();
   if (is_numpy(object)) return from_numpy(op, object, keep);
   if (is_torch(object)) return from_torch(op, object, use, keep);
+  if (is_cupy(object)) return from_cupy(op, object);
   RESTRIDE_CHECK(
       !is_traced(object),
       "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);

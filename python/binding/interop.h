@@ -18,13 +18,17 @@ class Origin {
  public:
   explicit Origin(nb::handle tensor);
 
-  /// Shares the memory. A tensor on a simulated device stays an rs.Tensor.
+  /// Shares the memory. A tensor on a device that the library does not know stays an rs.Tensor.
   nb::object give(const Tensor& tensor) const;
 
  private:
   enum class Kind : uint8_t { kRestride, kNumpy, kTorch, kOther };
 
+  bool can_take(Device device) const;
+
   Kind kind_ = Kind::kRestride;
+  /// For kOther.
+  DeviceType type_ = DeviceType::kCpu;
   nb::object from_dlpack_;
 };
 

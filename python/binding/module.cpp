@@ -4,6 +4,7 @@
 #include "python.h"
 #include "restride/runtime/process.h"
 #include "runtime/interrupt.h"
+#include "runtime/library_folders.h"
 
 namespace restride::python {
 namespace {
@@ -47,6 +48,15 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+void note_package_folders() {
+  for (const nb::handle folder : nb::module_::import_("sys").attr("path")) {
+    if (!nb::isinstance<nb::str>(folder)) continue;
+    const nb::object bytes = own(PyUnicode_EncodeFSDefault(folder.ptr()));
+    // The working directory is no place to load a library from.
+    if (PyBytes_AsString(bytes.ptr())[0] == '/') library_folders().emplace_back(PyBytes_AsString(bytes.ptr()));
+  }
+}
+
 void bind_process(nb::module_& module) {
   module.def("get_num_threads", get_num_threads, "The threads that CPU work may use.");
   module.def("set_num_threads", set_num_threads, "count"_a, "Sets that number, from 1 to 1024.");
@@ -61,6 +71,7 @@ NB_MODULE(_core, module) {
   // Arrays and frames of other libraries may hold our tensors at exit; that is no leak of ours.
   nanobind::set_leak_warnings(false);
   module.attr("__version__") = RESTRIDE_VERSION;
+  python::note_package_folders();
   python::bind_errors(module);
   python::bind_process(module);
   python::bind_devices(module);

@@ -19,8 +19,11 @@ nb::object copy_op(nb::handle dst, nb::handle src, bool non_blocking) {
     nb::cast<const Traced&>(dst).copy_(to_traced_argument("copy", src));
     return nb::borrow(dst);
   }
+  const bool had_devices = Runtime::has_devices();
   const Tensor source = to_tensor("copy", src, Use::kRead);
   const Tensor target = to_tensor("copy", dst, Use::kWrite);
+  // The target has started CUDA, and the source was viewed without its owner.
+  if (!had_devices && Runtime::has_devices()) return copy_op(dst, src, non_blocking);
   {
     const ReleaseGil released(target.numel());
     copy(target, source, non_blocking);

@@ -12,6 +12,7 @@
 #include "numpy_arrays.h"
 #include "restride/ops/ops.h"
 #include "restride/runtime/stream.h"
+#include "runtime/lender.h"
 #include "views.h"
 
 namespace restride::python {
@@ -92,7 +93,8 @@ nb::object item(const Tensor& tensor) {
 Tensor as_tensor(nb::handle x, nb::handle device) {
   const nb::object array =
       is_tensor(x) ? nb::borrow(x) : nb::module_::import_("numpy").attr("asarray")(x);
-  const Tensor tensor = to_tensor("asarray", array, Use::kKeep);
+  Tensor tensor = to_tensor("asarray", array, Use::kKeep);
+  if (tensor.device() != Device()) tensor = without_gil([&] { return take_over(tensor); });
   return device.is_none() ? tensor : to(tensor, device, /*non_blocking=*/false, nb::none());
 }
 

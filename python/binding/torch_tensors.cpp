@@ -2,6 +2,7 @@
 
 #include "core/dtype_traits.h"
 #include "dlpack.h"
+#include "torch_lender.h"
 
 namespace restride::python {
 namespace {
@@ -15,6 +16,7 @@ struct Torch {
   nb::handle is_neg;
   nb::handle is_conj;
   nb::handle increment_version;
+  const TorchLender* lender = nullptr;  // null without `api`
 };
 
 Torch torch;
@@ -38,6 +40,7 @@ void find_torch() {
         PyCapsule_GetPointer(capsule.ptr(), dlpack::ExchangeApi::kCapsule));
     if (api->version.major == dlpack::kVersion.major && api->borrow != nullptr) torch.api = api;
   }
+  if (torch.api != nullptr) torch.lender = new TorchLender(module, *torch.api);
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
@@ -59,18 +62,25 @@ void refuse_wrappers(std::string_view op, nb::handle object) {
   }
 }
 
-Tensor view_of(std::string_view op, nb::handle object, bool keep) {
+[[noreturn]] void refuse_sharing(std::string_view op) {
+  const nb::python_error error;
+  const std::string cause = nb::str(error.value()).c_str();
+  fail("{}: PyTorch cannot share this tensor; it must be dense and have memory ({})", op,
+       cause.substr(0, cause.find('\n')));
+}
+
+Tensor view_of(std::string_view op, nb::handle object, Use use, bool keep) {
   if (torch.api == nullptr) return from_dlpack_producer(op, object.attr("detach")());
-  dlpack::Versioned* managed = nullptr;
   dlpack::View view{};
-  if ((keep ? torch.api->share(object.ptr(), &managed) : torch.api->borrow(object.ptr(), &view)) !=
-      0) {
-    const nb::python_error error;
-    const std::string cause = nb::str(error.value()).c_str();
-    fail("{}: PyTorch cannot share this tensor; it must be dense and have memory ({})", op,
-         cause.substr(0, cause.find('\n')));
-  }
-  return keep ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
+  if (torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
+  const bool is_cuda = view.device_type == dlpack::kCuda;
+  const bool is_lent = is_cuda && use != Use::kKeep && torch.lender->defer_reuse(object, view.device_id);
+  dlpack::Versioned* managed = nullptr;
+  if ((keep || is_cuda) && !is_lent && torch.api->share(object.ptr(), &managed) != 0) refuse_sharing(op);
+  Tensor tensor = managed != nullptr ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
+  if (is_cuda) tensor.storage()->lender = torch.lender;
+  if (is_lent) tensor.storage()->kind = Storage::Kind::kLent;
+  return tensor;
 }
 
 }  // namespace
@@ -85,19 +95,25 @@ bool torch_records_gradients() {
   return torch.tensor_type != nullptr && nb::cast<bool>(torch.module.attr("is_grad_enabled")());
 }
 
+bool torch_has_cuda() {
+  static bool is_known_to = false;  // the GIL guards it
+  is_known_to = is_known_to || nb::cast<bool>(torch.module.attr("cuda").attr("is_available")());
+  return is_known_to;
+}
+
 Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
   RESTRIDE_CHECK(!requires_grad(object) || !torch_records_gradients(),
                  "{}: the tensor requires a gradient, and restride would cut its graph; pass "
                  "x.detach(), or call under torch.no_grad()",
                  op);
-  Tensor tensor = view_of(op, object, keep);
+  Tensor tensor = view_of(op, object, use, keep);
   if (ask(torch.is_neg, object) || (is_complex(tensor.dtype()) && ask(torch.is_conj, object))) {
     RESTRIDE_CHECK(use == Use::kRead,
                    "{}: the tensor is a lazy conjugate or negation, so its memory does not hold "
                    "its values; pass x.resolve_conj().resolve_neg()",
                    op);
-    return view_of(op, object.attr("resolve_conj")().attr("resolve_neg")(), /*keep=*/true);
+    return view_of(op, object.attr("resolve_conj")().attr("resolve_neg")(), Use::kKeep, /*keep=*/true);
   }
   // Lets autograd notice that a tensor it saved has been overwritten.
   if (use == Use::kWrite)
@@ -107,6 +123,9 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
 
 nb::object to_torch(const Tensor& tensor) {
   if (torch.api == nullptr) return torch.module.attr("from_dlpack")(tensor);
+  if (tensor.device() != Device()) {
+    if (nb::object own = torch.lender->hand_over(tensor)) return own;
+  }
   void* object = nullptr;
   if (torch.api->adopt(to_dlpack_tensor(tensor), &object) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(object));

@@ -21,6 +21,7 @@ BENCH_SUITES = (
     "devices",
     "checkpoints",
 )
+CUDA_BENCH_SUITES = ("moves", "permutations", "fusion", "devices")
 
 
 def _count(number: int, noun: str) -> str:
@@ -75,13 +76,15 @@ def _info(args: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
+    known = CUDA_BENCH_SUITES if args.device == "cuda" else BENCH_SUITES
     for suite in args.suites:
-        if suite not in BENCH_SUITES:
-            raise ValueError(f"bench: suite {suite!r} is not one of {', '.join(BENCH_SUITES)}")
+        if suite not in known:
+            raise ValueError(f"bench: suite {suite!r} is not one of {', '.join(known)}")
     from restride._bench.runner import run
 
     return run(
-        args.suites or BENCH_SUITES,
+        args.suites or known,
+        args.device,
         args.scale,
         args.quick,
         not args.no_compile,
@@ -129,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(BENCH_SUITES)} (default all)"
     )
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the moves run")
     add("--scale", type=int, default=1, metavar="N", help="make the moves N times as large")
     add("--quick", action="store_true", help="tiny sizes: checks the set-up, not the speed")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")

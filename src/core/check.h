@@ -18,6 +18,9 @@ template <class Exception = ValueError, class... Args>
 #define RESTRIDE_CHECK(condition, ...) \
   (__builtin_expect(static_cast<bool>(condition), 1) ? void() : ::restride::fail(__VA_ARGS__))
 
+/// In a catch block: throws the same again, and makes a device's or allocator's error name `op`.
+[[noreturn]] void rethrow_naming(std::string_view op);
+
 /// `dim` in [0, ndim), counting negative values from the end.
 inline int wrap_dim(std::string_view op, int64_t dim, int ndim) {
   if (dim < -ndim || dim >= ndim) {

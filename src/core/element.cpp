@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "core/dtype_traits.h"
-#include "core/number_cast.h"
+#include "core/typed_elements.h"
 
 namespace restride {
 namespace {

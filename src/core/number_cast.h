@@ -1,33 +1,14 @@
 #pragma once
 
 // How one number becomes another. Written without branches or tables, so that loops over these
-// functions vectorize and give the same bits on every SIMD target.
+// functions vectorize and give the same bits on every SIMD target. GPU kernels include this too.
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <limits>
 #include <type_traits>
 
-#include "restride/core/dtype.h"
-
 namespace restride {
-
-/// Tensors may start at any address, so elements are never read through typed pointers.
-template <class T>
-[[gnu::always_inline]] inline T load_unaligned(const std::byte* address) {
-  T value{};
-  std::memcpy(&value, address, sizeof(T));
-  return value;
-}
-
-template <class T>
-[[gnu::always_inline]] inline void store_unaligned(std::byte* address, T value) {
-  std::memcpy(address, &value, sizeof(T));
-}
 
 /// Truncates. What the wide type cannot hold, NaN included, becomes its lowest value, as on x86;
 /// narrower types then wrap.
@@ -42,7 +23,7 @@ template <class Int, class Float>
   } else {
     using Wide =
         std::conditional_t<sizeof(Int) == 8 || std::is_same_v<Int, uint32_t>, int64_t, int32_t>;
-    constexpr auto kLowest = static_cast<Float>(std::numeric_limits<Wide>::min());
+    constexpr auto kLowest = static_cast<Float>(sizeof(Wide) == 8 ? -0x1p63 : -0x1p31);
     return static_cast<Int>(static_cast<Wide>(std::abs(value) < -kLowest ? value : kLowest));
   }
 }
@@ -118,6 +99,10 @@ struct BinaryMinifloat {
   }
 };
 
+using Float8E4M3FN = BinaryMinifloat<uint8_t, 3, 7, Specials::kSaturating>;
+using Float8E4M3FNUZ = BinaryMinifloat<uint8_t, 3, 8, Specials::kUnsignedZero>;
+using Float8E5M2 = BinaryMinifloat<uint8_t, 2, 15, Specials::kIeee>;
+using Float8E5M2FNUZ = BinaryMinifloat<uint8_t, 2, 16, Specials::kUnsignedZero>;
 using Float16 = BinaryMinifloat<uint16_t, 10, 15, Specials::kIeee>;
 
 struct BFloat16 {
@@ -147,54 +132,6 @@ struct Float8E8M0 {
     return std::bit_cast<float>(bits == 0 ? 1U << 22 : normal);
   }
 };
-
-/// Calls `visitor` with the codec of a minifloat dtype.
-template <class Visitor>
-auto visit_minifloat(DType dtype, const Visitor& visitor) {
-  switch (dtype) {
-    case DType::kFloat8E4M3FN:
-      return visitor(BinaryMinifloat<uint8_t, 3, 7, Specials::kSaturating>());
-    case DType::kFloat8E4M3FNUZ:
-      return visitor(BinaryMinifloat<uint8_t, 3, 8, Specials::kUnsignedZero>());
-    case DType::kFloat8E5M2:
-      return visitor(BinaryMinifloat<uint8_t, 2, 15, Specials::kIeee>());
-    case DType::kFloat8E5M2FNUZ:
-      return visitor(BinaryMinifloat<uint8_t, 2, 16, Specials::kUnsignedZero>());
-    case DType::kFloat8E8M0FNU:
-      return visitor(Float8E8M0());
-    case DType::kFloat16:
-      return visitor(Float16());
-    default:
-      return visitor(BFloat16());
-  }
-}
-
-/// Calls `visitor` with a zero of the C++ type of an integer dtype, float32 or float64.
-template <class Visitor>
-auto visit_native(DType dtype, const Visitor& visitor) {
-  switch (dtype) {
-    case DType::kInt8:
-      return visitor(int8_t{});
-    case DType::kInt16:
-      return visitor(int16_t{});
-    case DType::kInt32:
-      return visitor(int32_t{});
-    case DType::kInt64:
-      return visitor(int64_t{});
-    case DType::kUInt8:
-      return visitor(uint8_t{});
-    case DType::kUInt16:
-      return visitor(uint16_t{});
-    case DType::kUInt32:
-      return visitor(uint32_t{});
-    case DType::kUInt64:
-      return visitor(uint64_t{});
-    case DType::kFloat32:
-      return visitor(float{});
-    default:
-      return visitor(double{});
-  }
-}
 
 /// Between two native types: integers wrap, floats round to nearest even.
 template <class To, class From>

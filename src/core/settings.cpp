@@ -30,6 +30,22 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
     RESTRIDE_CHECK(result.cached_memory_bytes,
                    "RESTRIDE_CACHED_MEMORY: {} is not a size such as 512MiB", quote(size));
   }
+
+  for (const auto& [name, suffix] : {std::pair("HOME", "/.cache/restride"),
+                                     {"XDG_CACHE_HOME", "/restride"},
+                                     {"RESTRIDE_CACHE_DIR", ""}}) {
+    if (!text(name).empty()) result.cache_folder = std::string(text(name)) + suffix;
+  }
+  for (const char* name : {"CUDA_PATH", "CUDA_HOME"}) {
+    if (!text(name).empty()) result.cuda_home = text(name);
+  }
+  result.nvrtc = text("RESTRIDE_NVRTC");
+  if (const std::string_view number = text("RESTRIDE_CUDA_DEVICES"); !number.empty()) {
+    result.cuda_devices = parse_int(number).value_or(0);
+    RESTRIDE_CHECK(1 <= result.cuda_devices && result.cuda_devices <= 64,
+                   "RESTRIDE_CUDA_DEVICES: {} is not a number from 1 to 64", quote(number));
+  }
+  result.cuda_peer_access = text("RESTRIDE_CUDA_PEER_ACCESS");
   return result;
 }
 

@@ -18,6 +18,16 @@ struct Settings {
   std::string simd;
   /// RESTRIDE_CACHED_MEMORY: the most freed host memory that is kept for reuse.
   std::optional<int64_t> cached_memory_bytes;
+  /// RESTRIDE_CACHE_DIR, or a folder in XDG_CACHE_HOME or HOME, for compiled kernels. May be empty.
+  std::string cache_folder;
+  /// RESTRIDE_NVRTC: the library's path, or empty to look for it.
+  std::string nvrtc;
+  /// CUDA_HOME or CUDA_PATH.
+  std::string cuda_home = "/usr/local/cuda";
+  /// RESTRIDE_CUDA_DEVICES: how many devices to map onto the GPUs, or 0 for one each.
+  int64_t cuda_devices = 0;
+  /// RESTRIDE_CUDA_PEER_ACCESS: the name of a PeerAccess, or empty.
+  std::string cuda_peer_access;
 };
 
 Settings parse_settings(FunctionRef<const char*(const char*)> lookup);

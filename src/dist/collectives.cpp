@@ -70,7 +70,7 @@ void allocate_outputs(std::string_view op, Group& group, FunctionRef<Dims(int64_
   for (const Tensor& input : group.inputs) {
     const Dims shape = shape_of(std::ssize(group.outputs));
     checked_numel(op, shape);
-    group.outputs.push_back(empty(shape, input.dtype(), input.device()));
+    group.outputs.push_back(new_result(op, shape, input.dtype(), input.device(), input));
   }
 }
 

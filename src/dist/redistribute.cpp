@@ -6,6 +6,7 @@
 #include "plan/redistribution.h"
 #include "runtime/call_site.h"
 #include "runtime/executor.h"
+#include "runtime/lender.h"
 
 namespace restride {
 namespace {
@@ -36,7 +37,7 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
   std::vector<Tensor> locals;
   locals.reserve(mesh.size());
   for (int64_t rank = 0; rank < mesh.size(); ++rank) {
-    locals.push_back(empty(sharding.local_shape(rank), from.dtype(), mesh.devices()[rank]));
+    locals.push_back(new_result(op, sharding.local_shape(rank), from.dtype(), mesh.devices()[rank], from.local()[0]));
   }
   return Access::make(mesh, std::move(sharding), std::move(locals));
 }

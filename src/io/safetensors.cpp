@@ -6,7 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/dtype_traits.h"
-#include "core/number_cast.h"
+#include "core/typed_elements.h"
 #include "core/shape.h"
 #include "io/json.h"
 

@@ -12,6 +12,7 @@
 #include "plan/collective_moves.h"
 #include "restride/ops/ops.h"
 #include "runtime/executor.h"
+#include "runtime/lender.h"
 
 namespace restride {
 

@@ -32,7 +32,7 @@ std::vector<Tensor> all_to_one_device(const std::vector<Tensor>& xs, Device devi
   for (Tensor& result : results) {
     if (result.device() == device) continue;
     sources.push_back(result);
-    result = copies.emplace_back(empty(result.shape(), result.dtype(), device));
+    result = copies.emplace_back(new_result(kOp, result.shape(), result.dtype(), device, result));
   }
   if (!copies.empty()) {
     run_op(kOp, PlanKey::begin(PlanKind::kCopyEach), copies, sources, &kDirect,

@@ -18,9 +18,9 @@ void run_elementwise(std::string_view op, const Tensor& dst, std::span<const Ten
 }
 
 Tensor output_for(std::string_view op, const Tensor* out, const Dims& shape, DType dtype,
-                  Device device) {
+                  Device device, const Tensor& like) {
   checked_numel(op, shape);
-  if (out == nullptr) return empty(shape, dtype, device);
+  if (out == nullptr) return new_result(op, shape, dtype, device, like);
   check_out_shape(op, out->shape(), shape);
   return *out;
 }
@@ -51,7 +51,7 @@ Tensor zeros(const Dims& shape, DType dtype, Device device, bool pinned, Where w
 Tensor contiguous(const Tensor& x, const ContiguousOptions& options, Where where) {
   const CallScope scope(where);
   Tensor result = output_for("contiguous", options.out, x.shape(),
-                             options.dtype.value_or(x.dtype()), x.device());
+                             options.dtype.value_or(x.dtype()), x.device(), x);
   if (options.dtype) {
     RESTRIDE_CHECK(result.dtype() == *options.dtype, "contiguous: dtype is {}, but out has {}",
                    to_string(*options.dtype), to_string(result.dtype()));
@@ -71,7 +71,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOption
            Where where) {
   const CallScope scope(where);
   const Padded padded = check_pad(x.shape(), amounts);
-  Tensor result = output_for("pad", options.out, padded.shape, x.dtype(), x.device());
+  Tensor result = output_for("pad", options.out, padded.shape, x.dtype(), x.device(), x);
   const ElementBytes value = encode_fill_value("pad", result.dtype(), options.value);
   run_op("pad", PlanKey::begin(PlanKind::kPad).add(padded.before).add(Expr::fill(value)),
          {&result, 1}, {&x, 1}, nullptr,
@@ -81,7 +81,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, const PadOption
 
 Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, ResultPlace to) {
   const Joined joined = check_cat(op, xs, dim);
-  Tensor result = output_for(op, to.out, joined.shape, joined.dtype, to.device);
+  Tensor result = output_for(op, to.out, joined.shape, joined.dtype, to.device, xs[0]);
   run_op(op, PlanKey::begin(PlanKind::kCat).add(joined.dim), {&result, 1}, xs, to.crossing,
          [&](RankTensors t) { return plan_cat(t.outputs[0], t.inputs, joined.dim); });
   return result;
@@ -96,7 +96,7 @@ Tensor cat(const std::vector<Tensor>& xs, int64_t dim, const OutOptions& options
 Tensor reduce_into(std::string_view op, const std::vector<Tensor>& xs, Reduction reduction,
                    ResultPlace to) {
   check_reducible(op, xs, reduction);
-  Tensor result = output_for(op, to.out, xs[0].shape(), xs[0].dtype(), to.device);
+  Tensor result = output_for(op, to.out, xs[0].shape(), xs[0].dtype(), to.device, xs[0]);
   run_elementwise(op, result, xs, Expr::over(std::ssize(xs), reduction), to.crossing);
   return result;
 }

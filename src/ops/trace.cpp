@@ -11,6 +11,7 @@
 #include "ops/traced_state.h"
 #include "runtime/executor.h"
 #include "runtime/hazards.h"
+#include "runtime/lender.h"
 
 namespace restride {
 namespace {
@@ -184,7 +185,7 @@ std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
 
 std::vector<Tensor> run_trace(const Trace& trace, const TraceCall& call) {
   std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Dims& shape, DType dtype) {
-    return empty(shape, dtype, call.inputs[0].device());
+    return new_result(call.op, shape, dtype, call.inputs[0].device(), call.inputs[0]);
   });
   for (const auto& [written, used] : trace.kept_apart) {
     RESTRIDE_CHECK(

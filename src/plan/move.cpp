@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <numeric>
 
 namespace restride {
 namespace {
@@ -89,6 +90,20 @@ void canonicalize(Move& move) {
       move.expr.factor == 1) {
     move.expr = Expr();
   }
+}
+
+std::vector<int> nearest_first(const Dims& strides) {
+  std::vector<int> order(strides.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](int d) { return static_cast<uint64_t>(std::abs(strides[d]) - 1); });
+  return order;
+}
+
+Move sliced(Move move, int d, Interval range) {
+  move.shape[d] = range.size();
+  for_each_operand(move, [&](Operand& o) { o.offset_bytes += range.begin * o.strides_bytes[d]; });
+  return move;
 }
 
 int64_t distinct_bytes(const Dims& shape, const Operand& operand) {

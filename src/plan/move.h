@@ -83,6 +83,12 @@ struct Move {
 /// positive destination strides. A (2, 3, 4) box of contiguous tensors becomes (24,).
 void canonicalize(Move& move);
 
+/// The dimensions by rising distance in memory. Those that only repeat come last.
+std::vector<int> nearest_first(const Dims& strides);
+
+/// The part of a move within `range` along dimension `d`.
+Move sliced(Move move, int d, Interval range);
+
 /// The bytes of a box, counting a broadcast element once.
 int64_t distinct_bytes(const Dims& shape, const Operand& operand);
 

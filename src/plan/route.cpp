@@ -33,15 +33,11 @@ struct Wish {
 };
 
 /// Piece `index` of `parts`, cut along the outermost dimension that has enough, or the longest.
-Move piece_of(Move move, int64_t parts, int64_t index) {
+Move piece_of(const Move& move, int64_t parts, int64_t index) {
   const auto* cut = std::ranges::find_if(move.shape, [&](int64_t n) { return n >= 4 * parts; });
   if (cut == move.shape.end()) cut = std::ranges::max_element(move.shape);
   const auto d = static_cast<int>(cut - move.shape.begin());
-  const Interval piece = chunk(move.shape[d], parts, index);
-  move.shape[d] = piece.size();
-  move.dst.offset_bytes += piece.begin * move.dst.strides_bytes[d];
-  for (Operand& source : move.sources) source.offset_bytes += piece.begin * source.strides_bytes[d];
-  return move;
+  return sliced(move, d, chunk(move.shape[d], parts, index));
 }
 
 Wish wish_for(const Move& move) {
@@ -146,11 +142,14 @@ class Router {
   /// One hop: `value` itself if `device` can read it, and else its copy in pinned memory.
   Value readable(const Dims& shape, const Value& value, Place device) {
     const Place place = place_of(value);
-    const bool is_direct = is_host(place) ? place == kPinnedHost || !options_.stages_pageable
+    const bool is_direct = is_host(place) ? place == kPinnedHost || !options_.stages_uploads
                                           : place == device || reaches_(device, place);
     if (is_direct || is_host(device)) return value;
     const auto [entry, added] = copies_.try_emplace(box_at(shape, value.operand, kPinnedHost));
-    if (added) {
+    if (added && is_host(place)) {
+      const auto [distinct, packed] = scratch_.take_like(kPinnedHost, shape, value.operand);
+      entry->second = emit(place, distinct, packed, {value}, Expr());
+    } else if (added) {
       entry->second = emit(place, shape, scratch_.take(kPinnedHost, shape, value.operand.dtype),
                            {value}, Expr());
     }
@@ -222,6 +221,11 @@ class Router {
     std::vector<Value> sources;
     sources.reserve(wish.sources.size());
     for (const Value& source : wish.sources) sources.push_back(relay(wish.shape, source, device));
+    if (options_.stages_downloads && !is_host(device) && place_of(wish.dst) == kPageableHost) {
+      const Operand packed = scratch_.take_like(kPinnedHost, wish.shape, wish.dst).second;
+      return emit(kPageableHost, wish.shape, wish.dst,
+                  {emit(device, wish.shape, packed, sources, wish.expr)}, Expr());
+    }
     Value result = emit(device, wish.shape, wish.dst, sources, wish.expr);
     if (topology_ != Topology::kDirect && wish.expr.kind == Expr::Kind::kCopy &&
         wish.dst.dtype == wish.sources[0].operand.dtype) {

@@ -18,13 +18,16 @@ struct RouteOptions {
   std::vector<Place> order{};
   int num_links = 1;
   /// The host copies pageable sources to pinned memory first, so that they are free on return.
-  bool stages_pageable = false;
+  bool stages_uploads = false;
+  /// Devices write to pinned memory, which the host then copies to pageable destinations.
+  bool stages_downloads = false;
   /// From this size, devices that want the same reduction each compute a part and exchange them.
   int64_t shared_reduction_bytes = 64 * kKiB;
 };
 
 struct RouteStep {
-  /// A device, or kPageableHost for the host itself, whose steps come first and wait for nothing.
+  /// A device, or kPageableHost for the host itself. Its steps come first, or are unpacking
+  /// that nothing waits for.
   Place runs_on;
   /// Which of that device's streams; 0 is the current one.
   int link;

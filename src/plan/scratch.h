@@ -35,6 +35,20 @@ class ScratchSpace {
     return operand;
   }
 
+  /// A dense box with the dimensions in the order of `like`, so that the host copies whole runs,
+  /// which repeats where `like` does. It comes with the shape of its distinct elements.
+  std::pair<Dims, Operand> take_like(Place place, Dims shape, const Operand& like) {
+    const std::vector<int> order = nearest_first(like.strides_bytes);
+    for (const int d : order) shape[d] = like.strides_bytes[d] == 0 ? 1 : shape[d];
+    Operand operand = take(place, shape, like.dtype);
+    int64_t stride = itemsize(like.dtype);
+    for (const int d : order) {
+      operand.strides_bytes[d] = like.strides_bytes[d] == 0 ? 0 : stride;
+      stride *= shape[d];
+    }
+    return {shape, operand};
+  }
+
   const std::vector<ScratchBuffer>& buffers() const { return buffers_; }
 
  private:

@@ -117,7 +117,6 @@ bool try_join(Sweep& left, Sweep& right, SweepLimits limits) {
 /// Turns each outer dimension along which all sources repeat into more targets, so that keys and
 /// values that serve four heads each are read and computed once.
 void share_repeats(Sweep& sweep, SweepLimits limits) {
-  constexpr int64_t kMostTargets = 16;
   for (int d = sweep.shape.size() - 2; d >= 0; --d) {
     const int64_t stride = sweep.targets[0].strides_bytes[d];
     const bool repeats = std::ranges::all_of(sweep.parts, [&](const Sweep::Part& part) {
@@ -126,7 +125,7 @@ void share_repeats(Sweep& sweep, SweepLimits limits) {
       });
     });
     if (!repeats || stride < limits.wide_bytes ||
-        sweep.shape[d] * std::ssize(sweep.targets) > kMostTargets)
+        sweep.shape[d] * std::ssize(sweep.targets) > limits.most_targets)
       continue;
     const size_t count = sweep.targets.size();
     for (size_t i = 0; i < count * (sweep.shape[d] - 1); ++i) {

@@ -34,6 +34,8 @@ struct SweepLimits {
   /// Rows this long stay alone: the two cache lines at their ends cost less than a detour.
   int64_t wide_bytes;
   int64_t max_row_bytes;
+  /// A move that repeats its sources becomes several targets, up to this many.
+  int64_t most_targets = 16;
 };
 
 std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits);

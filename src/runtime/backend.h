@@ -29,6 +29,9 @@ class NativeEvent {
   /// Both are timed and complete.
   virtual double milliseconds_to(const NativeEvent& end) const = 0;
   virtual uintptr_t handle() const { return reinterpret_cast<uintptr_t>(this); }
+  /// It is part of a graph: `poll` is true only once that can no longer be replayed, and the host
+  /// cannot wait for it.
+  virtual bool is_captured() const { return false; }
 };
 
 /// The spans have an entry per buffer, and are valid only during the call. The memory stays valid
@@ -50,6 +53,8 @@ class Queue {
   /// For an event of the same backend.
   virtual void wait(const NativeEvent& event) = 0;
   virtual uintptr_t handle() const { return reinterpret_cast<uintptr_t>(this); }
+  /// Whether its work is being recorded into a graph rather than run.
+  virtual bool is_capturing() const { return false; }
 };
 
 struct QueueSpec {
@@ -70,10 +75,20 @@ class Backend {
   virtual DeviceProperties properties(int device) const = 0;
   virtual bool has_fp64(int /*device*/) const { return true; }
   virtual bool can_access_peer(int device, int peer) const = 0;
+  /// The number by which other libraries know the device. Several may share a piece of hardware.
+  virtual int hardware_device(int device) const { return device; }
 
   /// Aligned to 64 bytes at least. Throws MemoryError.
   virtual std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) = 0;
   virtual void empty_cache() {}
+
+  /// The host cannot reach such devices' memory, and they reach only host memory that is locked.
+  virtual bool is_discrete() const { return false; }
+  /// These two are for discrete devices.
+  virtual std::shared_ptr<Storage> allocate_locked(int64_t /*size_bytes*/) { return nullptr; }
+  virtual bool is_locked(const Storage& /*storage*/) { return false; }
+
+  /// `plan` outlives the result.
   virtual std::unique_ptr<const Program> compile(const Plan& plan) = 0;
 
   /// Queues live as long as the backend. The runtime makes one at a time.
@@ -81,6 +96,8 @@ class Backend {
   /// Null if `handle` names no native stream of the device.
   virtual Queue* wrap_queue(const QueueSpec& /*spec*/, uintptr_t /*handle*/) { return nullptr; }
   virtual void synchronize(int device) = 0;
+  /// After the host has waited: throws the error of a function on a stream, unless the wait did.
+  virtual void report_failures() {}
 
   // The rest lets a backend that checks programs follow memory. Others need none of it.
 
@@ -98,7 +115,10 @@ class Backend {
   virtual void observe_host(const LaunchOptions& /*accesses*/) {}
 };
 
-/// Defined by the backend itself, so that this layer includes nothing of it.
+// Defined by the backends themselves, so that this layer includes nothing of them.
+
 std::unique_ptr<Backend> make_cpu_backend();
+/// Throws DeviceError, saying what is missing.
+std::unique_ptr<Backend> make_cuda_backend();
 
 }  // namespace restride

@@ -174,8 +174,13 @@ void CachingAllocator::free(Block* block) {
   count(kAllocated, *block, -block->size_bytes);
   for (Queue* stream : std::exchange(block->recorded, {})) {
     if (closed_ || !upholds(Safeguard::kHoldRecorded)) break;
-    held_[stream].emplace_back(stream->record(/*timed=*/false), block);
-    ++block->pending_events;
+    try {
+      std::shared_ptr<NativeEvent> event = stream->record(/*timed=*/false);
+      held_[stream].emplace_back(std::move(event), block);
+      ++block->pending_events;
+    } catch (const DeviceError&) {
+      continue;  // a destructor called us; a device that refuses an event runs nothing more
+    }
   }
   if (block->pending_events == 0) make_available(block);
   if (closed_) released = take_idle_segments();
@@ -236,7 +241,9 @@ void CachingAllocator::empty_cache() {
   std::unique_lock lock(mutex_);
   std::vector<std::shared_ptr<NativeEvent>> events;
   events.reserve(held_.size());
-  for (const auto& [stream, waiting] : held_) events.push_back(waiting.back().first);
+  for (const auto& [stream, waiting] : held_) {
+    if (!waiting.back().first->is_captured()) events.push_back(waiting.back().first);
+  }
   lock.unlock();
   for (const std::shared_ptr<NativeEvent>& event : events) event->synchronize();
   lock.lock();

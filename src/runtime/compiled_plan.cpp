@@ -30,11 +30,14 @@ CompiledPlan::CompiledPlan(Plan source) : plan(std::move(source)) {
 int64_t CompiledPlan::size_bytes() const {
   int64_t bytes = plan.size_bytes() + (program ? program->size_bytes() : 0);
   for (const Step& step : steps) bytes += step.compiled->size_bytes();
+  for (const auto& leg : legs) bytes += leg->size_bytes();
   return bytes;
 }
 
 void plan_waits(CompiledPlan& compiled, std::span<const Place> places) {
   std::set<std::tuple<Place, int, int>> waited;  // (runs_on, link, the device waited for)
+  const bool host_takes_part =
+      std::ranges::any_of(compiled.steps, [](const Step& step) { return is_host(step.runs_on); });
   for (Step& step : compiled.steps) {
     std::erase_if(step.after, [&](size_t earlier) {
       return compiled.steps[earlier].runs_on == step.runs_on &&
@@ -45,7 +48,7 @@ void plan_waits(CompiledPlan& compiled, std::span<const Place> places) {
       const bool is_callers = use.buffer < std::ssize(places);
       const Place place =
           is_callers ? places[use.buffer] : compiled.scratch[use.buffer - places.size()].place;
-      step.uses_callers_host_memory |= is_callers && is_host(place);
+      step.uses_callers_host_memory |= (is_callers || host_takes_part) && is_host(place);
       if (!is_host(place)) written[place] |= use.writes;
     }
     // A link stands in for the current stream, also where only host memory is concerned.

@@ -42,10 +42,11 @@ struct Step {
   std::vector<Touch> waits_for{};
   /// These devices' current streams wait for the step when the op ends.
   std::vector<Touch> joined_by{};
+  /// Itself, or through a copy that the host makes.
   bool uses_callers_host_memory = false;
 };
 
-/// Has a program if the plan stays on one device, and else steps.
+/// Has a program if the plan stays on one device, and else steps, or legs that each have steps.
 struct CompiledPlan {
   explicit CompiledPlan(Plan source);
 
@@ -58,6 +59,7 @@ struct CompiledPlan {
   std::unique_ptr<const Program> program;
   std::vector<Step> steps;
   std::vector<ScratchBuffer> scratch;
+  std::vector<std::shared_ptr<const CompiledPlan>> legs;
 };
 
 /// Fills in the waits of `compiled.steps`. `places` are those of the plan's own buffers.

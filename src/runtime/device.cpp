@@ -71,8 +71,12 @@ DeviceGuard::~DeviceGuard() {
 
 void synchronize(std::optional<Device> device) {
   const std::shared_ptr<Runtime> runtime = Runtime::of(device);
-  runtime->backend().synchronize(device->index);
-  runtime->executor().release_finished();
+  try {
+    runtime->backend().synchronize(device->index);
+    runtime->after_wait();
+  } catch (...) {
+    rethrow_naming("synchronize");
+  }
 }
 
 bool can_device_access_peer(Device device, Device peer) {
@@ -88,7 +92,7 @@ DeviceProperties get_device_properties(std::optional<Device> device) {
 }
 
 bool is_bf16_supported(bool including_emulation) {
-  if (!Runtime::has_devices()) return false;
+  if (Runtime::accelerator() == DeviceType::kCpu) return false;
   return including_emulation || get_device_properties().has_bfloat16_conversions;
 }
 

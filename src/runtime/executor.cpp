@@ -7,6 +7,8 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/small_buffer.h"
+#include "plan/legs.h"
+#include "runtime/lender.h"
 #include "runtime/pinned.h"
 #include "runtime/runtime.h"
 #include "runtime/safeguard.h"
@@ -51,7 +53,7 @@ std::shared_ptr<Runtime> runtime_for(const Call& call) {
   return runtime;
 }
 
-std::vector<Place> places_of(Buffers buffers) {
+std::vector<Place> places_of(Backend& backend, Buffers buffers) {
   std::vector<Place> places;
   places.reserve(buffers.tensors.size());
   for (const Tensor* tensor : buffers.tensors) {
@@ -59,7 +61,8 @@ std::vector<Place> places_of(Buffers buffers) {
     if (storage.device.type != DeviceType::kCpu) {
       places.push_back(storage.device.index);
     } else {
-      places.push_back(is_pinned(storage) ? kPinnedHost : kPageableHost);
+      const bool is_reached = backend.is_discrete() ? backend.is_locked(storage) : is_pinned(storage);
+      places.push_back(is_reached ? kPinnedHost : kPageableHost);
     }
   }
   return places;
@@ -74,8 +77,12 @@ void execute(const Call& call, PlanKey& key, FunctionRef<Plan()> make_plan) {
   // The CPU's runtime never goes away, and a small call cannot afford to count references to it.
   if (is_on_cpu(call.buffers)) {
     run_on(Runtime::cpu().executor());
-  } else {
+    return;
+  }
+  try {
     run_on(runtime_for(call)->executor());
+  } catch (...) {
+    rethrow_naming(call.op);
   }
 }
 
@@ -85,7 +92,13 @@ std::shared_ptr<const BoundPlan> bind_plan(const Call& call, PlanKey& key,
   return runtime->executor().bind(call, runtime->executor().cached(call, key, make_plan));
 }
 
-void execute(const BoundPlan& bound) { bound.runtime->checked(bound.op).executor().run(bound); }
+void execute(const BoundPlan& bound) {
+  try {
+    bound.runtime->checked(bound.op).executor().run(bound);
+  } catch (...) {
+    rethrow_naming(bound.op);
+  }
+}
 
 Executor::Executor(Runtime& runtime) : runtime_(runtime), cache_(kPlanCacheBytes) {}
 
@@ -98,10 +111,24 @@ std::shared_ptr<const CompiledPlan> Executor::compile(Plan plan) {
 std::shared_ptr<const CompiledPlan> Executor::compile_for(const Call& call, Plan plan,
                                                           std::span<const Place> places) {
   if (is_on_one_device(call.buffers)) return compile(std::move(plan));
-  RouteOptions options{
-      .topology = call.crossing->topology,
-      .num_links = call.crossing->num_links,
-      .stages_pageable = call.crossing->non_blocking && upholds(Safeguard::kStagePageable)};
+  if (!runtime_.backend().is_discrete() || std::ranges::count(places, kPageableHost) == 0) {
+    return compile_route(*call.crossing, std::move(plan), places);
+  }
+  auto compiled = std::make_shared<CompiledPlan>(std::move(plan));
+  for (Plan& leg : split_into_legs(compiled->plan, places, leg_bytes)) {
+    compiled->legs.push_back(compile_route(*call.crossing, std::move(leg), places));
+  }
+  return compiled;
+}
+
+std::shared_ptr<const CompiledPlan> Executor::compile_route(const Crossing& crossing, Plan plan,
+                                                            std::span<const Place> places) {
+  const bool is_discrete = runtime_.backend().is_discrete();
+  RouteOptions options{.topology = crossing.topology,
+                       .num_links = crossing.num_links,
+                       .stages_uploads = is_discrete || (crossing.non_blocking &&
+                                                         upholds(Safeguard::kStagePageable)),
+                       .stages_downloads = is_discrete};
   for (const Place place : places) {
     if (std::ranges::find(options.order, place) == options.order.end()) {
       options.order.push_back(place);
@@ -126,7 +153,7 @@ std::shared_ptr<const CompiledPlan> Executor::cached(const Call& call, PlanKey& 
   std::vector<Place> places;
   if (runtime_.is_asynchronous()) {
     if (!is_on_one_device(call.buffers)) {
-      places = places_of(call.buffers);
+      places = places_of(runtime_.backend(), call.buffers);
       for (const Place place : places) key.add(place);
       key.add(call.crossing->non_blocking ? 1 : 0).add(call.crossing->num_links);
       key.add(static_cast<int64_t>(call.crossing->topology));
@@ -164,8 +191,14 @@ void Executor::run(const Call& call, const std::shared_ptr<const CompiledPlan>& 
   for (size_t i = 0; i < tensors.size(); ++i) {
     addresses[i] = static_cast<std::byte*>(tensors[i]->data_ptr());
   }
-  enqueue({call.op, compiled, tensors, addresses.span()},
-          call.crossing != nullptr && call.crossing->non_blocking);
+  const Launch launch{call.op, compiled, tensors, addresses.span()};
+  if (!runtime_.is_asynchronous()) {
+    enqueue(launch, /*non_blocking=*/false);
+    return;
+  }
+  LentStreams streams(runtime_, tensors);
+  enqueue(launch, call.crossing != nullptr && call.crossing->non_blocking);
+  streams.join();
 }
 
 std::shared_ptr<const BoundPlan> Executor::bind(
@@ -189,7 +222,7 @@ std::shared_ptr<const BoundPlan> Executor::bind_checked(
     bound->phases = {compiled};
     return bound;
   }
-  std::vector<Place> places = places_of(call.buffers);
+  std::vector<Place> places = places_of(runtime_.backend(), call.buffers);
   StagedPlan staged = stage(compiled->plan, hazards.endangered, places);
   for (const ScratchBuffer& buffer : staged.scratch) places.push_back(buffer.place);
   bound->phases = {compile_for(call, std::move(staged.to_scratch), places),

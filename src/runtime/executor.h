@@ -72,6 +72,11 @@ class Executor {
                                         const std::shared_ptr<const CompiledPlan>& compiled);
   void run(const BoundPlan& bound);
   void call(StreamState& stream, StreamFunction function, const LaunchOptions& options);
+  /// A plan that has a program.
+  void enqueue_on(Queue& queue, const Launch& launch);
+
+  /// How much pageable memory crosses to or from discrete devices at a time. Tests shrink it.
+  int64_t leg_bytes = 8 * kMiB;
 
   /// Lets go of the memory that finished work was using.
   void release_finished();
@@ -85,19 +90,23 @@ class Executor {
 
   std::shared_ptr<const CompiledPlan> compile_for(const Call& call, Plan plan,
                                                   std::span<const Place> places);
+  std::shared_ptr<const CompiledPlan> compile_route(const Crossing& crossing, Plan plan,
+                                                    std::span<const Place> places);
   void check_fp64(const Call& call);
   std::shared_ptr<const BoundPlan> bind_checked(const Call& call,
                                                 const std::shared_ptr<const CompiledPlan>& compiled,
                                                 const Hazards& hazards);
   void enqueue(const Launch& launch, bool non_blocking);
-  void enqueue_steps(const Launch& launch, bool non_blocking);
-  void enqueue_on(Queue& queue, const Launch& launch);
+  void enqueue_legs(const Launch& launch, bool non_blocking);
+  void call_through_host(StreamState& stream, StreamFunction function, const LaunchOptions& options);
   void retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storages);
 
   Runtime& runtime_;
   PlanCache cache_;
   std::mutex in_flight_mutex_;
   std::list<InFlight> in_flight_;
+  /// What graphs use. It stays long, so it would hold up the rest.
+  std::list<InFlight> captured_;
 };
 
 }  // namespace restride

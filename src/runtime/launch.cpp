@@ -1,133 +1,78 @@
 // The executor's ordering: what it enqueues where, with which waits, and what it keeps alive.
 
 #include <algorithm>
-#include <map>
+#include <deque>
 
 #include "core/check.h"
+#include "plan/tensor_moves.h"
+#include "runtime/lender.h"
 #include "runtime/pinned.h"
+#include "runtime/routed_run.h"
 #include "runtime/runtime.h"
 #include "runtime/safeguard.h"
 
 namespace restride {
 namespace {
 
-/// A launch's buffers followed by scratch memory. Device memory comes from the current streams, and
-/// may be freed while work is pending because those streams have joined all of it by then.
-class WithScratch {
- public:
-  WithScratch(Runtime& runtime, std::span<const Tensor* const> tensors,
-              std::span<std::byte* const> addresses, std::span<const ScratchBuffer> scratch)
-      : tensors_(tensors.begin(), tensors.end()), addresses_(addresses.begin(), addresses.end()) {
-    scratch_.reserve(scratch.size());
-    for (const auto [place, size_bytes] : scratch) {
-      const Tensor& tensor = scratch_.emplace_back(
-          is_host(place) ? allocate_staging(size_bytes) : runtime.allocate(place, size_bytes),
-          Layout::contiguous({size_bytes}), DType::kUInt8);
-      tensors_.push_back(&tensor);
-      addresses_.push_back(tensor.storage()->data);
-    }
-  }
+/// The legs that may be under way. Three keep the host and the bus busy. A non-blocking upload
+/// waits only when the pinned memory that it holds would grow past all reason.
+constexpr size_t kMostLegs = 3;
+constexpr size_t kMostNonBlockingLegs = 64;
 
-  Launch launch(std::string_view op, const std::shared_ptr<const CompiledPlan>& compiled) const {
-    return {op, compiled, tensors_, addresses_};
-  }
-
- private:
-  std::vector<Tensor> scratch_;
-  std::vector<const Tensor*> tensors_;
-  std::vector<std::byte*> addresses_;
-};
-
-void add_if_unordered(const Tensor& tensor, std::vector<std::shared_ptr<Storage>>& storages) {
-  if (tensor.storage()->kind != Storage::Kind::kStreamOrdered) storages.push_back(tensor.storage());
-}
-
-void run_on_host(Runtime& cpu, const Launch& launch) {
-  announce_host_access(launch);
-  cpu.default_stream(0).queue.launch(launch);
+bool is_stream_ordered(const Storage& storage) {
+  return storage.kind == Storage::Kind::kStreamOrdered || storage.kind == Storage::Kind::kLent;
 }
 
 }  // namespace
 
 void Executor::run(const BoundPlan& bound) {
-  if (bound.scratch.empty()) {
-    for (const std::shared_ptr<const CompiledPlan>& phase : bound.phases) {
-      enqueue({bound.op, phase, bound.pointers, bound.addresses}, bound.non_blocking);
-    }
-    return;
-  }
-  const WithScratch buffers(runtime_, bound.pointers, bound.addresses, bound.scratch);
+  LentStreams streams(runtime_, bound.pointers);
+  std::optional<WithScratch> buffers;
+  if (!bound.scratch.empty()) buffers.emplace(runtime_, bound.pointers, bound.addresses, bound.scratch);
   for (const std::shared_ptr<const CompiledPlan>& phase : bound.phases) {
-    enqueue(buffers.launch(bound.op, phase), bound.non_blocking);
+    enqueue(buffers ? buffers->launch(bound.op, phase)
+                    : Launch{bound.op, phase, bound.pointers, bound.addresses},
+            bound.non_blocking);
   }
+  streams.join();
 }
 
 void Executor::enqueue(const Launch& launch, bool non_blocking) {
   if (!runtime_.is_asynchronous()) {
-    run_on_host(runtime_, launch);
+    announce_host_access(launch);
+    runtime_.default_stream(0).queue.launch(launch);
+  } else if (!launch.compiled->legs.empty()) {
+    enqueue_legs(launch, non_blocking);
   } else if (!launch.compiled->program) {
-    enqueue_steps(launch, non_blocking);
+    RoutedRun(runtime_, launch).finish(!non_blocking);
   } else if (!launch.compiled->uses.empty()) {
     enqueue_on(runtime_.current_stream(launch.tensors.front()->device().index)->queue, launch);
   }
 }
 
-void Executor::enqueue_steps(const Launch& launch, bool non_blocking) {
-  const std::vector<Step>& steps = launch.compiled->steps;
-  const WithScratch buffers(runtime_, launch.tensors, launch.addresses, launch.compiled->scratch);
-  const auto current = [&](int device) -> Queue& { return runtime_.current_stream(device)->queue; };
-
-  // All are recorded first, so that no step waits for another that it does not need.
-  std::map<int, std::shared_ptr<NativeEvent>> began;
-  for (const Step& step : steps) {
-    for (const Step::Touch touch : step.waits_for) {
-      std::shared_ptr<NativeEvent>& event = began[touch.device];
-      if (!event) event = current(touch.device).record(/*timed=*/false);
+void Executor::enqueue_legs(const Launch& launch, bool non_blocking) {
+  const bool downloads = launch.tensors.front()->device() == Device();
+  const size_t most = non_blocking && !downloads ? kMostNonBlockingLegs : kMostLegs;
+  std::deque<RoutedRun> under_way;
+  for (const std::shared_ptr<const CompiledPlan>& leg : launch.compiled->legs) {
+    if (under_way.size() == most) {
+      under_way.front().finish(/*blocks=*/true);
+      under_way.pop_front();
     }
+    under_way.emplace_back(runtime_, Launch{launch.op, leg, launch.tensors, launch.addresses});
   }
-
-  std::vector<std::shared_ptr<NativeEvent>> done(steps.size());
-  for (size_t i = 0; i < steps.size(); ++i) {
-    const Step& step = steps[i];
-    if (is_host(step.runs_on)) {
-      run_on_host(Runtime::cpu(), buffers.launch(launch.op, step.compiled));
-      continue;
-    }
-    Queue& queue = runtime_.link_of(*runtime_.current_stream(step.runs_on), step.link);
-    for (const Step::Touch touch : step.waits_for) {
-      if (upholds(touch.writes ? Safeguard::kWaitForOutputs : Safeguard::kWaitForInputs)) {
-        queue.wait(*began[touch.device]);
-      }
-    }
-    for (const size_t earlier : step.after) {
-      if (upholds(Safeguard::kWaitForHops)) queue.wait(*done[earlier]);
-    }
-    enqueue_on(queue, buffers.launch(launch.op, step.compiled));
-    done[i] = queue.record(/*timed=*/false);
-  }
-
-  for (size_t i = 0; i < steps.size(); ++i) {
-    for (const Step::Touch touch : steps[i].joined_by) {
-      if (upholds(touch.writes ? Safeguard::kJoinOutputs : Safeguard::kJoinInputs)) {
-        current(touch.device).wait(*done[i]);
-      }
-    }
-  }
-
-  if (non_blocking || !upholds(Safeguard::kBlockHost)) return;
-  bool waited = false;
-  for (size_t i = 0; i < steps.size(); ++i) {
-    if (!done[i] || !steps[i].uses_callers_host_memory) continue;
-    done[i]->synchronize();
-    waited = true;
-  }
-  if (waited) release_finished();
+  for (RoutedRun& run : under_way) run.finish(!non_blocking);
 }
 
 void Executor::enqueue_on(Queue& queue, const Launch& launch) {
+  // A lender looks after its own memory in graphs too.
+  const bool is_for_graph = queue.is_capturing() && upholds(Safeguard::kHoldForGraph);
   std::vector<std::shared_ptr<Storage>> storages;
   for (const BufferUse use : launch.compiled->uses) {
-    add_if_unordered(*launch.tensors[use.buffer], storages);
+    const std::shared_ptr<Storage>& storage = launch.tensors[use.buffer]->storage();
+    if (!is_stream_ordered(*storage) || (is_for_graph && storage->kind != Storage::Kind::kLent)) {
+      storages.push_back(storage);
+    }
   }
   queue.launch(launch);
   retain(queue, std::move(storages));
@@ -145,12 +90,54 @@ void Executor::call(StreamState& stream, StreamFunction function, const LaunchOp
       RESTRIDE_CHECK(tensors == &options.reads || !tensor.read_only(),
                      "launch: tensor {} of writes is read-only", &tensor - tensors->data());
       if (tensor.device() != Device()) runtime_.check_owns("launch", *tensor.storage());
-      add_if_unordered(tensor, storages);
+      if (!is_stream_ordered(*tensor.storage())) storages.push_back(tensor.storage());
     }
+  }
+  if (runtime_.backend().is_discrete()) {
+    call_through_host(stream, std::move(function), options);
+    return;
   }
   if (!runtime_.is_asynchronous()) announce_host_access(options);
   stream.queue.call(std::move(function), options);
   if (runtime_.is_asynchronous()) retain(stream.queue, std::move(storages));
+}
+
+/// The function gets pinned copies of the tensors that are on a device.
+void Executor::call_through_host(StreamState& stream, StreamFunction function,
+                                 const LaunchOptions& options) {
+  if (stream.queue.is_capturing()) fail<DeviceError>("launch: a graph cannot capture a function");
+  LaunchOptions on_host = options;
+  std::vector<std::pair<Tensor, const Tensor*>> copies;  // of the reads, and then of the writes
+  size_t num_reads = 0;
+  for (std::vector<Tensor>* tensors : {&on_host.reads, &on_host.writes}) {
+    const bool is_read = tensors == &on_host.reads;
+    num_reads = copies.size();
+    for (size_t i = 0; i < tensors->size(); ++i) {
+      const Tensor& original = (is_read ? options.reads : options.writes)[i];
+      if (original.device() == Device()) continue;
+      const int device = original.device().index;
+      RESTRIDE_CHECK(
+          device == stream.spec.device || runtime_.backend().can_access_peer(stream.spec.device, device),
+          "launch: a tensor is on {}, which the stream's device has no peer access to",
+          to_string(original.device()));
+      (*tensors)[i] = {allocate_staging(runtime_, original.nbytes()),
+                       Layout::contiguous(original.shape()), original.dtype()};
+      (*tensors)[i].storage()->read_only = is_read;
+      if (original.numel() > 0) copies.emplace_back((*tensors)[i], &original);
+    }
+  }
+  const auto copy = [&](const Tensor& to, const Tensor& from) {
+    const TensorSpec source{&from.layout(), from.dtype()};
+    const std::array tensors = {&to, &from};
+    const std::array addresses = {static_cast<std::byte*>(to.data_ptr()),
+                                  static_cast<std::byte*>(from.data_ptr())};
+    enqueue_on(stream.queue,
+               {"launch", compile(plan_elementwise({&to.layout(), to.dtype()}, {&source, 1}, Expr())),
+                tensors, addresses});
+  };
+  for (const auto& [pinned, original] : copies) copy(pinned, *original);
+  stream.queue.call(std::move(function), on_host);
+  for (const auto& [pinned, original] : std::span(copies).subspan(num_reads)) copy(*original, pinned);
 }
 
 // Released memory is destroyed after the lock is dropped, because that runs its owner's code.
@@ -163,16 +150,24 @@ void Executor::retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storag
   while (!in_flight_.empty() && in_flight_.front().done->poll()) {
     finished.splice(finished.end(), in_flight_, in_flight_.begin());
   }
-  in_flight_.push_back(std::move(added));
+  std::list<InFlight>& list = added.done->is_captured() ? captured_ : in_flight_;
+  // Graphs die in any order, so each call looks at another.
+  if (!captured_.empty()) {
+    std::list<InFlight>& next = captured_.front().done->poll() ? finished : captured_;
+    next.splice(next.end(), captured_, captured_.begin());
+  }
+  list.push_back(std::move(added));
 }
 
 void Executor::release_finished() {
   if (!runtime_.is_asynchronous()) return;
   std::list<InFlight> finished;
   const std::scoped_lock lock(in_flight_mutex_);
-  for (auto entry = in_flight_.begin(); entry != in_flight_.end();) {
-    const auto candidate = entry++;
-    if (candidate->done->poll()) finished.splice(finished.end(), in_flight_, candidate);
+  for (std::list<InFlight>* list : {&in_flight_, &captured_}) {
+    for (auto entry = list->begin(); entry != list->end();) {
+      const auto candidate = entry++;
+      if (candidate->done->poll()) finished.splice(finished.end(), *list, candidate);
+    }
   }
 }
 
@@ -180,6 +175,7 @@ void Executor::release_all() {
   std::list<InFlight> all;
   const std::scoped_lock lock(in_flight_mutex_);
   all.swap(in_flight_);
+  all.splice(all.end(), captured_);
 }
 
 }  // namespace restride

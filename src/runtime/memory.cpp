@@ -37,12 +37,14 @@ void reset_peak_memory_stats(std::optional<Device> device) {
 
 void empty_cache() {
   for (const DeviceType type : kDeviceTypes) {
-    const std::shared_ptr<Runtime> runtime = Runtime::find(type);
+    const std::shared_ptr<Runtime> runtime = Runtime::find_started(type);
     if (!runtime || !runtime->is_asynchronous() || !runtime->is_usable()) continue;
+    runtime->executor().release_finished();
     for (int device = 0; device < runtime->backend().device_count(); ++device) {
       runtime->allocator(device).empty_cache();
     }
     runtime->executor().release_finished();
+    runtime->backend().empty_cache();
   }
   Runtime::cpu().backend().empty_cache();
 }

@@ -18,10 +18,24 @@ PinnedRanges& ranges() {
   return process_wide([] { return PinnedRanges(); });
 }
 
+/// The runtime that locks pages, or the CPU's.
+std::shared_ptr<Runtime> locking_runtime(bool may_start) {
+  std::shared_ptr<Runtime> cuda =
+      may_start ? Runtime::find(DeviceType::kCuda) : Runtime::find_started(DeviceType::kCuda);
+  return cuda && cuda->is_usable() ? cuda : Runtime::find(DeviceType::kCpu);
+}
+
+std::shared_ptr<Storage> allocate_for(Runtime& runtime, int64_t size_bytes) {
+  return runtime.backend().is_discrete() ? runtime.backend().allocate_locked(size_bytes)
+                                         : Runtime::cpu().allocate(0, size_bytes);
+}
+
 }  // namespace
 
 std::shared_ptr<Storage> allocate_pinned(int64_t size_bytes) {
-  std::shared_ptr<Storage> memory = Runtime::cpu().allocate(0, std::max<int64_t>(size_bytes, 1));
+  // A program under simulation has no use for a GPU.
+  std::shared_ptr<Storage> memory = allocate_for(
+      *locking_runtime(!Runtime::find(DeviceType::kSim)), std::max<int64_t>(size_bytes, 1));
   Storage* const storage = memory.get();
   const std::byte* const end = storage->data + storage->size_bytes;
   storage->kind = Storage::Kind::kPinned;
@@ -41,8 +55,8 @@ std::shared_ptr<Storage> allocate_pinned(int64_t size_bytes) {
   return pinned;
 }
 
-std::shared_ptr<Storage> allocate_staging(int64_t size_bytes) {
-  std::shared_ptr<Storage> storage = Runtime::cpu().allocate(0, size_bytes);
+std::shared_ptr<Storage> allocate_staging(Runtime& runtime, int64_t size_bytes) {
+  std::shared_ptr<Storage> storage = allocate_for(runtime, size_bytes);
   storage->kind = Storage::Kind::kStaging;
   return storage;
 }
@@ -51,6 +65,7 @@ bool is_pinned(const Storage& storage) {
   if (storage.kind != Storage::Kind::kWrapped || storage.device != Device()) {
     return storage.kind == Storage::Kind::kPinned || storage.kind == Storage::Kind::kStaging;
   }
+  if (locking_runtime(/*may_start=*/false)->backend().is_locked(storage)) return true;
   const std::scoped_lock lock(ranges().mutex);
   const auto found = ranges().begin_by_end.upper_bound(storage.data);
   return found != ranges().begin_by_end.end() && found->second <= storage.data &&

@@ -6,13 +6,15 @@
 
 namespace restride {
 
-/// Host memory that the executor lets devices use after a call has returned. No backend of this
-/// build needs its pages locked, so they are not. It belongs to the process, not to a backend.
+class Runtime;
+
+/// Host memory that the executor lets devices use after a call has returned. Its pages are locked
+/// if there are devices that need it.
 std::shared_ptr<Storage> allocate_pinned(int64_t size_bytes);
 /// The same for the executor's own use.
-std::shared_ptr<Storage> allocate_staging(int64_t size_bytes);
+std::shared_ptr<Storage> allocate_staging(Runtime& runtime, int64_t size_bytes);
 
-/// Also true of pinned memory that has come back through another library.
+/// Also true of pinned memory that has come back through another library, or is its own.
 bool is_pinned(const Storage& storage);
 
 }  // namespace restride

@@ -24,12 +24,23 @@ uint64_t next_runtime_id() {
   return ++last;
 }
 
+/// Tries once, and gives the reason if that failed.
+const std::string& start_cuda() {
+  return process_wide([]() -> std::string {
+    try {
+      std::make_shared<Runtime>(DeviceType::kCuda, make_cuda_backend())->install();
+      return "";
+    } catch (const DeviceError& error) {
+      return error.what();
+    }
+  });
+}
+
 }  // namespace
 
-std::string_view why_absent(DeviceType type) {
+std::string why_absent(DeviceType type) {
   if (type == DeviceType::kSim) return "no simulation is running; start one with simulate()";
-  return type == DeviceType::kCuda ? "this build has no CUDA backend"
-                                   : "this build has no SYCL backend";
+  return type == DeviceType::kCuda ? start_cuda() : "this build has no SYCL backend";
 }
 
 std::shared_ptr<Runtime> find_observer() {
@@ -62,6 +73,13 @@ Runtime& Runtime::cpu() {
 }
 
 std::shared_ptr<Runtime> Runtime::find(DeviceType type) {
+  std::shared_ptr<Runtime> runtime = find_started(type);
+  if (runtime || type != DeviceType::kCuda) return runtime;
+  start_cuda();
+  return find_started(type);
+}
+
+std::shared_ptr<Runtime> Runtime::find_started(DeviceType type) {
   if (type == DeviceType::kCpu) return cpu().shared_from_this();
   const std::scoped_lock lock(registry().mutex);
   return registry().runtimes.at(static_cast<size_t>(type));
@@ -139,6 +157,11 @@ void Runtime::check_owns(std::string_view op, const Storage& storage) const {
 std::shared_ptr<Storage> Runtime::allocate(int device, int64_t size_bytes) {
   if (!is_asynchronous()) return backend_->allocate(device, size_bytes);
   return allocator(device).allocate(size_bytes, current_stream(device)->queue);
+}
+
+void Runtime::after_wait() {
+  executor_.release_finished();
+  backend_->report_failures();
 }
 
 Runtime::PerThread& Runtime::per_thread() {

@@ -18,7 +18,7 @@ namespace restride {
 inline constexpr std::array kDeviceTypes = {DeviceType::kCpu, DeviceType::kSim, DeviceType::kCuda,
                                             DeviceType::kXpu};
 
-std::string_view why_absent(DeviceType type);
+std::string why_absent(DeviceType type);
 
 /// Lives as long as its runtime.
 struct StreamState {
@@ -35,13 +35,15 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Runtime(DeviceType type, std::shared_ptr<Backend> backend);
 
   static Runtime& cpu();
-  /// Null if the backend is absent.
+  /// Null if the backend is absent. The first call for CUDA loads its driver.
   static std::shared_ptr<Runtime> find(DeviceType type);
+  /// The same, but it loads nothing.
+  static std::shared_ptr<Runtime> find_started(DeviceType type);
   /// Throws unless the device can be used, and replaces an index of kCurrent.
   static std::shared_ptr<Runtime> of(Device& device);
   static std::shared_ptr<Runtime> of(std::optional<Device>& device);
   static DeviceType accelerator();
-  /// Whether any backend but the CPU's is present. Cheap.
+  /// Whether any backend but the CPU's has started. Cheap.
   static bool has_devices() { return num_installed.load(std::memory_order_relaxed) > 0; }
 
   /// Makes the devices exist. False if their type has a backend already.
@@ -65,6 +67,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   CachingAllocator& allocator(int device) { return *allocators_[device]; }
   /// For the device's current stream.
   std::shared_ptr<Storage> allocate(int device, int64_t size_bytes);
+
+  /// For when the host has waited for some work: lets go of its memory, and throws its errors.
+  void after_wait();
 
   /// The calling thread's.
   int& current_device();

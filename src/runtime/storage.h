@@ -8,6 +8,8 @@
 
 namespace restride {
 
+class Lender;
+
 /// The memory behind tensors. It is released with `owner`.
 struct Storage {
   enum class Kind : uint8_t {
@@ -15,7 +17,8 @@ struct Storage {
     kPlain,          // from a backend
     kPinned,         // a user's
     kStaging,        // pinned, and seen only by the executor
-    kStreamOrdered,  // from a CachingAllocator; the only kind that may be freed under pending work
+    kStreamOrdered,  // from a CachingAllocator, so it may be freed under pending work
+    kLent,           // the same, from the lender's allocator
   };
 
   std::byte* data = nullptr;
@@ -27,6 +30,8 @@ struct Storage {
   bool read_only = false;
   /// For kStreamOrdered, the result of Backend::lease.
   std::shared_ptr<void> owner{};
+  /// The library on whose streams ops on it run, if not restride. It outlives the storage.
+  const Lender* lender = nullptr;
 };
 
 }  // namespace restride

@@ -17,22 +17,34 @@ struct Mark {
 
   static Mark on(const Stream& stream, std::string_view op, bool timed = false) {
     stream.state()->runtime.checked(op);
-    return {stream.state(), stream.state()->queue.record(timed)};
+    try {
+      return {stream.state(), stream.state()->queue.record(timed)};
+    } catch (...) {
+      rethrow_naming(op);
+    }
   }
 
   bool query(std::string_view op) const {
     if (!native) return true;
     Runtime& runtime = stream->runtime.checked(op);
-    if (!native->query()) return false;
-    runtime.executor().release_finished();
-    return true;
+    try {
+      if (!native->query()) return false;
+      runtime.after_wait();
+      return true;
+    } catch (...) {
+      rethrow_naming(op);
+    }
   }
 
   void synchronize(std::string_view op) const {
     if (!native) return;
     Runtime& runtime = stream->runtime.checked(op);
-    native->synchronize();
-    runtime.executor().release_finished();
+    try {
+      native->synchronize();
+      runtime.after_wait();
+    } catch (...) {
+      rethrow_naming(op);
+    }
   }
 
   void hold_back(StreamState& waiter, std::string_view op) const {

@@ -1,7 +1,13 @@
+set(RESTRIDE_EMULATION_COMPILER c++ CACHE STRING "Builds GPU kernels for the host, in tests")
+set(RESTRIDE_EMULATED_KERNELS ${CMAKE_CURRENT_BINARY_DIR}/kernels CACHE PATH "Where those are kept")
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(restride_tests ${sources} ../fuzz/header_fuzzer.cpp)
 target_link_libraries(restride_tests PRIVATE restride_objects restride_warnings GTest::gtest_main)
-target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds")
+target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds"
+                           PROJECT_FOLDER="${PROJECT_SOURCE_DIR}" HOST_COMPILER="${RESTRIDE_EMULATION_COMPILER}"
+                           EMULATED_KERNELS="${RESTRIDE_EMULATED_KERNELS}")
+target_include_directories(restride_tests PRIVATE emulated)
 # The reference executor is the hot loop; the rest compiles faster unoptimized.
 target_compile_options(restride_tests PRIVATE -O0)
 set_source_files_properties(reference.cpp guarded_buffer.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -2,27 +2,39 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
-#include <deque>
 
 #include "backends/cpu/options.h"
 #include "core/dtype_traits.h"
-#include "guarded_buffer.h"
-#include "reference.h"
-#include "runtime/runtime.h"
-#include "support.h"
+#include "cuda_support.h"
+#include "generators.h"
+#include "scenario.h"
 
 namespace restride::test {
 namespace {
 
 struct BackendUnderTest {
   std::string name;
-  /// The CPU, so configured; without options, a simulated device.
+  /// The CPU or a GPU, so configured; with neither, a simulated device.
   std::optional<cpu::Options> options{};
+  std::optional<gpu::Options> gpu{};
+  /// The GPU's kernels run on the host.
+  bool is_emulated = false;
 };
 
 std::vector<BackendUnderTest> all_backends() {
-  std::vector<BackendUnderTest> all = {{"sim"}};
+  const gpu::Options small{.tile_bytes = 1024,
+                           .least_tile_bytes = 1024,
+                           .short_row_bytes = 32,
+                           .short_ragged_row_bytes = 40,
+                           .joined_row_bytes = 256,
+                           .seam_bytes = 16,
+                           .least_round_blocks = 2,
+                           .most_items = 20'000};
+  std::vector<BackendUnderTest> all = {{"sim"},
+                                       {"cuda_usual", {}, gpu::Options()},
+                                       {"cuda_tiny", {}, small},
+                                       {"emulated_usual", {}, gpu::Options(), true},
+                                       {"emulated_tiny", {}, small, true}};
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     const cpu::Options usual{.kernels = &kernels};
     cpu::Options streaming = usual;
@@ -46,180 +58,45 @@ std::vector<DType> one_of_each_size() {
   return {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64, DType::kComplex128};
 }
 
-/// A view of `shape` with its dimensions in any order, and some cropped, stepped or reversed.
-Layout random_layout(Random& random, const Dims& shape, bool may_broadcast) {
-  const Dims order = random.one_in(3) ? Dims() : random.permutation(shape.size());
-  Dims strides = shape;
-  int64_t stride = 1;
-  for (int i = shape.size() - 1; i >= 0; --i) {
-    const int d = order.empty() ? i : static_cast<int>(order[i]);
-    if (may_broadcast && random.one_in(15)) {
-      strides[d] = 0;
-      continue;
-    }
-    if (random.one_in(8)) stride *= random.between(2, 3);
-    strides[d] = random.one_in(8) ? -stride : stride;
-    stride *= std::max<int64_t>(shape[d], 1) + (random.one_in(4) ? random.between(1, 3) : 0);
-  }
-  return {shape, strides};
-}
-
-Dims random_shape(Random& random, int64_t most_elements) {
-  Dims shape;
-  for (int64_t d = random.between(0, 5); d > 0; --d) {
-    const auto largest = random.pick<int64_t>({3, 5, 20, 70, 300, 3000});
-    const int64_t size =
-        std::min(random.one_in(6) ? int64_t{1} << random.between(1, 8) : random.between(1, largest),
-                 most_elements);
-    shape.insert(static_cast<int>(random.between(0, shape.size())), size);
-    most_elements /= size;
-  }
-  return shape;
-}
-
-/// Random ops on sources of `dtype`.
-Formula random_formula(Random& random, int num_sources, DType dtype, DType result) {
-  using enum Pointwise;
-  const DType wide = is_minifloat(dtype) ? DType::kFloat32 : dtype;
-  FormulaBuilder builder;
-  std::vector<int> values = {builder.constant(encode_element(wide, 3), wide)};
-  for (int i = 0; i < num_sources; ++i)
-    values.push_back(builder.cast(builder.load(i, dtype), wide));
-  for (int64_t steps = random.between(1, 6); steps > 0; --steps) {
-    const int a = values.back();
-    const int b = random.pick(values);
-    std::vector<Pointwise> ops = {kAdd, kSub, kMul,   kAdd,     kSub,    kMul,
-                                  kNeg, kAbs, kWhere, kMinimum, kMaximum};
-    if (is_floating(wide)) ops.insert(ops.end(), {kDiv, kSqrt, kRsqrt});
-    const Pointwise op = random.pick(ops);
-    if (op == kWhere) {
-      const int mask = builder.apply(random.pick<Pointwise>({kEq, kNe, kLt, kLe, kGt, kGe}), {a, b},
-                                     DType::kBool);
-      values.push_back(builder.apply(op, {mask, random.pick(values), a}, wide));
-    } else if (op <= kSub && arity(op) == 2 && random.one_in(2)) {
-      const auto term = [&] {
-        return builder.apply(kMul, {random.pick(values), random.pick(values)}, wide);
-      };
-      values.push_back(builder.apply(op, {random.one_in(2) ? a : term(), term()}, wide));
-    } else {
-      values.push_back(builder.apply(op, {a, arity(op) == 2 ? b : 0}, wide));
-    }
-  }
-  return builder.finish(builder.cast(values.back(), result));
-}
-
-/// A tree of arithmetic on any of `leaves`.
-int random_arithmetic(Random& random, FormulaBuilder& builder, const std::vector<int>& leaves,
-                      int64_t depth) {
-  using enum Pointwise;
-  if (depth == 0 || random.one_in(12)) return random.pick(leaves);
-  const int a = random_arithmetic(random, builder, leaves, depth - 1);
-  const int b = random_arithmetic(random, builder, leaves, depth - 1);
-  const Pointwise op = depth == 1 && random.one_in(2)
-                           ? kMul
-                           : random.pick<Pointwise>({kAdd, kAdd, kSub, kSub, kMul, kDiv});
-  return builder.apply(op, {a, b}, DType::kFloat32);
-}
-
-/// Buffers and moves under construction. Outputs are added first.
-class Scenario {
- public:
-  explicit Scenario(Random& random) : random_(random) {}
-
-  /// `slack_bytes` sets the alignment; by default the buffer often touches a guard page.
-  Operand add(const Layout& layout, DType dtype,
-              std::optional<int64_t> slack_bytes = std::nullopt) {
-    const int64_t size = itemsize(dtype);
-    const int64_t below = layout.numel() > 0 ? -layout.min_offset() : 0;
-    const int64_t span = layout.numel() > 0 ? below + layout.max_offset() + 1 : 0;
-    const int64_t slack = slack_bytes.value_or(random_.one_in(2) ? 0 : random_.between(1, 64));
-    const GuardedBuffer& buffer = buffers_.emplace_back(
-        span * size, slack, !slack_bytes && random_.one_in(2), random_.bits());
-    tensors_.push_back(Tensor::wrap(buffer.data() + below * size, layout.shape(), dtype,
-                                    {.strides = layout.strides()}));
-    return Operand::of(static_cast<int>(tensors_.size()) - 1, dtype, layout);
-  }
-
-  std::byte* address(const Operand& operand) const {
-    return static_cast<std::byte*>(tensors_[operand.buffer].data_ptr());
-  }
-
-  /// Compares every byte of every buffer, guard bytes and inputs included.
-  testing::AssertionResult matches_reference(Runtime& runtime, size_t num_outputs = 1) {
-    std::vector<std::vector<std::byte>> expected;
-    std::vector<std::byte*> addresses;
-    std::deque<Tensor> on_device;
-    std::vector<const Tensor*> tensors;
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      const std::span<std::byte> bytes = buffers_[i].accessible();
-      expected.emplace_back(bytes.begin(), bytes.end());
-      addresses.push_back(expected[i].data() +
-                          (static_cast<std::byte*>(tensors_[i].data_ptr()) - bytes.data()));
-      const Tensor& host = tensors_[i];
-      tensors.push_back(&on_device.emplace_back(
-          Tensor::wrap(host.data_ptr(), host.shape(), host.dtype(),
-                       {.strides = host.strides(), .device = {runtime.type()}})));
-    }
-    run_reference(moves, addresses);
-    const auto plan = runtime.executor().compile(Plan(moves));
-    runtime.executor().run({"test", {tensors, num_outputs}}, plan);
-    synchronize();
-    const bool computes = std::ranges::any_of(
-        moves, [](const Move& move) { return !move.sources.empty() && !move.is_plain_copy(); });
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      const std::span<std::byte> actual = buffers_[i].accessible();
-      if (std::memcmp(actual.data(), expected[i].data(), actual.size()) == 0) continue;
-      if (computes && i < num_outputs) accept_other_nans(tensors_[i], addresses[i]);
-      const auto wrong = std::ranges::mismatch(actual, expected[i]).in1;
-      if (wrong == actual.end()) continue;
-      return testing::AssertionFailure()
-             << "buffer " << i << " differs at byte "
-             << &*wrong - static_cast<std::byte*>(tensors_[i].data_ptr()) << "\n"
-             << to_string(plan->plan) << plan->program->describe();
-    }
-    return testing::AssertionSuccess();
-  }
-
-  std::vector<Move> moves;
-
- private:
-  static void accept_other_nans(const Tensor& tensor, std::byte* expected) {
-    const int64_t size = itemsize(tensor.dtype());
-    Dims index = Dims::filled(tensor.ndim(), 0);
-    do {
-      const int64_t offset = dot(index, tensor.strides()) * size;
-      const std::byte* actual = static_cast<std::byte*>(tensor.data_ptr()) + offset;
-      if (same_value(tensor.dtype(), actual, expected + offset))
-        std::memcpy(expected + offset, actual, size);
-    } while (next_index(index, tensor.shape()));
-  }
-
-  Random& random_;
-  std::deque<GuardedBuffer> buffers_;
-  std::vector<Tensor> tensors_;
-};
-
 class BackendTest : public testing::TestWithParam<BackendUnderTest> {
  protected:
-  BackendTest() {
+  void SetUp() override {
     set_num_threads(3);
-    if (GetParam().options) {
-      runtime_ =
-          std::make_shared<Runtime>(DeviceType::kCpu, cpu::make_backend(*GetParam().options));
-    } else {
+    const BackendUnderTest& backend = GetParam();
+    if (backend.options) {
+      bench_ = {std::make_shared<Runtime>(DeviceType::kCpu, cpu::make_backend(*backend.options))};
+    } else if (!backend.gpu) {
       simulation_.emplace();
-      runtime_ = Runtime::find(DeviceType::kSim);
+      bench_ = {Runtime::find(DeviceType::kSim)};
+    } else {
+      if (backend.is_emulated) driver_.emplace(1);
+      try {
+        cuda::BackendOptions options = backend.is_emulated ? emulated_cuda() : real_cuda();
+        options.kernels = *backend.gpu;
+        bench_ = {devices_.emplace(options).runtime, !backend.is_emulated, backend.is_emulated ? 150 : 30};
+      } catch (const DeviceError& error) {
+        GTEST_SKIP() << error.what();
+      }
     }
   }
   void TearDown() override {
     if (simulation_) simulation_->finish();
   }
 
+  /// A GPU compiles a kernel for each expression, so it takes a sample of those cases, which is
+  /// another for each configuration.
+  bool leaves_out(int64_t index) const {
+    const BackendUnderTest& backend = GetParam();
+    const char* const wanted = std::getenv("RESTRIDE_TEST_ONE_IN");
+    const int64_t period = wanted != nullptr ? std::stoi(wanted) : (backend.is_emulated ? 113 : 7);
+    return backend.gpu && (index + (backend.name.ends_with("tiny") ? 3 : 0)) % period != 0;
+  }
+
   testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {
-    Scenario scenario(random_);
+    Scenario scenario(random_, bench_);
     const Operand output = scenario.add(dst, to);
     scenario.moves = {{dst.shape(), output, {scenario.add(src, from)}, Expr()}};
-    return scenario.matches_reference(*runtime_);
+    return scenario.matches_reference();
   }
 
   Layout random_output(const Dims& shape) {
@@ -228,19 +105,21 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
   DType random_dtype() { return static_cast<DType>(random_.between(0, kNumDTypes - 1)); }
 
   std::optional<Simulation> simulation_;
-  std::shared_ptr<Runtime> runtime_;
+  std::optional<FakeDriver> driver_;
+  std::optional<CudaDevices> devices_;
+  Bench bench_;
   Random random_{20261225};
 };
 
 TEST_P(BackendTest, RunsOfEveryLengthAndAlignment) {
   for (int64_t length = 0; length <= 400; ++length) {
     for (const int64_t dst_slack : {int64_t{0}, int64_t{1}, int64_t{63}, random_.between(2, 62)}) {
-      Scenario scenario(random_);
+      Scenario scenario(random_, bench_);
       const Dims shape = {3, length};
       const Operand dst = scenario.add(Layout(shape, {length + 5, 1}), DType::kUInt8, dst_slack);
       scenario.moves = {
           {shape, dst, {scenario.add(Layout::contiguous(shape), DType::kUInt8)}, Expr()}};
-      ASSERT_TRUE(scenario.matches_reference(*runtime_));
+      ASSERT_TRUE(scenario.matches_reference());
     }
   }
 }
@@ -268,6 +147,7 @@ TEST_P(BackendTest, RandomViews) {
 
 TEST_P(BackendTest, CastsBetweenAllDTypes) {
   for (int i = 0; i < kNumDTypes * kNumDTypes; ++i) {
+    if (leaves_out(i)) continue;
     const auto from = static_cast<DType>(i / kNumDTypes);
     const auto to = static_cast<DType>(i % kNumDTypes);
     const Layout row = Layout::contiguous({random_.between(1500, 1600)});
@@ -294,25 +174,26 @@ TEST_P(BackendTest, CastsOfTiesAndTheirNeighbours) {
                 {0.0, -0.0, HUGE_VAL, -HUGE_VAL, std::nan(""), 0x1p31, -0x1p31, 0x1p63, 0x1p64});
   const std::vector<float> floats(values.begin(), values.end());
   const Layout row = Layout::contiguous({std::ssize(values)});
-  for (int to = 0; to < kNumDTypes; ++to) {
-    for (const bool wide : {true, false}) {
-      Scenario scenario(random_);
-      const Operand dst = scenario.add(row, static_cast<DType>(to));
-      const Operand src = scenario.add(row, wide ? DType::kFloat64 : DType::kFloat32);
-      std::ranges::copy(wide ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(floats)),
-                        scenario.address(src));
-      scenario.moves = {{row.shape(), dst, {src}, Expr()}};
-      ASSERT_TRUE(scenario.matches_reference(*runtime_));
+  for (const bool wide : {true, false}) {
+    Scenario scenario(random_, bench_);
+    for (int to = 0; to < kNumDTypes; ++to) {
+      scenario.moves.push_back({row.shape(), scenario.add(row, static_cast<DType>(to), 0), {}, Expr()});
     }
+    const Operand src = scenario.add(row, wide ? DType::kFloat64 : DType::kFloat32, 0);
+    std::ranges::copy(wide ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(floats)),
+                      scenario.address(src));
+    for (Move& move : scenario.moves) move.sources = {src};
+    ASSERT_TRUE(scenario.matches_reference(kNumDTypes));
   }
 }
 
 TEST_P(BackendTest, ReductionsOfEveryKind) {
   for (int i = 0; i < kNumDTypes * 8 * 3; ++i) {
+    if (leaves_out(i)) continue;
     const auto dtype = static_cast<DType>(i % kNumDTypes);
     const auto op = static_cast<ReduceOp>(i / kNumDTypes % 8);
     if (message_of([&] { check_reduction("test", op, dtype); }) != "nothing thrown") continue;
-    Scenario scenario(random_);
+    Scenario scenario(random_, bench_);
     const bool plain = i < kNumDTypes * 8;
     const Dims shape = plain ? Dims{random_.between(1100, 1300)} : random_shape(random_, 5000);
     const int64_t count = plain ? 3 : random_.pick<int64_t>({1, 2, 7, 20});
@@ -330,14 +211,14 @@ TEST_P(BackendTest, ReductionsOfEveryKind) {
                                           dtype));
     }
     scenario.moves = {move};
-    ASSERT_TRUE(scenario.matches_reference(*runtime_));
+    ASSERT_TRUE(scenario.matches_reference());
   }
 }
 
 /// Pads and cats: neighbouring boxes, each a fill or a copy, written to one or two outputs.
 TEST_P(BackendTest, BoxesSideBySide) {
   for (int i = 0; i < 600; ++i) {
-    Scenario scenario(random_);
+    Scenario scenario(random_, bench_);
     const DType dtype = random_.pick(one_of_each_size());
     std::vector<int64_t> widths(random_.pick<size_t>({2, 3, 4, 20}));
     const auto widest = random_.pick<int64_t>({1, 4, 40, 400});
@@ -369,14 +250,15 @@ TEST_P(BackendTest, BoxesSideBySide) {
       }
       start[dim] += width;
     }
-    ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs));
+    ASSERT_TRUE(scenario.matches_reference(num_outputs));
   }
 }
 
 /// One formula, or several side by side as in RoPE, some with a copy or a fill between them.
 TEST_P(BackendTest, Formulas) {
   for (int i = 0; i < 700; ++i) {
-    Scenario scenario(random_);
+    if (leaves_out(i)) continue;
+    Scenario scenario(random_, bench_);
     const auto dtype = random_.pick<DType>(
         {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kBFloat16,
          DType::kFloat64, DType::kFloat8E5M2, static_cast<DType>(random_.between(1, 8))});
@@ -406,7 +288,7 @@ TEST_P(BackendTest, Formulas) {
         scenario.moves.push_back(move);
       }
     }
-    ASSERT_TRUE(scenario.matches_reference(*runtime_, num_outputs)) << "case " << i;
+    ASSERT_TRUE(scenario.matches_reference(num_outputs)) << "case " << i;
   }
 }
 
@@ -415,7 +297,8 @@ TEST_P(BackendTest, Arithmetic) {
   const std::vector<DType> floats = {DType::kBFloat16, DType::kBFloat16, DType::kFloat16,
                                      DType::kFloat32};
   for (int64_t i = 0; i < 450; ++i) {
-    Scenario scenario(random_);
+    if (leaves_out(i)) continue;
+    Scenario scenario(random_, bench_);
     const DType dtype = random_.pick(floats);
     const int64_t width = i % 30 == 0 ? random_.between(500, 1100) : i % 150 + 1;
     const Dims shape = {random_.between(1, 3), random_.between(1, i % 7 == 0 ? 40 : 6), width};
@@ -439,8 +322,31 @@ TEST_P(BackendTest, Arithmetic) {
         random_arithmetic(random_, builder, leaves, i % 25 == 0 ? 7 : random_.between(1, 3));
     move.expr = Expr::compute(builder.finish(builder.cast(value, dtype)));
     scenario.moves = {move};
-    ASSERT_TRUE(scenario.matches_reference(*runtime_)) << "case " << i;
+    ASSERT_TRUE(scenario.matches_reference()) << "case " << i;
   }
+}
+
+/// Long rows and many tiles, cropped on both sides.
+TEST_P(BackendTest, LargeOddBoxes) {
+  for (const DType dtype : one_of_each_size()) {
+    const int64_t rows = 700 / itemsize(dtype) + 3;
+    const Layout wide({rows, 2199}, {2203, 1});
+    const Layout tall(wide.shape(), {1, rows + 2});
+    EXPECT_TRUE(copies(wide, dtype, Layout::contiguous(wide.shape()), dtype));
+    EXPECT_TRUE(copies(wide, dtype, tall, dtype));
+    EXPECT_TRUE(copies(tall, dtype, wide, dtype));
+    const Layout line = Layout::contiguous({100'001});
+    EXPECT_TRUE(copies(line, dtype, line, dtype));
+  }
+}
+
+TEST_P(BackendTest, SixteenDimensions) {
+  Dims shape = Dims::filled(kMaxDims, 2);
+  const Layout reversed = Layout::contiguous(shape).permute(random_.permutation(kMaxDims));
+  EXPECT_TRUE(copies(Layout::contiguous(shape), DType::kUInt16, reversed, DType::kUInt16));
+  shape = {2, 3, 2, 2, 3, 2, 2, 64};
+  const Layout rows = Layout::contiguous({2, 2, 3, 2, 2, 3, 2, 64}).permute({6, 5, 4, 3, 2, 1, 0, 7});
+  EXPECT_TRUE(copies(Layout::contiguous(shape), DType::kUInt64, rows, DType::kUInt64));
 }
 
 TEST_P(BackendTest, RepeatedBoxes) {
@@ -457,7 +363,8 @@ TEST_P(BackendTest, RepeatedBoxes) {
 /// Some of the boxes read nothing, and the others repeat along some or all outer dimensions.
 TEST_P(BackendTest, RepeatedNarrowNeighbours) {
   for (int i = 0; i < 200; ++i) {
-    Scenario scenario(random_);
+    if (leaves_out(i)) continue;
+    Scenario scenario(random_, bench_);
     const auto dtype = random_.pick<DType>({DType::kFloat32, DType::kBFloat16, DType::kInt64});
     Dims shape = {random_.between(1, 4), random_.between(1, 5), 0};
     const Dims distinct = {random_.one_in(3) ? shape[0] : 1, random_.one_in(3) ? shape[1] : 1};
@@ -482,7 +389,7 @@ TEST_P(BackendTest, RepeatedNarrowNeighbours) {
       }
       scenario.moves.push_back(move);
     }
-    ASSERT_TRUE(scenario.matches_reference(*runtime_)) << "case " << i;
+    ASSERT_TRUE(scenario.matches_reference()) << "case " << i;
   }
 }
 

@@ -1,10 +1,14 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import restride as rs
-from on_devices import WIRINGS, OpsOn, hostile_devices
+from on_devices import CUDA, WIRINGS, OpsOn, hostile_devices
 
 pytest.register_assert_rewrite("helpers")
+os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "9")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
     "seeded",
@@ -17,16 +21,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=WIRINGS)
+def pytest_collection_modifyitems(items):
+    if rs.device_count("cuda") == 0:
+        skip = pytest.mark.skip(reason=f"cuda is {rs.config()['cuda']}")
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(skip)
+
+
+@pytest.fixture(params=[*WIRINGS, CUDA])
 def devices(request):
-    """Eight devices under the race checker."""
+    """Eight devices, under the race checker unless they are real."""
     with hostile_devices(request.param) as names:
         yield names
 
 
-@pytest.fixture(params=["cpu", *WIRINGS])
+@pytest.fixture(params=["cpu", CUDA])
+def numerics(request):
+    """The same for tests of values alone, on each kind of kernel."""
+    return rs if request.param == "cpu" else OpsOn("cuda:0")
+
+
+@pytest.fixture(params=["cpu", *WIRINGS, CUDA])
 def ops(request):
-    """`rs`, or a stand-in that runs each op on a device under the race checker."""
+    """`rs`, or a stand-in that runs each op on a device."""
     if request.param == "cpu":
         yield rs
     else:

@@ -3,21 +3,29 @@
 import contextlib
 
 import numpy as np
+import pytest
 import torch
 
 import restride as rs
 
 WIRINGS = ["all", "none", "ring", "line"]
+# Real streams. The wiring is RESTRIDE_CUDA_PEER_ACCESS, and conftest.py asks for nine devices.
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 @contextlib.contextmanager
-def hostile_devices(peer_access, count=8, seed=0):
+def hostile_devices(wiring, count=8, seed=0):
     """Gives devices that each have a side stream current, and of which none is current."""
-    with rs.simulate(count + 1, peer_access, seed), contextlib.ExitStack() as stack:
-        devices = [f"sim:{i}" for i in range(count)]
+    with contextlib.ExitStack() as stack:
+        kind = "cuda" if wiring == "cuda" else "sim"
+        if kind == "sim":
+            stack.enter_context(rs.simulate(count + 1, wiring, seed))
+        else:
+            stack.callback(rs.synchronize, "cuda:0")
+        devices = [f"{kind}:{i}" for i in range(count)]
         for device in devices:
             stack.enter_context(rs.Stream(device))
-        stack.enter_context(rs.device(f"sim:{count}"))
+        stack.enter_context(rs.device(f"{kind}:{count}"))
         yield devices
 
 

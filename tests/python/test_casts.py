@@ -51,10 +51,10 @@ def defined(x, to):
 
 
 @pytest.mark.parametrize("source", DTYPES)
-def test_casts_round_as_pytorch_does(source):
+def test_casts_round_as_pytorch_does(numerics, source):
     for target in DTYPES:
         x = defined(samples(source), target)
-        actual, expected = rs.contiguous(x, target), x.to(getattr(torch, target))
+        actual, expected = numerics.contiguous(x, target), x.to(getattr(torch, target))
         assert actual.dtype == expected.dtype
         if actual.is_complex():
             actual, expected = (torch.view_as_real(t).reshape(-1) for t in (actual, expected))
@@ -66,10 +66,10 @@ def test_casts_round_as_pytorch_does(source):
         )
 
 
-def test_floats_beyond_an_integer_type_have_fixed_results():
+def test_floats_beyond_an_integer_type_have_fixed_results(numerics):
     x = np.array([np.nan, np.inf, -3e9, 300.7, -1.5] * 20, np.float32)
-    assert rs.contiguous(x, "int32")[-5:].tolist() == [-(2**31)] * 3 + [300, -1]
-    assert rs.contiguous(x, "uint8")[:5].tolist() == [0, 0, 0, 44, 255]
+    assert numerics.contiguous(x, "int32")[-5:].tolist() == [-(2**31)] * 3 + [300, -1]
+    assert numerics.contiguous(x, "uint8")[:5].tolist() == [0, 0, 0, 44, 255]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 import restride as rs
 from helpers import DTYPES, assert_same_bits, iota, random_bits
-from on_devices import hostile_devices, put, spoil
+from on_devices import CUDA, hostile_devices, put, spoil
 
 TOPOLOGIES = ["auto", "direct", "ring", "line"]
 
@@ -54,9 +54,10 @@ def test_copies_cast_and_transpose_between_any_two_places(devices, non_blocking)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_transfers_keep_every_bit(dtype):
+@pytest.mark.parametrize("wiring", ["none", CUDA])
+def test_transfers_keep_every_bit(dtype, wiring):
     x = random_bits((5, 67), dtype)
-    with hostile_devices("none", 2) as (a, b):
+    with hostile_devices(wiring, 2) as (a, b):
         assert_same_bits(put(x, a).T.to(b).clone().flip(0).to("cpu"), x.T[::-1])
 
 
@@ -64,7 +65,7 @@ def test_all_to_one_device_returns_the_same_views_or_contiguous_copies(devices):
     hosts = [iota(3, 4).T, iota(2, 3, 4)[:, ::-1, 1::2], iota(), iota(0, 2), iota(5, dtype=bool)]
     xs = [put(x, device) for x in hosts for device in devices[:3]]
     ys = rs.all_to_one_device(xs, devices[0])
-    assert not rs.current_stream(devices[0]).query()
+    assert devices[0].startswith("cuda") or not rs.current_stream(devices[0]).query()
     spoil(x for x in xs if x.device != devices[0])
     for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
         assert y is x if x.device == devices[0] else y.is_contiguous()
@@ -78,7 +79,8 @@ def test_all_to_one_device_returns_the_same_views_or_contiguous_copies(devices):
 def test_merge_pooled_embeddings(devices, cat_dim):
     hosts = [iota(width, 3) + 100 * i for i, width in enumerate([2, 0, 5, 1, 64])]
     hosts = [x.T if cat_dim else x for x in hosts]
-    for target, expected in ((devices[2], devices[2]), ("cpu", "cpu"), ("sim", "sim:8")):
+    kind = devices[0].split(":")[0]
+    for target, expected in ((devices[2], devices[2]), ("cpu", "cpu"), (kind, f"{kind}:8")):
         xs = list(map(put, hosts, devices))
         merged = rs.merge_pooled_embeddings(xs, 3, target, cat_dim)
         spoil(xs)

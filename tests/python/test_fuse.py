@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import restride as rs
 from helpers import assert_same_bits, iota
-from on_devices import hostile_devices, put
+from on_devices import CUDA, hostile_devices, put
 from programs import Program
 from restride._bench import rope
 
@@ -50,10 +50,12 @@ def test_generated_programs_large_enough_for_tiles_and_threads(scale, count):
         check_program(seed, scale=scale)
 
 
-def test_generated_programs_on_a_device():
-    with hostile_devices("none", 2) as devices:
-        for seed in range(2000, 2150):
-            check_program(seed, lambda x: put(x, devices[1]))
+@pytest.mark.parametrize("wiring", ["none", CUDA])
+@pytest.mark.parametrize("first", range(2000, 2150, 25))
+def test_generated_programs_on_a_device(wiring, first):
+    with hostile_devices(wiring, 2) as devices:
+        for seed in range(first, first + 25):
+            check_program(seed, lambda x: put(x, devices[1]), scale=400 if seed % 5 == 0 else 1)
 
 
 @pytest.mark.parametrize("variant", rope.VARIANTS, ids=lambda variant: variant.name)

@@ -83,7 +83,7 @@ def test_binary_ops_are_exact_on_special_values(ops, name):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", UNARY[2:])
-def test_transcendental_functions_keep_the_documented_tolerance(name, dtype):
+def test_transcendental_functions_keep_the_documented_tolerance(numerics, name, dtype):
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"):
         magnitudes = rng.choice([-1, 1], 100_000) * 10 ** rng.uniform(-38, 38, 100_000)
@@ -95,13 +95,13 @@ def test_transcendental_functions_keep_the_documented_tolerance(name, dtype):
         expected = (exactly.get(name) or getattr(np, name))(x.astype(np.longdouble)).astype(dtype)
     info = np.finfo(dtype)
     floor = info.eps if name in ("sin", "cos") else info.tiny
-    np.testing.assert_allclose(getattr(rs, name)(x), expected, rtol=4 * info.eps, atol=floor)
+    np.testing.assert_allclose(getattr(numerics, name)(x), expected, rtol=4 * info.eps, atol=floor)
 
 
-def test_complex_division_and_abs_do_not_overflow_early():
+def test_complex_division_and_abs_do_not_overflow_early(numerics):
     x = np.complex64([3e30 + 4e30j, 1e-30j])
-    np.testing.assert_allclose(rs.div(x, x), [1, 1], atol=1e-6)
-    np.testing.assert_allclose(rs.abs(x), [5e30, 1e-30], rtol=1e-6)
+    np.testing.assert_allclose(numerics.div(x, x), [1, 1], atol=1e-6)
+    np.testing.assert_allclose(numerics.abs(x), [5e30, 1e-30], rtol=1e-6)
 
 
 def test_where_stack_roll_repeat_and_sum(ops):

@@ -21,6 +21,7 @@ def three():
         yield
 
 
+@pytest.mark.skipif("rs.device_count('cuda') > 0", reason="this machine has a GPU")
 def test_without_a_simulation_there_is_only_the_cpu():
     assert [rs.device_count(kind) for kind in ("cpu", "sim", "cuda", "xpu", None)] == [
         1,
@@ -34,7 +35,7 @@ def test_without_a_simulation_there_is_only_the_cpu():
     with pytest.raises(rs.DeviceError, match="start one with simulate"):
         rs.empty(1, device="sim:0")
     info = cli("info").stdout
-    assert all(part in info for part in ("compiler", "no CUDA backend", "simulate()", "transports"))
+    assert all(part in info for part in ("compiler", "NVIDIA driver", "simulate()", "transports"))
 
     start, end, x = rs.Event(True), rs.Event(True), np.zeros(2)
     with rs.device("cpu"), rs.Stream() as stream:

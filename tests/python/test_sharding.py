@@ -233,7 +233,7 @@ def _shared_outputs(d):
         (lambda d: rs.Mesh("cpu"), TypeError, "a list"),
         (lambda d: rs.Mesh(["cpu"] * 4, (3, 2)), ValueError, r"\(3, 2\) does not suit 4"),
         (lambda d: mesh_of(2, 2, names=("a", "a")), ValueError, "two axes are named 'a'"),
-        (lambda d: rs.Mesh(["cuda:0"]), rs.DeviceError, "cuda:0"),
+        (lambda d: rs.Mesh(["sim:0"]), rs.DeviceError, "sim:0"),
         (lambda d: d.redistribute([rs.Shard(2)]), IndexError, "dimension 2"),
         (lambda d: d.redistribute([rs.Shard(0)] * 2), ValueError, "one placement per mesh axis"),
         (lambda d: d.redistribute(["Shard(0)"]), TypeError, "rs.Shard"),

@@ -94,7 +94,7 @@ def test_complex_views_match_pytorch(dtype):
         (lambda t: t[(None,) * 15], ValueError, "at most 16"),
         (lambda t: t.view_as_real(), ValueError, "must be complex"),
         (lambda t: t[:, 1:3].view_as_complex(), ValueError, "must be even"),
-        (lambda t: t.to("cuda:0"), rs.DeviceError, "cuda:0 is not available"),
+        (lambda t: t.to("sim:0"), rs.DeviceError, "sim:0 is not available"),
         (lambda t: t.to("cpu:1"), IndexError, r"numbered \[0, 1\)"),
         (lambda t: t.to("gpu"), ValueError, "'gpu'"),
         (lambda t: rs.empty((2, -1)), ValueError, "negative size"),

@@ -18,9 +18,9 @@ def _stencil(x: Any) -> list[Any]:
     return [(p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]) * 0.25 - x]
 
 
-def _cases(tokens: int) -> Iterator[tuple[str, Function, list[Any]]]:
+def cases(tokens: int, device: str = "cpu") -> Iterator[tuple[str, Function, list[Any]]]:
     for variant in VARIANTS:
-        inputs = variant.inputs(tokens)
+        inputs = [x.to(device) for x in variant.inputs(tokens)]
         yield variant.name, variant.forward, inputs
         gradients = variant.forward(*inputs)
         yield (
@@ -28,10 +28,10 @@ def _cases(tokens: int) -> Iterator[tuple[str, Function, list[Any]]]:
             variant.backward,
             variant.backward_inputs(inputs, gradients),
         )
-    yield "5-point stencil f32", _stencil, [torch.randn(tokens, 4096)]
+    yield "5-point stencil f32", _stencil, [torch.randn(tokens, 4096, device=device)]
 
 
-def _check(case: str, ours: Sequence[Any], function: Function, inputs: list[Any]) -> None:
+def check(case: str, ours: Sequence[Any], function: Function, inputs: list[Any]) -> None:
     """Within a rounding: PyTorch adds in another order, and has its own sin and cos."""
     for result, expected in zip(ours, function(*(x.float() for x in inputs)), strict=True):
         error = torch.finfo(result.dtype).eps
@@ -48,7 +48,7 @@ def _first_call_us(function: Function, inputs: list[Any]) -> float:
 def _measure(case: str, function: Function, inputs: list[Any], settings: Settings) -> Row:
     ours = partial(rs.fuse(function), *inputs)
     results = ours()
-    _check(case, results, function, inputs)
+    check(case, results, function, inputs)
     moved = sum(x.nbytes for x in (*inputs, *results))
     del results
     contenders: dict[str, Work] = {"restride": ours, "torch": partial(function, *inputs)}
@@ -62,9 +62,9 @@ def _measure(case: str, function: Function, inputs: list[Any], settings: Setting
 def run(settings: Settings) -> Iterator[Row]:
     first_calls = {
         case: _first_call_us(function, inputs)
-        for case, function, inputs in _cases(FIRST_CALL_TOKENS)
+        for case, function, inputs in cases(FIRST_CALL_TOKENS)
     }
-    for case, function, inputs in _cases(32 if settings.quick else 4096 * settings.scale):
+    for case, function, inputs in cases(32 if settings.quick else 4096 * settings.scale):
         row = _measure(case, function, inputs, settings)
         row.notes["first call us"] = first_calls[case]
         yield row

@@ -56,13 +56,13 @@ def summarize(samples: list[float]) -> Timing:
     return Timing(median, (high - low) / median)
 
 
-def race(contenders: Mapping[str, Work], rounds: int) -> dict[str, Timing]:
+def race(contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = seconds_of) -> dict[str, Timing]:
     """Contenders take turns, so that a noisy moment hits them all. Those named "copy ..." count as
     one, the fastest."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
-            samples[name].append(seconds_of(work))
+            samples[name].append(timer(work))
     timings = {name: summarize(seconds[1:]) for name, seconds in samples.items()}
     copies = [timings.pop(name) for name in list(timings) if name.startswith("copy ")]
     if copies:

@@ -35,6 +35,7 @@ class Library:
 
 
 RESTRIDE = Library(rs.contiguous, rs.pad, rs.cat)
+TORCH = Library(lambda x: x.contiguous(), torch and torch.nn.functional.pad, torch and torch.cat)
 NUMPY = Library(
     np.ascontiguousarray,
     lambda x, last: np.pad(x, ((0, 0), last)),
@@ -72,7 +73,7 @@ def _qkv_rope(lib: Library, qkv: Any, cos: Any, sin: Any) -> Any:
     return _rope(lib, q, cos, sin), _rope(lib, k, cos, sin), lib.contiguous(v)
 
 
-def _cases(settings: Settings) -> list[Case]:
+def cases(settings: Settings) -> list[Case]:
     n = 128 if settings.quick else 4096 * settings.scale
     half = ml_dtypes.bfloat16
     batch, tokens = (1, 32) if settings.quick else (settings.scale, 4096)
@@ -131,9 +132,7 @@ def _measure(case: Case, settings: Settings) -> Row:
     if torch is None:
         contenders["numpy"] = partial(case.run, NUMPY, *arrays)
     else:
-        eager = partial(
-            case.run, Library(lambda x: x.contiguous(), torch.nn.functional.pad, torch.cat)
-        )
+        eager = partial(case.run, TORCH)
         inputs = [torch.from_dlpack(tensor) for tensor in tensors]
         contenders["torch"] = partial(eager, *inputs)
         if settings.compile:
@@ -145,5 +144,5 @@ def _measure(case: Case, settings: Settings) -> Row:
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    for case in _cases(settings):
+    for case in cases(settings):
         yield _measure(case, settings)

@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import restride as rs
 
@@ -31,8 +32,19 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
         raise ValueError("bench: --chart needs matplotlib; install restride[bench]")
 
 
+def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
+    if rs.device_count("cuda") == 0:
+        raise ValueError(f"bench: cuda is {rs.config()['cuda']}")
+    if torch is None or not torch.cuda.is_available():
+        raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
+    from restride._bench import cuda_devices, cuda_moves
+
+    return {name: getattr(cuda_devices if name == "devices" else cuda_moves, name) for name in suites}
+
+
 def run(
     suites: Sequence[str],
+    device: str,
     scale: int,
     quick: bool,
     compile: bool,
@@ -47,6 +59,8 @@ def run(
             FAIR_ENVIRONMENT | dict(os.environ),
         )
 
+    if device == "cuda":
+        os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "4")
     from restride._bench import report
     from restride._bench.measure import Settings, torch
 
@@ -55,6 +69,9 @@ def run(
         torch.set_num_threads(rs.get_num_threads())
         machine["torch"] = torch.__version__
     title = f"{machine['processor']}, {machine['threads']} threads, {machine['cpu'].split()[0]}"
+    on_cuda = _cuda_suites(suites, torch) if device == "cuda" else {}
+    if on_cuda:
+        title = f"{machine['cuda']}; {title}"
     print(f"{title}; PyTorch {machine.get('torch', 'is not installed')}")
     print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
     results = {}
@@ -62,8 +79,8 @@ def run(
         if suite == "fusion" and torch is None:
             print("\nfusion: skipped, because its functions are written for PyTorch")
             continue
-        module = importlib.import_module(f"restride._bench.{suite}")
-        results[suite] = list(module.run(Settings(scale, quick, compile and not quick)))
+        measure = on_cuda.get(suite) or importlib.import_module(f"restride._bench.{suite}").run
+        results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
     if json_path:
         report.save_json(json_path, machine, results)

@@ -30,6 +30,8 @@ std::byte* map_block(int64_t size_bytes) {
 
 }  // namespace
 
+HostPages HostPages::pageable() { return {kSmallestMapped, map_block, munmap}; }
+
 struct HostAllocator::MappedStorage : Storage {
   std::shared_ptr<HostAllocator> allocator;
   Block block;
@@ -46,7 +48,7 @@ struct HostAllocator::MappedStorage : Storage {
 };
 
 std::shared_ptr<Storage> HostAllocator::allocate(int64_t size_bytes) {
-  if (size_bytes >= kSmallestMapped) {
+  if (size_bytes >= pages_.least_bytes) {
     return std::make_shared<MappedStorage>(shared_from_this(), size_bytes);
   }
   // Aligning by hand is several times faster than aligned_alloc.
@@ -73,10 +75,10 @@ HostAllocator::Block HostAllocator::take(int64_t size_bytes) {
       return block;
     }
   }
-  std::byte* data = map_block(size_bytes);
+  std::byte* data = pages_.map(size_bytes);
   if (data == nullptr) {
     empty_cache();
-    data = map_block(size_bytes);
+    data = pages_.map(size_bytes);
   }
   if (data == nullptr) fail<MemoryError>("cannot allocate {} bytes of host memory", size_bytes);
   return {data, size_bytes};
@@ -84,7 +86,7 @@ HostAllocator::Block HostAllocator::take(int64_t size_bytes) {
 
 void HostAllocator::give_back(Block block) {
   if (block.size_bytes > max_cached_bytes_) {
-    munmap(block.data, block.size_bytes);
+    pages_.unmap(block.data, block.size_bytes);
     return;
   }
   {
@@ -106,7 +108,7 @@ void HostAllocator::shrink_to(int64_t size_bytes) {
       evicted.splice(evicted.end(), by_age_, by_age_.begin());
     }
   }
-  for (const Block& block : evicted) munmap(block.data, block.size_bytes);
+  for (const Block& block : evicted) pages_.unmap(block.data, block.size_bytes);
 }
 
 int64_t HostAllocator::cached_bytes() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -10,12 +11,24 @@
 
 namespace restride::cpu {
 
-/// Maps large blocks on huge pages and keeps freed ones for reuse, because faulting fresh pages in
-/// costs several times as much as the copy that fills them. Thread-safe. Its storages keep it
-/// alive.
+/// Where a HostAllocator's blocks come from.
+struct HostPages {
+  /// Smaller blocks come from malloc.
+  int64_t least_bytes;
+  /// Null if there is no memory left.
+  std::function<std::byte*(int64_t size_bytes)> map;
+  std::function<void(std::byte* data, int64_t size_bytes)> unmap;
+
+  /// Ordinary memory, on huge pages.
+  static HostPages pageable();
+};
+
+/// Keeps freed blocks for reuse, because faulting fresh pages in costs several times as much as the
+/// copy that fills them. Thread-safe. Its storages keep it alive.
 class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
  public:
-  explicit HostAllocator(int64_t max_cached_bytes) : max_cached_bytes_(max_cached_bytes) {}
+  explicit HostAllocator(int64_t max_cached_bytes, HostPages pages = HostPages::pageable())
+ : max_cached_bytes_(max_cached_bytes), pages_(std::move(pages)) {}
   ~HostAllocator() { empty_cache(); }
   HostAllocator(const HostAllocator&) = delete;
   HostAllocator& operator=(const HostAllocator&) = delete;
@@ -36,6 +49,7 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
   void shrink_to(int64_t size_bytes);
 
   int64_t max_cached_bytes_;
+  HostPages pages_;
   ForkSafeMutex mutex_;
   int64_t cached_bytes_ = 0;
   std::list<Block> by_age_;  // oldest first

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/host.h"
 #include "runtime/runtime.h"
+#include "runtime/wiring.h"
 
 namespace restride::sim {
 namespace {
@@ -171,17 +172,7 @@ DeviceProperties SimBackend::properties(int /*device*/) const {
 }
 
 bool SimBackend::can_access_peer(int device, int peer) const {
-  const int apart = std::abs(device - peer);
-  switch (options_.peer_access) {
-    case PeerAccess::kAll:
-      return true;
-    case PeerAccess::kRing:
-      return apart == 1 || apart == options_.devices - 1;
-    case PeerAccess::kLine:
-      return apart == 1;
-    default:
-      return false;
-  }
+  return are_wired(options_.peer_access, options_.devices, device, peer);
 }
 
 std::shared_ptr<Storage> SimBackend::allocate(int device, int64_t size_bytes) {

@@ -6,12 +6,12 @@
 #include "core/text.h"
 #include "restride/runtime/simulate.h"
 #include "runtime/runtime.h"
+#include "runtime/wiring.h"
 
 namespace restride {
 namespace {
 
 constexpr int kMaxDevices = 64;
-constexpr std::array<std::string_view, 4> kPeerAccessNames = {"all", "none", "ring", "line"};
 
 void check(const SimulateOptions& options) {
   RESTRIDE_CHECK(1 <= options.devices && options.devices <= kMaxDevices,

@@ -8,7 +8,8 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
 #include "core/dtype_traits.h"
-#include "core/number_cast.h"
+#include "core/scalar_ops.h"
+#include "core/typed_elements.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/pointwise.cpp"
@@ -23,64 +24,9 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 using enum Pointwise;
-
-template <class T>
-struct Complex {
-  T real;
-  T imag;
-
-  friend bool operator==(const Complex&, const Complex&) = default;
-};
-
-/// Smith's method, which does not overflow where the quotient does not.
-template <class T>
-HWY_INLINE Complex<T> divide(Complex<T> a, Complex<T> b) {
-  if (std::abs(b.real) < std::abs(b.imag)) {
-    const T ratio = b.real / b.imag;
-    const T scale = b.imag + b.real * ratio;
-    return {(a.real * ratio + a.imag) / scale, (a.imag * ratio - a.real) / scale};
-  }
-  if (b.real == 0 && b.imag == 0) return {a.real / std::abs(b.real), a.imag / std::abs(b.imag)};
-  const T ratio = b.imag / b.real;
-  const T scale = b.real + b.imag * ratio;
-  return {(a.real + a.imag * ratio) / scale, (a.imag - a.real * ratio) / scale};
-}
-
-template <Pointwise kOp, class T>
-HWY_INLINE auto apply(Complex<T> a, Complex<T> b) {
-  using C = Complex<T>;
-  if constexpr (kOp == kNeg) return C{-a.real, -a.imag};
-  if constexpr (kOp == kAbs) return std::hypot(a.real, a.imag);
-  if constexpr (kOp == kAdd) return C{a.real + b.real, a.imag + b.imag};
-  if constexpr (kOp == kSub) return C{a.real - b.real, a.imag - b.imag};
-  if constexpr (kOp == kMul)
-    return C{a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
-  if constexpr (kOp == kDiv) return divide(a, b);
-  if constexpr (kOp == kEq || kOp == kNe) return static_cast<uint8_t>((a == b) == (kOp == kEq));
-}
-
-template <Pointwise kOp, class T>
-HWY_INLINE auto apply(T a, T b) {
-  // Integers wrap, which only unsigned ones as wide as int may.
-  using Wide = std::conditional_t<std::is_integral_v<T>,
-                                  std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, T>;
-  const auto x = static_cast<Wide>(a);                   // NOLINT(bugprone-signed-char-misuse)
-  [[maybe_unused]] const auto y = static_cast<Wide>(b);  // NOLINT(bugprone-signed-char-misuse)
-  if constexpr (kOp == kNeg) return static_cast<T>(-x);
-  if constexpr (kOp == kAbs && std::is_floating_point_v<T>) return std::abs(a);
-  if constexpr (kOp == kAbs && std::is_integral_v<T>)
-    return static_cast<T>(a > 0 || std::is_unsigned_v<T> ? x : -x);
-  if constexpr (kOp == kAdd) return static_cast<T>(x + y);
-  if constexpr (kOp == kSub) return static_cast<T>(x - y);
-  if constexpr (kOp == kMul) return static_cast<T>(x * y);
-  if constexpr (kOp == kDiv) return a / b;
-  if constexpr (kOp == kMinimum) return b < a || b != b ? b : a;  // a NaN on either side wins
-  if constexpr (kOp == kMaximum) return b > a || b != b ? b : a;
-  if constexpr (kOp == kEq) return static_cast<uint8_t>(a == b);
-  if constexpr (kOp == kNe) return static_cast<uint8_t>(a != b);
-  if constexpr (kOp == kLt) return static_cast<uint8_t>(a < b);
-  if constexpr (kOp == kLe) return static_cast<uint8_t>(a <= b);
-}
+using scalar::apply;
+using scalar::by_libm;
+using scalar::Complex;
 
 template <Pointwise kOp, class T>
 void map(std::byte* out, const std::byte* const* in, int64_t count) {
@@ -103,18 +49,6 @@ void pick(std::byte* out, const std::byte* const* in, int64_t count) {
     const auto no = load_unaligned<T>(b + i * sizeof(T));
     store_unaligned(out + i * sizeof(T), condition[i] != std::byte{0} ? yes : no);
   }
-}
-
-template <Pointwise kOp, class T>
-HWY_INLINE T by_libm(T x) {
-  if constexpr (kOp == kExp) return std::exp(x);
-  if constexpr (kOp == kLog) return std::log(x);
-  if constexpr (kOp == kSqrt) return std::sqrt(x);
-  if constexpr (kOp == kRsqrt) return 1 / std::sqrt(x);
-  if constexpr (kOp == kSin) return std::sin(x);
-  if constexpr (kOp == kCos) return std::cos(x);
-  if constexpr (kOp == kTanh) return std::tanh(x);
-  if constexpr (kOp == kSigmoid) return 1 / (1 + std::exp(-x));
 }
 
 /// Highway's functions hold only within a range; `is_covered` says where.

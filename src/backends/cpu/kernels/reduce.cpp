@@ -5,7 +5,7 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
 #include "core/dtype_traits.h"
-#include "core/number_cast.h"
+#include "core/typed_elements.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/reduce.cpp"

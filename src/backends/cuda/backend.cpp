@@ -1,0 +1,231 @@
+#include "backends/cuda/backend.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "backends/cpu/host_allocator.h"
+#include "backends/cuda/queue.h"
+#include "core/check.h"
+#include "core/settings.h"
+#include "core/text.h"
+#include "runtime/wiring.h"
+
+namespace restride {
+namespace cuda {
+namespace {
+
+constexpr int kOldestDriver = 12000;
+/// Unpinning waits for the device, so freed blocks are kept.
+constexpr int64_t kMostCachedPinnedBytes = 16384 * kMiB;
+/// The driver's names for the legacy and the per-thread default stream.
+constexpr uintptr_t kLastSpecialStream = 2;
+
+std::string version_text(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+int version_of(const Driver& driver) {
+  int version = 0;
+  driver.check(driver.version(&version), "ask the NVIDIA driver for its version");
+  return version;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(BackendOptions options)
+      : options_(std::move(options)),
+        driver_(options_.driver),
+        kernels_(options_.load_compiler, options_.cache_folder) {
+    if (version_of(driver_) < kOldestDriver) {
+      fail<DeviceError>("the NVIDIA driver is for CUDA {}; restride needs {} or later",
+                        version_text(version_of(driver_)), version_text(kOldestDriver));
+    }
+    int count = 0;
+    driver_.check(driver_.init(0), "start the NVIDIA driver");
+    driver_.check(driver_.device_count(&count), "count the GPUs");
+    if (count == 0) fail<DeviceError>("the NVIDIA driver finds no GPU");
+    for (int i = 0; i < count; ++i) tables_.emplace_back(gpus_.emplace_back(driver_, i));
+    device_count_ = options_.devices > 0 ? options_.devices : count;
+    pinned_ = std::make_shared<cpu::HostAllocator>(
+        kMostCachedPinnedBytes,
+        cpu::HostPages{.least_bytes = 0,
+                       .map = [this](int64_t bytes) { return pin(bytes); },
+                       .unmap = [this](std::byte* data, int64_t) { unpin(data); }});
+  }
+
+  int device_count() const override { return device_count_; }
+  int hardware_device(int device) const override { return device % static_cast<int>(gpus_.size()); }
+  bool is_discrete() const override { return true; }
+
+  std::string describe() const override {
+    std::string text;
+    for (const Gpu& gpu : gpus_) {
+      text += fmt::format("{} (compute capability {}.{}{}), ", gpu.name(), gpu.capability() / 10,
+                          gpu.capability() % 10, gpu.is_supported() ? "" : "; 8.0 is needed");
+    }
+    if (device_count_ != std::ssize(gpus_)) text += fmt::format("as {} devices, ", device_count_);
+    if (options_.peer_access != PeerAccess::kAll) {
+      text += fmt::format("peer access {}, ", to_string(options_.peer_access));
+    }
+    text += fmt::format("driver {}, ", version_text(version_of(driver_)));
+    try {
+      return text + kernels_.compiler().name();
+    } catch (const DeviceError& error) {
+      return text + error.what();
+    }
+  }
+
+  DeviceProperties properties(int device) const override {
+    const Gpu& gpu = gpu_of(device);
+    size_t bytes = 0;
+    driver_.check(driver_.device_memory(&bytes, gpu.ordinal()), "describe a GPU");
+    return {.name = gpu.name(),
+            .vendor = "NVIDIA",
+            .version = fmt::format("{}.{}", gpu.capability() / 10, gpu.capability() % 10),
+            .driver_version = version_text(version_of(driver_)),
+            .total_memory = static_cast<int64_t>(bytes)};
+  }
+
+  bool can_access_peer(int device, int peer) const override {
+    if (!are_wired(options_.peer_access, device_count_, device, peer)) return false;
+    Gpu& own = gpu_of(device);
+    Gpu& other = gpu_of(peer);
+    if (&own == &other) return true;
+    int can = 0;
+    driver_.check(driver_.can_access_peer(&can, own.ordinal(), other.ordinal()), "look for peers");
+    if (can == 0) return false;
+    // Enabling can fail all the same, as when a GPU has its most peers already.
+    const OnGpu on(own);
+    const Status status = driver_.enable_peer_access(other.context(), 0);
+    return status == kSuccess || status == kPeerAccessAlreadyEnabled;
+  }
+
+  std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override {
+    const OnGpu on(gpu_of(device));
+    void* data = nullptr;
+    driver_.check(driver_.allocate(&data, size_bytes), "allocate device memory");
+    // The driver finds the context from the address.
+    std::shared_ptr<void> owner(data, driver_.free);
+    return std::make_shared<Storage>(Storage{.data = static_cast<std::byte*>(data),
+                                             .size_bytes = size_bytes,
+                                             .device = {DeviceType::kCuda, device},
+                                             .kind = Storage::Kind::kPlain,
+                                             .owner = std::move(owner)});
+  }
+
+  std::shared_ptr<Storage> allocate_locked(int64_t size_bytes) override {
+    return pinned_->allocate(std::max<int64_t>(size_bytes, 1));
+  }
+
+  bool is_locked(const Storage& storage) override {
+    const OnGpu on(any_gpu());
+    return is_mapped(storage.data) &&
+           is_mapped(storage.data + std::max<int64_t>(storage.size_bytes - 1, 0));
+  }
+
+  void empty_cache() override { pinned_->empty_cache(); }
+
+  std::unique_ptr<const Program> compile(const Plan& plan) override {
+    return std::make_unique<CudaProgram>(plan, options_.kernels);
+  }
+
+  Queue& make_queue(const QueueSpec& spec) override {
+    // A GPU's first device shares its default stream with other libraries.
+    const bool is_default =
+        spec.stream_id == 0 && spec.link == 0 && hardware_device(spec.device) == spec.device;
+    return add_queue(spec, is_default ? std::optional<Handle>(nullptr) : std::nullopt);
+  }
+
+  Queue* wrap_queue(const QueueSpec& spec, uintptr_t handle) override {
+    auto* const stream = reinterpret_cast<Handle>(handle);  // NOLINT(performance-no-int-to-ptr)
+    if (handle > kLastSpecialStream) {
+      const OnGpu on(gpu_of(spec.device));
+      Handle context = nullptr;
+      // The driver would follow a small number, such as a stream's id, as a pointer.
+      if (handle < 64 * kKiB || driver_.stream_context(stream, &context) != kSuccess ||
+          context != gpu_of(spec.device).context()) {
+        return nullptr;
+      }
+    }
+    return &add_queue(spec, stream);
+  }
+
+  void synchronize(int device) override {
+    const OnGpu on(gpu_of(device));
+    driver_.check(driver_.synchronize_context(), "finish the GPU's work");
+  }
+
+  void report_failures() override { failures_.report(); }
+
+ private:
+  Gpu& gpu_of(int device) const { return gpus_[hardware_device(device)]; }
+
+  /// For host memory, which all GPUs share. Starting a GPU that this process has no other use for
+  /// would take half a gigabyte from the rank that has.
+  Gpu& any_gpu() {
+    const auto started = std::ranges::find_if(gpus_, &Gpu::has_started);
+    if (started != gpus_.end()) return *started;
+    int ordinal = 0;
+    return gpus_.at(driver_.context_device(&ordinal) == kSuccess ? ordinal : 0);
+  }
+
+  std::byte* pin(int64_t size_bytes) {
+    const OnGpu on(any_gpu());
+    void* data = nullptr;
+    const Status status = driver_.allocate_host(&data, size_bytes, kPortableAndMapped);
+    if (status == kOutOfMemory) return nullptr;
+    driver_.check(status, "pin host memory");
+    return static_cast<std::byte*>(data);
+  }
+
+  void unpin(std::byte* data) {
+    if (!fork_.has_forked()) driver_.free_host(data);
+  }
+
+  /// Whether kernels reach this host address as it is.
+  bool is_mapped(const std::byte* address) const {
+    constexpr std::array kAttributes = {kMemoryTypeAttribute, kDevicePointerAttribute};
+    unsigned type = 0;
+    void* on_device = nullptr;
+    std::array<void*, 2> values = {&type, static_cast<void*>(&on_device)};
+    return driver_.pointer_attributes(2, kAttributes.data(), values.data(), address) == kSuccess &&
+           type == kHostMemoryType && on_device == address;
+  }
+
+  Queue& add_queue(const QueueSpec& spec, std::optional<Handle> stream) {
+    const LaunchSite site{gpu_of(spec.device), kernels_, tables_[hardware_device(spec.device)]};
+    return queues_.emplace_back(site, failures_, stream, spec.priority);
+  }
+
+  BackendOptions options_;
+  const Driver& driver_;
+  ForkDetector fork_;
+  mutable KernelStore kernels_;
+  mutable std::deque<Gpu> gpus_;
+  std::deque<TablePool> tables_;
+  int device_count_ = 0;
+  Failures failures_;
+  std::deque<CudaQueue> queues_;
+  std::shared_ptr<cpu::HostAllocator> pinned_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(BackendOptions options) {
+  return std::make_unique<CudaBackend>(std::move(options));
+}
+
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend() {
+  const cuda::Driver driver = cuda::load_driver();
+  const std::string& wiring = settings().cuda_peer_access;
+  return cuda::make_backend(
+      {.driver = driver,
+       .load_compiler = [driver] { return cuda::load_nvrtc(cuda::version_of(driver)); },
+       .cache_folder = settings().cache_folder,
+       .devices = static_cast<int>(settings().cuda_devices),
+       .peer_access = wiring.empty() ? PeerAccess::kAll : parse_choice<PeerAccess>("RESTRIDE_CUDA_PEER_ACCESS", wiring, kPeerAccessNames)});
+}
+
+}  // namespace restride

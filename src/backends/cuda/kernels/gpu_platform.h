@@ -1,0 +1,52 @@
+#pragma once
+
+// What the shared kernels need from CUDA. NVRTC compiles every function for the device.
+
+#include <cstdint>
+
+#include "core/number_cast.h"
+
+#define RESTRIDE_UNROLL _Pragma("unroll")
+#define RESTRIDE_UNROLL_BY_4 _Pragma("unroll 4")
+#define RESTRIDE_NO_UNROLL _Pragma("unroll 1")
+#define RESTRIDE_OUT_OF_LINE __noinline__
+
+namespace restride::gpu {
+
+inline uint8_t* global(uint64_t address) {
+  return static_cast<uint8_t*>(__cvta_global_to_generic(address));
+}
+
+/// 32 bits of the pair, from bit `shift % 32` on.
+inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
+  return __funnelshift_r(low, high, shift);
+}
+
+/// The device's own conversions, where they round as the portable ones do.
+template <class Format>
+struct NativeCodec : Format {};
+
+template <>
+struct NativeCodec<BFloat16> : BFloat16 {
+  static uint16_t encode(float value) {
+    uint16_t bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+  }
+};
+
+template <>
+struct NativeCodec<Float16> {
+  static uint16_t encode(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+  }
+  static float decode(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+}  // namespace restride::gpu

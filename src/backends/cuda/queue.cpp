@@ -1,0 +1,122 @@
+#include "backends/cuda/queue.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/check.h"
+#include "core/text.h"
+#include "plan/vector_width.h"
+
+namespace restride::cuda {
+namespace {
+
+/// Below this, a copy engine's start costs more than its copy.
+constexpr int64_t kLeastEngineBytes = 256 * kKiB;
+
+/// Copy engines leave the multiprocessors free, so they take what is contiguous and crosses the bus.
+bool suits_copy_engine(const Launch& launch) {
+  const Plan& plan = launch.compiled->plan;
+  const auto is_on_host = [&](const Operand& o) { return launch.tensors[o.buffer]->device() == Device(); };
+  return plan.bytes_written() >= (std::ssize(plan.moves()) - 1) * kLeastEngineBytes &&
+         std::ranges::all_of(plan.moves(), [&](const Move& move) {
+           return move.shape.size() == 1 && move.is_plain_copy() &&
+                  inner_access(move.shape, move.dst) == InnerAccess::kConsecutive &&
+                  inner_access(move.shape, move.sources[0]) == InnerAccess::kConsecutive &&
+                  is_on_host(move.dst) != is_on_host(move.sources[0]);
+         });
+}
+
+struct HostCall {
+  StreamFunction function;
+  LaunchOptions options;
+  Failures& failures;
+
+  /// The driver's own thread may not call the driver, as a tensor that is freed here might.
+  static void run(void* pointer) {
+    auto* const call = static_cast<HostCall*>(pointer);
+    Failures& failures = call->failures;
+    try {
+      std::thread([call] {
+        const std::unique_ptr<HostCall> owned(call);
+        try {
+          call->function(call->options.reads, call->options.writes);
+        } catch (const std::exception& error) {
+          call->failures.add(fmt::format("{} failed: {}", quote(call->options.name), error.what()));
+        } catch (...) {
+          call->failures.add(fmt::format("{} failed", quote(call->options.name)));
+        }
+      }).join();
+    } catch (const std::system_error& error) {
+      failures.add(fmt::format("a stream's function found no thread: {}", error.what()));
+    }
+  }
+};
+
+}  // namespace
+
+void Failures::add(std::string message) {
+  const std::scoped_lock lock(mutex_);
+  messages_.push_back(std::move(message));
+}
+
+void Failures::report() {
+  const std::scoped_lock lock(mutex_);
+  if (messages_.empty()) return;
+  const std::string message = std::move(messages_.front());
+  messages_.pop_front();
+  throw DeviceError(message);
+}
+
+Handle CudaQueue::stream() const {
+  const std::scoped_lock lock(mutex_);
+  if (!stream_) {
+    const OnGpu on(site_.gpu);
+    const Driver& driver = site_.gpu.driver();
+    Handle stream = nullptr;
+    driver.check(driver.create_stream(&stream, kNonBlockingStream, priority_), "create a stream");
+    stream_ = stream;
+  }
+  return *stream_;
+}
+
+void CudaQueue::launch(const Launch& launch) {
+  const OnGpu on(site_.gpu);
+  if (!suits_copy_engine(launch)) {
+    static_cast<const CudaProgram&>(*launch.compiled->program).launch(site_, stream(), launch.addresses);
+    return;
+  }
+  const Driver& driver = site_.gpu.driver();
+  const auto start = [&](const Operand& o) { return launch.addresses[o.buffer] + o.offset_bytes; };
+  for (const Move& move : launch.compiled->plan.moves()) {
+    driver.check(driver.copy(start(move.dst), start(move.sources[0]),
+                             move.shape[0] * itemsize(move.dst.dtype), stream()),
+                 "start a copy");
+  }
+}
+
+void CudaQueue::call(StreamFunction function, const LaunchOptions& options) {
+  const OnGpu on(site_.gpu);
+  const Driver& driver = site_.gpu.driver();
+  auto call = std::make_unique<HostCall>(HostCall{std::move(function), options, failures_});
+  driver.check(driver.launch_host(stream(), HostCall::run, call.get()), "enqueue a function");
+  static_cast<void>(call.release());  // NOLINT(bugprone-unused-return-value)
+}
+
+std::shared_ptr<NativeEvent> CudaQueue::record(bool timed) {
+  const OnGpu on(site_.gpu);
+  return std::make_shared<CudaEvent>(site_.gpu, stream(), timed);
+}
+
+void CudaQueue::wait(const NativeEvent& event) {
+  const OnGpu on(site_.gpu);
+  const Driver& driver = site_.gpu.driver();
+  driver.check(driver.wait_event(stream(), static_cast<const CudaEvent&>(event).native(), 0),
+               "wait for an event");
+}
+
+bool CudaQueue::is_capturing() const {
+  const OnGpu on(site_.gpu);
+  return capturing_graph(site_.gpu.driver(), stream()) != nullptr;
+}
+
+}  // namespace restride::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "backends/cuda/program.h"
+
+namespace restride::cuda {
+
+/// What users' functions threw on a stream, until a synchronization reports it. Thread-safe.
+class Failures {
+ public:
+  void add(std::string message);
+  /// Throws the oldest, if there is one, as a DeviceError.
+  void report();
+
+ private:
+  std::mutex mutex_;
+  std::list<std::string> messages_;
+};
+
+class CudaQueue final : public Queue {
+ public:
+  /// Without a `stream`, it makes one when that is first needed.
+  CudaQueue(LaunchSite site, Failures& failures, std::optional<Handle> stream, int priority)
+      : site_(site), failures_(failures), stream_(stream), priority_(priority) {}
+
+  void launch(const Launch& launch) override;
+  void call(StreamFunction function, const LaunchOptions& options) override;
+  std::shared_ptr<NativeEvent> record(bool timed) override;
+  void wait(const NativeEvent& event) override;
+  uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(stream()); }
+  bool is_capturing() const override;
+
+ private:
+  Handle stream() const;
+
+  LaunchSite site_;
+  Failures& failures_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Handle> stream_;
+  int priority_;
+};
+
+}  // namespace restride::cuda

@@ -1,0 +1,140 @@
+#include "backends/gpu/assignment.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "backends/gpu/kernels/table.h"
+#include "core/dtype_traits.h"
+
+namespace restride::gpu {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// More would not fit in a thread's registers.
+constexpr size_t kMostJoinedOutputs = 4;
+constexpr size_t kMostJoinedInputs = 24;
+
+Instruction constant(DType dtype, const ElementBytes& value) {
+  return {.kind = Kind::kConstant, .dtype = dtype, .value = value};
+}
+
+/// `both` computes what it did and what `other` does, and nothing twice.
+void absorb(Assignment& both, const Assignment& other) {
+  std::map<Instruction, int> numbers;
+  for (int i = 0; i < std::ssize(both.formula); ++i) numbers.emplace(both.formula[i], i);
+  std::vector<int> renumbered;
+  for (Instruction instruction : other.formula) {
+    for (size_t a = 0; a < instruction.operands().size(); ++a) {
+      instruction.args[a] = renumbered[instruction.args[a]];
+    }
+    if (instruction.kind == Kind::kLoad) {
+      const Operand& input = other.inputs[instruction.args[0]];
+      instruction.args[0] =
+          static_cast<int>(std::ranges::find(both.inputs, input) - both.inputs.begin());
+      if (instruction.args[0] == std::ssize(both.inputs)) both.inputs.push_back(input);
+    }
+    const auto [entry, added] = numbers.emplace(instruction, both.formula.size());
+    if (added) both.formula.push_back(instruction);
+    renumbered.push_back(entry->second);
+  }
+  both.outputs.push_back(other.outputs[0]);
+  both.results.push_back(renumbered[other.results[0]]);
+}
+
+}  // namespace
+
+DType plain_dtype(int64_t size_bytes) {
+  constexpr std::array kBySize = {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64,
+                                  DType::kComplex128};
+  return kBySize.at(std::countr_zero(static_cast<uint64_t>(size_bytes)));
+}
+
+Assignment Assignment::of(const Move& move) {
+  Assignment result{move.shape, {move.dst}, move.sources, {}, {}, {}};
+  const Expr& expr = move.expr;
+  if (expr.kind == Expr::Kind::kFill || move.is_plain_copy()) {
+    const DType dtype = result.outputs[0].dtype = plain_dtype(result.output_bytes());
+    for (Operand& input : result.inputs) input.dtype = dtype;
+    result.formula = {move.sources.empty() ? constant(dtype, expr.value)
+                                           : Instruction{.kind = Kind::kLoad, .dtype = dtype}};
+  } else if (expr.kind == Expr::Kind::kCopy) {
+    result.formula = {{.kind = Kind::kLoad, .dtype = move.sources[0].dtype},
+                      {.kind = Kind::kCast, .dtype = move.dst.dtype}};
+  } else if (expr.kind == Expr::Kind::kReduce) {
+    const DType real = real_dtype(computed_in(move.sources[0].dtype));
+    result.formula = {constant(real, encode_element(real, expr.factor)),
+                      constant(real, encode_element(real, expr.divisor))};
+    result.reducer = {expr.op, expr.factor != 1, expr.divisor != 1};
+  } else {
+    result.formula = *expr.formula;
+  }
+  result.results = {static_cast<int>(result.formula.size()) - 1};
+  return result;
+}
+
+std::vector<ElementBytes> Assignment::constants() const {
+  std::vector<ElementBytes> values;
+  for (const Instruction& instruction : formula) {
+    if (instruction.kind == Kind::kConstant) values.push_back(instruction.value);
+  }
+  return values;
+}
+
+Assignment Assignment::sliced(int d, Interval range) const {
+  Assignment piece = *this;
+  piece.shape[d] = range.size();
+  for (std::vector<Operand>* operands : {&piece.outputs, &piece.inputs}) {
+    for (Operand& operand : *operands) operand.offset_bytes += range.begin * operand.strides_bytes[d];
+  }
+  return piece;
+}
+
+bool Assignment::is_repeated(const Operand& input) const {
+  return distinct_bytes(shape, input) / itemsize(input.dtype) <= product(shape) / 8;
+}
+
+int64_t alignment_of(int64_t bits) {
+  return int64_t{1} << std::countr_zero(static_cast<uint64_t>(bits | kSectorBytes));
+}
+
+int64_t row_alignment(const Operand& operand, Residues residues) {
+  int64_t bits = residues[operand.buffer] + operand.offset_bytes;
+  for (int d = 0; d + 1 < operand.strides_bytes.size(); ++d) bits |= operand.strides_bytes[d];
+  return alignment_of(bits);
+}
+
+bool has_aligned_elements(const Operand& operand, Residues residues) {
+  return row_alignment(operand, residues) >= itemsize(operand.dtype);
+}
+
+std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residues residues) {
+  std::vector<Assignment> joined;
+  std::map<std::vector<int64_t>, size_t> reader_of;
+  for (Assignment& assignment : assignments) {
+    size_t place = joined.size();
+    std::vector<std::vector<int64_t>> keys;
+    const Operand& output = assignment.outputs[0];
+    for (const Operand& input : assignment.inputs) {
+      if (assignment.is_plain() || assignment.reducer || assignment.is_repeated(input)) continue;
+      std::vector<int64_t>& key = keys.emplace_back(value_key({assignment.shape, output, {input}, {}}));
+      key.push_back((residues[output.buffer] + output.offset_bytes) & (kVectorBytes - 1));
+      const auto found = reader_of.find(key);
+      if (found != reader_of.end()) place = std::min(place, found->second);
+    }
+    if (place < joined.size()) {
+      Assignment both = joined[place];
+      absorb(both, assignment);
+      if (both.outputs.size() <= kMostJoinedOutputs && both.inputs.size() <= kMostJoinedInputs) {
+        joined[place] = std::move(both);
+        continue;
+      }
+    }
+    for (std::vector<int64_t>& key : keys) reader_of[std::move(key)] = joined.size();
+    joined.push_back(std::move(assignment));
+  }
+  return joined;
+}
+
+}  // namespace restride::gpu

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "plan/move.h"
+
+namespace restride::gpu {
+
+/// Addresses matter to a schedule only modulo this, the size of a memory sector.
+inline constexpr int64_t kSectorBytes = 32;
+
+/// Each buffer's address modulo kSectorBytes.
+using Residues = std::span<const uint8_t>;
+
+struct Reducer {
+  ReduceOp op;
+  bool multiplies;
+  bool divides;
+
+  friend auto operator<=>(const Reducer&, const Reducer&) = default;
+};
+
+/// What one thread computes: a move, or several that read the same elements.
+struct Assignment {
+  Dims shape;
+  /// All have the same dtype and strides.
+  std::vector<Operand> outputs;
+  std::vector<Operand> inputs;
+  /// Copies, fills and casts are formulas too. A reduction's has its factor and its divisor.
+  Formula formula;
+  /// The instruction that gives each output.
+  std::vector<int> results;
+  std::optional<Reducer> reducer;
+
+  static Assignment of(const Move& move);
+
+  /// A copy or a fill, which goes by the size of an element alone.
+  bool is_plain() const { return formula.size() == 1 && outputs.size() == 1 && !reducer; }
+  int64_t output_bytes() const { return itemsize(outputs[0].dtype); }
+  std::vector<ElementBytes> constants() const;
+  /// Narrows dimension `d` to `range`.
+  Assignment sliced(int d, Interval range) const;
+  /// Whether an input has few distinct elements, as a table that all heads share.
+  bool is_repeated(const Operand& input) const;
+};
+
+/// The dtype that stands for all of that size in copies and fills.
+DType plain_dtype(int64_t size_bytes);
+
+/// The largest power of two, up to kSectorBytes, that divides `bits`.
+int64_t alignment_of(int64_t bits);
+/// The same for the start of each of an operand's rows, and for each of its elements.
+int64_t row_alignment(const Operand& operand, Residues residues);
+bool has_aligned_elements(const Operand& operand, Residues residues);
+
+/// Joins formulas that read the same box, as RoPE's halves do, so that it is loaded once.
+std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residues residues);
+
+}  // namespace restride::gpu

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "backends/gpu/assignment.h"
+#include "backends/gpu/kernels/table.h"
+
+namespace restride::gpu {
+
+/// The outer dimensions that a body has room for, unless it is deep.
+inline constexpr int kShallowDims = 5;
+
+struct BodyInput {
+  DType dtype;
+  Access access;
+  /// The same in each of a thread's repeats, so loaded and computed on once.
+  bool is_invariant = false;
+
+  friend auto operator<=>(const BodyInput&, const BodyInput&) = default;
+};
+
+/// All that a piece of kernel is compiled for. Shapes, strides and constants are not part of it.
+struct Body {
+  bool is_tiled = false;
+  bool is_deep = false;
+  int lanes = 1;
+  DType output_dtype = DType::kUInt8;
+  Access output_access = Access::kAligned;
+  /// A reduction has one, for any number of sources.
+  std::vector<BodyInput> inputs{};
+  Formula formula{};
+  std::vector<int> results{};
+  std::optional<Reducer> reducer{};
+
+  /// `inputs` has an entry for each of the assignment's. Copies and fills get the nearest body of
+  /// their family.
+  static Body of(const Assignment& assignment, bool is_tiled, int lanes, Access output_access,
+                 std::vector<BodyInput> inputs);
+
+  bool is_plain() const { return formula.size() == 1 && results.size() == 1 && !reducer; }
+  /// The vectors that a thread handles at a time.
+  int unroll() const;
+  /// For each instruction, whether it is the same in every repeat.
+  std::vector<bool> invariants() const;
+
+  friend auto operator<=>(const Body&, const Body&) = default;
+};
+
+/// Every body that copies and fills of one element size need, misaligned elements apart. They are
+/// compiled together, so that no new shape waits for the compiler.
+std::set<Body> plain_family(int64_t size_bytes);
+
+/// "16 B aligned <- shifted, broadcast".
+std::string to_string(const Body& body);
+
+}  // namespace restride::gpu

@@ -1,0 +1,92 @@
+#pragma once
+
+// What one thread of a launch does. A platform's entry point calls `begin`, and if that returns
+// true, which it does for a whole block or none of it, a barrier and then `finish`.
+
+#include "backends/gpu/kernels/lanes.h"
+#include "backends/gpu/kernels/tiles.h"
+
+namespace restride::gpu {
+
+/// A body computes its outputs from its inputs through an Io. Jobs name it by its place here.
+template <class... Bodies>
+class Kernel {
+ public:
+  Kernel(Table table, uint32_t block, uint8_t* shared) : table_(table), shared_(shared) {
+    const TableHeader& header = *table.at<TableHeader>(0);
+    const uint32_t place = header.round.divide(block);
+    const Slot* slot = following<Slot>(header);
+    RESTRIDE_NO_UNROLL
+    for (uint32_t count = header.num_slots; count > 1; count -= count / 2) {
+      if (slot[count / 2].first <= place) slot += count / 2;
+    }
+    job_at_ = slot->job_at;
+    const uint64_t progress = block * slot->rate;
+    block_ = static_cast<uint32_t>(progress >> 32) + (place - slot->first);
+    is_idle_ = block_ >= smaller<uint32_t>((progress + slot->rate) >> 32, job().blocks);
+  }
+
+  bool begin(uint32_t thread) const {
+    if (is_idle_) return false;
+    if (job().body != kTiledJob) {
+      uint32_t number = 0;
+      ((job().body == number++ ? run_rows<Bodies>(thread) : void()), ...);
+      return false;
+    }
+    if constexpr ((Bodies::kIsTiled || ...)) {
+      fill_image(thread);
+      return true;
+    }
+    return false;
+  }
+
+  void finish(uint32_t thread) const {
+    const Tile own = tile();
+    const TileWriter writer(own);
+    writer.write_whole_vectors(thread);
+    writer.write_partial_vectors(thread);
+  }
+
+ private:
+  const JobHeader& job() const { return *table_.at<JobHeader>(job_at_); }
+  Tile tile() const { return {table_, *table_.at<TileJob>(job_at_), block_, shared_}; }
+
+  template <class Body>
+  void run_rows(uint32_t thread) const {
+    if constexpr (!Body::kIsTiled) {
+      const RowJob& rows = *table_.at<RowJob>(job_at_);
+      thread += block_ * kBlockThreads;
+      if (thread >= rows.threads) return;
+      RowIo<Body> io(table_, rows, thread);
+      if (io.has_work()) Body::run(io);
+    }
+  }
+
+  void fill_image(uint32_t thread) const {
+    const Tile own = tile();
+    RESTRIDE_NO_UNROLL
+    for (uint32_t p = 0; p < own.job.num_parts; ++p) {
+      const TilePart& part = *table_.at<TilePart>(table_.at<uint32_t>(own.job.parts_at)[p]);
+      const uint32_t within = (thread - part.first_warp * kWarpThreads) % kBlockThreads;
+      if (within >= part.warps * kWarpThreads) continue;
+      uint32_t number = 0;
+      ((part.body == number++ ? run_part<Bodies>(own, part, within) : void()), ...);
+    }
+  }
+
+  template <class Body>
+  static void run_part(const Tile& tile, const TilePart& part, uint32_t thread) {
+    if constexpr (Body::kIsTiled) {
+      TileIo<Body> io(tile, part, thread);
+      Body::run(io);
+    }
+  }
+
+  Table table_;
+  uint8_t* shared_;
+  uint32_t job_at_ = 0;
+  uint32_t block_ = 0;
+  bool is_idle_ = false;
+};
+
+}  // namespace restride::gpu

@@ -1,0 +1,211 @@
+#include "backends/gpu/row_job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstddef>
+
+#include "plan/vector_width.h"
+
+namespace restride::gpu {
+namespace {
+
+constexpr int64_t kLongRowBytes = 2 * kKiB;
+
+bool is_consecutive(const Assignment& assignment, const Operand& operand) {
+  return inner_access(assignment.shape, operand) == InnerAccess::kConsecutive;
+}
+
+/// A copy of consecutive elements needs to know nothing of their size, or of their alignment.
+void reduce_to_bytes(Assignment& assignment) {
+  if (!assignment.is_plain() || assignment.inputs.size() != 1 ||
+      !is_consecutive(assignment, assignment.outputs[0]) ||
+      !is_consecutive(assignment, assignment.inputs[0])) {
+    return;
+  }
+  assignment.shape.back() *= assignment.output_bytes();
+  assignment.formula[0].dtype = DType::kUInt8;
+  for (Operand* operand : {assignment.outputs.data(), assignment.inputs.data()}) {
+    operand->dtype = DType::kUInt8;
+    operand->strides_bytes.back() = 1;
+  }
+}
+
+/// How the outputs' rows are cut into vectors.
+struct RowCut {
+  int lanes = 1;
+  Access access = Access::kStrided;
+  /// What the vectors of ragged rows count from, in bytes.
+  int64_t boundary = 1;
+  int64_t vectors = 0;
+};
+
+RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& options) {
+  const Operand& output = assignment.outputs[0];
+  const int64_t length = assignment.shape.back();
+  if (!has_aligned_elements(output, residues)) return {1, Access::kUnaligned, 1, length};
+  if (!is_consecutive(assignment, output)) return {1, Access::kStrided, 1, length};
+  const int lanes = lanes_for(assignment);
+  const int64_t size = assignment.output_bytes();
+  // A warp that starts inside a sector would share two of them with its neighbours.
+  const int64_t boundary = length * size >= kLongRowBytes && assignment.outputs.size() == 1
+                               ? std::max(options.boundary_bytes, lanes * size)
+                               : lanes * size;
+  const bool starts_aligned = row_alignment(output, residues) >= std::min(boundary, kSectorBytes);
+  const bool has_only_ragged_body =
+      assignment.is_plain() &&
+      (assignment.inputs.empty() || !is_consecutive(assignment, assignment.inputs[0]));
+  if (!starts_aligned) {
+    return {lanes, Access::kShifted, boundary, ceil_div(length + boundary / size - 1, lanes)};
+  }
+  return {lanes, length % lanes != 0 || has_only_ragged_body ? Access::kShifted : Access::kAligned, 1,
+          ceil_div(length, lanes)};
+}
+
+bool is_invariant(const Assignment& assignment, const Operand& input, const RowCut& cut, int d) {
+  return d + 1 < assignment.shape.size() && input.strides_bytes[d] == 0 &&
+         assignment.outputs[0].strides_bytes[d] % cut.boundary == 0;
+}
+
+/// The dimension for a thread's repeats; the last stands for the row. It should keep them all busy,
+/// spare loads, and lengthen the sources' runs.
+int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
+  const auto busy_share = [](int64_t count, int64_t group) {
+    return static_cast<double>(count) / static_cast<double>(round_up(count, group));
+  };
+  const int row = assignment.shape.size() - 1;
+  int best = row;
+  double best_score = busy_share(cut.vectors, 4 * kWarpThreads) + 0.02;
+  for (int d = row - 1; d >= 0; --d) {
+    double score = busy_share(assignment.shape[d], 4);
+    for (const Operand& input : assignment.inputs) {
+      const int64_t stride = std::abs(input.strides_bytes[d]);
+      if (is_invariant(assignment, input, cut, d)) {
+        score += 2.0 / static_cast<double>(assignment.inputs.size());
+      } else if (stride > 0 && stride < 512) {
+        score += 0.2 / static_cast<double>(assignment.inputs.size());
+      }
+    }
+    if (score > best_score) {
+      best = d;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+Body body_for(const Assignment& assignment, const RowCut& cut, int repeat_dim, Residues residues) {
+  std::vector<BodyInput> inputs;
+  for (const Operand& input : assignment.inputs) {
+    const int64_t lane_stride =
+        is_consecutive(assignment, input) ? itemsize(input.dtype) : input.strides_bytes.back();
+    const int64_t alignment = cut.access == Access::kShifted ? 1 : row_alignment(input, residues);
+    inputs.push_back({input.dtype, input_access(input, lane_stride, cut.lanes, alignment, residues),
+                      is_invariant(assignment, input, cut, repeat_dim)});
+  }
+  return Body::of(assignment, /*is_tiled=*/false, cut.lanes, cut.access, std::move(inputs));
+}
+
+/// Invariants pay for themselves over more repeats, and costly ones over more still.
+int repeats_of(const Body& body, const Options& options) {
+  const std::vector<bool> is_invariant = body.invariants();
+  int repeats = body.unroll();
+  for (size_t i = 0; i < body.formula.size(); ++i) {
+    const Instruction& instruction = body.formula[i];
+    if (!is_invariant[i] || instruction.kind == Instruction::Kind::kConstant) continue;
+    const bool is_costly =
+        instruction.kind == Instruction::Kind::kPointwise && needs_floats(instruction.op);
+    repeats = std::max(repeats, is_costly ? 8 << options.x1 : 4 << options.x0);
+  }
+  return repeats;
+}
+
+}  // namespace
+
+int lanes_for(const Assignment& assignment) {
+  int64_t widest = assignment.output_bytes();
+  for (const Operand& input : assignment.inputs) {
+    // A table comes from the cache, so it may take two loads.
+    widest = std::max(widest, itemsize(input.dtype) / (assignment.is_repeated(input) ? 2 : 1));
+  }
+  return static_cast<int>(kVectorBytes / widest);
+}
+
+Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
+                    Residues residues) {
+  const int64_t vector_bytes = lanes * itemsize(input.dtype);
+  if (lane_stride == itemsize(input.dtype)) {
+    if (alignment >= vector_bytes) return Access::kAligned;
+    if (vector_bytes >= kVectorBytes) return Access::kShifted;
+  }
+  if (!has_aligned_elements(input, residues)) return Access::kUnaligned;
+  return lane_stride == 0 ? Access::kBroadcast : Access::kStrided;
+}
+
+void split_for_rows(Assignment assignment, const Options& options, std::vector<Assignment>& pieces) {
+  const Dims& shape = assignment.shape;
+  // A row has at most a thread for each byte, and one more.
+  const int64_t row_bytes = shape.back() * assignment.output_bytes();
+  const int64_t rows = product(shape) / shape.back();
+  if (rows * (row_bytes + 1) <= options.most_items) {
+    pieces.push_back(std::move(assignment));
+    return;
+  }
+  const int d = static_cast<int>(
+      std::ranges::find_if(shape, [](int64_t size) { return size > 1; }) - shape.begin());
+  const int64_t half = shape[d] < 256 ? shape[d] / 2 : round_up(shape[d] / 2, kSectorBytes);
+  split_for_rows(assignment.sliced(d, {0, half}), options, pieces);
+  split_for_rows(assignment.sliced(d, {half, shape[d]}), options, pieces);
+}
+
+void write_row_job(Assignment assignment, Residues residues, const Options& options,
+                   TableWriter& writer) {
+  reduce_to_bytes(assignment);
+  const Dims& shape = assignment.shape;
+  const int row = shape.size() - 1;
+  const RowCut cut = cut_rows(assignment, residues, options);
+  const int repeat_dim = choose_repeat_dim(assignment, cut);
+  const Body body = body_for(assignment, cut, repeat_dim, residues);
+  const int repeats = repeats_of(body, options);
+
+  const int64_t row_threads =
+      repeat_dim == row ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads : cut.vectors;
+  int64_t threads = row_threads;
+  std::vector<Divisor> dims;
+  for (int d = row - 1; d >= 0; --d) {
+    dims.push_back(divisor(d == repeat_dim ? ceil_div(shape[d], repeats) : shape[d]));
+    threads *= dims.back().size;
+  }
+
+  Arguments arguments{static_cast<uint32_t>(assignment.outputs.size() + assignment.inputs.size()),
+                      static_cast<uint32_t>(kFirstStrideWord + shape.size()), writer.end(), 0};
+  for (const std::vector<Operand>* operands : {&assignment.outputs, &assignment.inputs}) {
+    for (const Operand& operand : *operands) {
+      const Dims& own = operand.strides_bytes;
+      Dims strides = {repeat_dim == row ? 0 : own[repeat_dim]};
+      for (int d = row - 1; d >= 0; --d) strides.push_back(own[d] * (d == repeat_dim ? repeats : 1));
+      writer.append_operand(operand, own.back(), {strides.begin(), strides.end()});
+    }
+  }
+  arguments.constants_at = writer.append(assignment.constants());
+
+  const int64_t blocks = ceil_div(threads, kBlockThreads);
+  const uint32_t at = writer.append(
+      RowJob{.header = {static_cast<uint32_t>(blocks), 0},
+             .arguments = arguments,
+             .threads = static_cast<uint32_t>(threads),
+             .row_threads = divisor(row_threads),
+             .rank = static_cast<uint32_t>(row),
+             .row_length = static_cast<int32_t>(shape.back()),
+             .repeats = repeats,
+             .repeat_dim = repeat_dim == row ? kAlongRow : row - 1 - repeat_dim,
+             .repeat_size = static_cast<int32_t>(shape[repeat_dim]),
+             .boundary_mask = static_cast<uint32_t>(cut.boundary - 1)},
+      dims);
+  writer.refer_to(body, at + offsetof(JobHeader, body));
+  writer.add_job(at, blocks, 0,
+                 fmt::format("rows {}: {}; {} repeats along dimension {}", to_string(shape),
+                             to_string(body), repeats, repeat_dim));
+}
+
+}  // namespace restride::gpu

@@ -1,0 +1,135 @@
+#include "backends/gpu/schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/gpu/row_job.h"
+#include "backends/gpu/tile_job.h"
+#include "plan/sweep.h"
+#include "plan/vector_width.h"
+
+namespace restride::gpu {
+namespace {
+
+/// A plan is cut into at least this many tiles, which fills the largest devices twice.
+constexpr int64_t kLeastTiles = 1024;
+
+bool has_whole_vectors(const Dims& shape, const Operand& output, Residues residues) {
+  return std::min(row_alignment(output, residues),
+                  alignment_of(shape.back() * itemsize(output.dtype))) >= kVectorBytes;
+}
+
+bool can_tile(const TiledBox& box, const Placing& placing) {
+  Dims row = Dims::filled(box.shape.size(), 1);
+  if (box.parts.size() > 1) row.back() = box.shape.back();
+  return !placing.is_in_place && box.shape.size() > 1 &&
+         inner_access(box.shape, box.destination) == InnerAccess::kConsecutive &&
+         has_aligned_elements(box.destination, placing.residues) && has_small_offsets(box, row);
+}
+
+bool gains_from_tiles(const TiledBox& box, Residues residues, const Options& options) {
+  if (box.parts.size() > 1) return true;
+  const Assignment& part = box.parts[0];
+  if (part.inputs.empty()) return false;
+  const Operand& lead = leading_operand(part);
+  const bool is_transposed = nearest_first(lead.strides_bytes)[0] + 1 < box.shape.size() &&
+                             lead.strides_bytes.back() != 0;
+  return is_transposed ||
+         box.shape.back() * part.output_bytes() <
+             (has_whole_vectors(box.shape, box.destination, residues) ? options.short_row_bytes
+                                                                      : options.short_ragged_row_bytes);
+}
+
+/// A wide sweep becomes several boxes of about equal width.
+std::vector<TiledBox> boxes_of(const Sweep& sweep, const Operand& target, const Options& options) {
+  const int64_t width = sweep.shape.back();
+  const int64_t count = ceil_div(width * itemsize(target.dtype), options.joined_row_bytes);
+  std::vector<TiledBox> boxes;
+  int64_t last_share = -1;
+  for (const Sweep::Part& part : sweep.parts) {
+    Move move{sweep.shape, target, part.sources, part.expr};
+    move.shape.back() = part.extent;
+    move.dst.offset_bytes += part.begin * target.strides_bytes.back();
+    const int64_t share = (part.begin + part.extent / 2) / ceil_div(width, count);
+    if (std::exchange(last_share, share) == share) {
+      boxes.back().shape.back() += part.extent;
+    } else {
+      boxes.push_back({move.shape, move.dst, {}});
+    }
+    boxes.back().parts.push_back(Assignment::of(move));
+  }
+  return boxes;
+}
+
+SweepLimits limits_for(const Plan& plan, Residues residues, const Options& options) {
+  const bool is_aligned = std::ranges::all_of(plan.moves(), [&](const Move& move) {
+    return has_whole_vectors(move.shape, move.dst, residues);
+  });
+  return {.narrow_bytes = is_aligned ? options.short_row_bytes : options.short_ragged_row_bytes,
+          .wide_bytes = options.joined_row_bytes,
+          .max_row_bytes = kMaxElements,
+          .most_targets = 1};
+}
+
+/// Empty unless the plan only copies and fills.
+std::set<Body> families_of(const Plan& plan) {
+  std::set<int64_t> sizes;
+  for (const Move& move : plan.moves()) {
+    if (move.expr.kind != Expr::Kind::kFill && !move.is_plain_copy()) return {};
+    sizes.insert(itemsize(move.dst.dtype));
+  }
+  std::set<Body> bodies;
+  for (const int64_t size : sizes) bodies.merge(plain_family(size));
+  return bodies;
+}
+
+}  // namespace
+
+Placing Placing::of(const Plan& plan, std::span<std::byte* const> addresses) {
+  Placing placing{std::vector<uint8_t>(addresses.size())};
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    placing.residues[i] = reinterpret_cast<uintptr_t>(addresses[i]) % kSectorBytes;
+  }
+  const auto start = [&](const Operand& o) { return addresses[o.buffer] + o.offset_bytes; };
+  const Move& move = plan.moves().front();
+  placing.is_in_place = std::ranges::any_of(
+      move.sources, [&](const Operand& source) { return start(source) == start(move.dst); });
+  return placing;
+}
+
+void Schedule::bind(std::span<std::byte* const> addresses, int64_t* words) const {
+  std::ranges::copy(table, words);
+  for (const Patch patch : patches) {
+    words[patch.word] += reinterpret_cast<int64_t>(addresses[patch.buffer]);
+  }
+}
+
+Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& options) {
+  const Residues residues = placing.residues;
+  std::vector<TiledBox> tiled;
+  std::vector<Assignment> direct;
+  for (const Sweep& sweep : group_into_sweeps(plan, limits_for(plan, residues, options))) {
+    for (const Operand& target : sweep.targets) {
+      for (TiledBox& box : boxes_of(sweep, target, options)) {
+        if (can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
+          tiled.push_back(std::move(box));
+        } else {
+          std::ranges::move(box.parts, std::back_inserter(direct));
+        }
+      }
+    }
+  }
+  std::vector<Assignment> pieces;
+  for (Assignment& assignment : join_readers(std::move(direct), residues)) {
+    split_for_rows(std::move(assignment), options, pieces);
+  }
+
+  TableWriter writer(tiled.size() + pieces.size());
+  const int64_t tile_bytes =
+      std::clamp(plan.bytes_written() / kLeastTiles, options.least_tile_bytes, options.tile_bytes);
+  for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, options, writer);
+  for (Assignment& piece : pieces) write_row_job(std::move(piece), residues, options, writer);
+  return writer.finish(families_of(plan), options);
+}
+
+}  // namespace restride::gpu

@@ -1,0 +1,50 @@
+#pragma once
+
+// Turns a plan into one launch. Nothing here depends on a vendor.
+
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/gpu/body.h"
+#include "backends/gpu/options.h"
+#include "plan/plan.h"
+
+namespace restride::gpu {
+
+/// What a schedule depends on besides its plan.
+struct Placing {
+  /// By buffer.
+  std::vector<uint8_t> residues;
+  /// The plan's only move reads the elements that it writes.
+  bool is_in_place = false;
+
+  static Placing of(const Plan& plan, std::span<std::byte* const> addresses);
+  friend bool operator==(const Placing&, const Placing&) = default;
+};
+
+struct Schedule {
+  /// A word of the table that still lacks a buffer's address.
+  struct Patch {
+    uint32_t word;
+    int buffer;
+  };
+
+  std::vector<Body> bodies;
+  std::vector<int64_t> table;
+  std::vector<Patch> patches;
+  uint32_t blocks = 0;
+  uint32_t shared_bytes = 0;
+  /// The decisions, a line per job.
+  std::string description;
+
+  int64_t table_bytes() const { return std::ssize(table) * 8; }
+  /// Writes the table for real addresses.
+  void bind(std::span<std::byte* const> addresses, int64_t* words) const;
+};
+
+/// `plan` is not empty.
+Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& options);
+
+}  // namespace restride::gpu

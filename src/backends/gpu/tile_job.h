@@ -1,0 +1,13 @@
+#pragma once
+
+#include "backends/gpu/table_writer.h"
+#include "backends/gpu/tile_shape.h"
+
+namespace restride::gpu {
+
+/// The destination's rows are consecutive and its elements aligned. Tiles may overlap, so no input
+/// may be the destination.
+void write_tile_job(const TiledBox& box, Residues residues, int64_t tile_bytes,
+                    const Options& options, TableWriter& writer);
+
+}  // namespace restride::gpu

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/gpu/assignment.h"
+
+namespace restride::gpu {
+
+/// How a part of a tile is cut into vectors. The fields are TilePart's.
+struct TileRun {
+  int lanes = 1;
+  /// The run's innermost dimension, whose strides are those of the lanes.
+  int lane_dim = 0;
+  int64_t length = 1;
+  int64_t inner = 1;
+  int64_t inner_step = 0;
+  int64_t outer_step = 0;
+  int64_t group = 1;
+  /// The tile's other dimensions, innermost first.
+  std::vector<int> rows{};
+
+  int64_t groups() const { return ceil_div(ceil_div(length, lanes), group); }
+};
+
+/// `extents` are the part's within the tile.
+TileRun choose_run(const Assignment& part, const Dims& extents, const Dims& image_strides);
+
+/// The padding for an image's rows, up to `most_bytes`, with which the part's first warp meets the
+/// fewest bank conflicts. `run` and `image_strides` are for a pitch of kTrialPitch.
+inline constexpr int64_t kTrialPitch = 1 << 20;
+int64_t choose_padding(const TileRun& run, const Dims& extents, const Dims& image_strides,
+                       int64_t size_bytes, int64_t run_bytes, int64_t most_bytes);
+
+}  // namespace restride::gpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/gpu/assignment.h"
+
+namespace restride::gpu {
+
+/// A box of the destination that goes through shared memory. Its parts lie side by side along the
+/// last dimension.
+struct TiledBox {
+  Dims shape;
+  Operand destination;
+  std::vector<Assignment> parts;
+};
+
+/// The input that an assignment's vectors should follow, or its output if it has none.
+const Operand& leading_operand(const Assignment& assignment);
+
+/// Whether offsets inside a tile fit in 32 bits.
+bool has_small_offsets(const TiledBox& box, const Dims& extents);
+
+/// A tile with long runs on both sides, which cuts the box evenly. Several parts are never cut.
+Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes);
+
+}  // namespace restride::gpu

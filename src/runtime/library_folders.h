@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/process_wide.h"
+
+namespace restride {
+
+/// Folders of Python packages, in which backends look for the libraries that they load on first
+/// use. A front end fills this before it calls anything else.
+inline std::vector<std::string>& library_folders() {
+  return process_wide([] { return std::vector<std::string>(); });
+}
+
+}  // namespace restride

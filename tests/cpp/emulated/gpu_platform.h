@@ -1,0 +1,26 @@
+#pragma once
+
+// What the GPU kernels need of a platform, for running them on the host.
+
+#include <cstddef>
+#include <cstdint>
+
+#define RESTRIDE_UNROLL
+#define RESTRIDE_UNROLL_BY_4
+#define RESTRIDE_NO_UNROLL
+#define RESTRIDE_OUT_OF_LINE
+
+namespace restride::gpu {
+
+inline uint8_t* global(uint64_t address) {
+  return reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift % 32));
+}
+
+template <class Format>
+struct NativeCodec : Format {};
+
+}  // namespace restride::gpu

@@ -1,0 +1,41 @@
+#include "host_compiler.h"
+
+#include <fmt/core.h>
+
+#include "core/hash.h"
+#include "run_block.h"
+#include "support.h"
+
+namespace restride::test {
+
+std::string HostCompiler::compile(const std::string& source, int /*capability*/) const {
+  namespace fs = std::filesystem;
+  ++compilations;
+  const size_t entry = source.rfind("#define");
+  const std::string text = source.substr(0, entry) + R"(#include "run_block.h"
+extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* shared) {
+  restride::gpu::run_block<restride::gpu::Generated>(table, block, shared);
+})";
+  uint64_t hash = hash_of(text);
+  for (const cuda::SourceFile& file : cuda::kernel_files()) hash = hash_of(file.text, hash);
+
+  // Libraries stay in the build folder, for other tests and later runs.
+  const fs::path library = fs::path(EMULATED_KERNELS) / fmt::format("{:016x}.so", hash);
+  if (!fs::exists(library)) {
+    fs::create_directories(library.parent_path());
+    const std::string own = fmt::format("{}.{}", library.native(), getpid());
+    std::ofstream(own + ".cpp") << text;
+    const std::string command = fmt::format(
+        "'{0}' -std=c++20 -O1 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off "
+        "-fsanitize=alignment -fsanitize-undefined-trap-on-error -I'{1}/src' -I'{1}/include' "
+        "-I'{1}/tests/cpp/emulated' '{2}.cpp' -o '{2}'",
+        HOST_COMPILER, PROJECT_FOLDER, own);
+    // NOLINTNEXTLINE(bugprone-command-processor)
+    if (std::system(command.c_str()) != 0) throw DeviceError("cannot compile " + own + ".cpp");
+    fs::remove(own + ".cpp");
+    fs::rename(own, library);
+  }
+  return (source.find("BYTES 0", entry) == std::string::npos ? "I" : "E") + library.native();
+}
+
+}  // namespace restride::test
