@@ -11,9 +11,13 @@ BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
                   libhwy-dev libfmt-dev nlohmann-json3-dev
 TEST_PACKAGES := git libgtest-dev libbenchmark-dev
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
-CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h'))
+# The C++ tests compile the GPU kernels with the NVRTC that restride[cuda] installs.
+WITH_NVRTC = RESTRIDE_NVRTC=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)
+# Each build of the tests emulates the same kernels, so they share them.
+SHARED_KERNELS := -DRESTRIDE_EMULATED_KERNELS=$(CURDIR)/$(BUILD)/tests/cpp/kernels
+CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 
-.PHONY: example install develop test test-sanitize test-threads test-package fuzz lint format wheel bench clean
+.PHONY: example install develop test test-cuda test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
@@ -30,24 +34,29 @@ develop: .venv/.build
 	  -Ccmake.define.RESTRIDE_BUILD_TESTS=ON -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=ON .
 
 test: develop .venv/.test
-	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(WITH_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+# For a machine with an NVIDIA GPU.
+test-cuda: develop .venv/.test
+	$(WITH_NVRTC) scripts/test-cuda.sh $(BUILD)/tests/cpp/restride_tests $(BIN)/python
 
 test-sanitize:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	cmake -S . -B build/sanitize -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow
+	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow $(SHARED_KERNELS)
 	cmake --build build/sanitize --target restride_tests
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error \
-	  --exclude-regex '^Huge'
+	  --exclude-regex '^Huge|^Nvrtc|/cuda_'
 
 test-threads:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/threads -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=thread
+	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=thread \
+	  $(SHARED_KERNELS)
 	cmake --build build/threads --target restride_tests
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" ctest --test-dir build/threads --parallel $(JOBS) \
-	  --output-on-failure --no-tests=error --exclude-regex '^Huge|/cpu_'
+	  --output-on-failure --no-tests=error --exclude-regex '^Huge|^Nvrtc|/(cpu|cuda|emulated)_'
 
 test-package: wheel
 	scripts/test-package.sh

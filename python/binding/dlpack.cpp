@@ -3,6 +3,7 @@
 #include <array>
 
 #include "arguments.h"
+#include "core/arithmetic.h"
 #include "core/dtype_traits.h"
 #include "interop.h"
 #include "restride/ops/ops.h"
@@ -140,10 +141,17 @@ Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptio
   }
   RESTRIDE_CHECK(0 <= view.ndim && view.ndim <= kMaxDims,
                  "{}: the tensor has {} dimensions; the limit is {}", op, view.ndim, kMaxDims);
-  if (view.strides != nullptr) options.strides.emplace(std::span(view.strides, view.ndim));
+  const DType dtype = dtype_of(op, view.dtype);
+  if (view.strides != nullptr) {
+    // CuPy divides a negative stride in bytes as if it were unsigned; multiplying undoes that.
+    for (int64_t& stride : options.strides.emplace(std::span(view.strides, view.ndim))) {
+      if (!is_cuda(view.device_type) || stride <= kMaxElements) continue;
+      stride = static_cast<int64_t>(static_cast<uint64_t>(stride) * itemsize(dtype)) / itemsize(dtype);
+    }
+  }
   void* data =
       view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
-  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype_of(op, view.dtype),
+  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype,
                       std::move(options));
 }
 

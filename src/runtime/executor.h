@@ -76,7 +76,7 @@ class Executor {
   void enqueue_on(Queue& queue, const Launch& launch);
 
   /// How much pageable memory crosses to or from discrete devices at a time. Tests shrink it.
-  int64_t leg_bytes = 8 * kMiB;
+  int64_t leg_bytes = 16 * kMiB;
 
   /// Lets go of the memory that finished work was using.
   void release_finished();

@@ -17,7 +17,7 @@ namespace {
 /// The legs that may be under way. Three keep the host and the bus busy. A non-blocking upload
 /// waits only when the pinned memory that it holds would grow past all reason.
 constexpr size_t kMostLegs = 3;
-constexpr size_t kMostNonBlockingLegs = 64;
+constexpr size_t kMostNonBlockingLegs = 32;
 
 bool is_stream_ordered(const Storage& storage) {
   return storage.kind == Storage::Kind::kStreamOrdered || storage.kind == Storage::Kind::kLent;

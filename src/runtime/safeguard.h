@@ -15,15 +15,15 @@ enum class Safeguard : uint8_t {
   kJoinOutputs,        // or that was written
   kBlockHost,          // a blocking copy is complete on return
   kStagePageable,      // a non-blocking one has read a pageable source by then
-  kWaitForDownloads,   // the host unpacks pinned memory only once a device has filled it
-  kWaitForOwnStream,   // an op on a lender's stream waits for the stream of its other tensors
-  kJoinOwnStream,      // and that stream for the op
-  kHoldForGraph,       // stream-ordered memory outlives a graph that uses it
   kStageOverlap,       // inputs are read before outputs that share their memory are written
   kRetain,             // memory that is not stream-ordered outlives the work on it
   kRecordResized,      // resize_'s old block outlives the copy out of it
   kHoldRecorded,       // a block is not reused before the streams recorded on it are done
   kSyncBeforeRelease,  // a segment goes back to the backend only when its device is idle
+  kWaitForOwnStream,   // an op on a lender's stream waits for the stream of its other tensors
+  kJoinOwnStream,      // and that stream for the op
+  kWaitForDownloads,   // the host unpacks pinned memory only once a device has filled it
+  kHoldForGraph,       // stream-ordered memory outlives a graph that uses it
   kNone,
 };
 

@@ -27,7 +27,6 @@ std::vector<BackendUnderTest> all_backends() {
                            .short_row_bytes = 32,
                            .short_ragged_row_bytes = 40,
                            .joined_row_bytes = 256,
-                           .seam_bytes = 16,
                            .least_round_blocks = 2,
                            .most_items = 20'000};
   std::vector<BackendUnderTest> all = {{"sim"},
@@ -323,6 +322,25 @@ TEST_P(BackendTest, Arithmetic) {
     move.expr = Expr::compute(builder.finish(builder.cast(value, dtype)));
     scenario.moves = {move};
     ASSERT_TRUE(scenario.matches_reference()) << "case " << i;
+  }
+}
+
+/// More sources than a GPU thread holds at once, some of them used twice.
+TEST_P(BackendTest, LongFormulas) {
+  for (const Dims& strides : {Dims{96, 1}, Dims{1, 40}}) {
+    Scenario scenario(random_, bench_);
+    const Layout layout = Layout::contiguous({40, 96});
+    Move move{layout.shape(), scenario.add(layout, DType::kInt32, 0), {}, Expr()};
+    FormulaBuilder builder;
+    int value = builder.constant(encode_element(DType::kInt32, 3), DType::kInt32);
+    for (int s = 0; s < 40; ++s) {
+      move.sources.push_back(scenario.add(Layout(layout.shape(), s % 9 == 0 ? Dims{0, 1} : strides), DType::kInt32, 0));
+      const int term = builder.apply(Pointwise::kSub, {builder.load(s, DType::kInt32), builder.load(s / 2, DType::kInt32)}, DType::kInt32);
+      value = builder.apply(Pointwise::kAdd, {value, term}, DType::kInt32);
+    }
+    move.expr = Expr::compute(builder.finish(value));
+    scenario.moves = {move};
+    EXPECT_TRUE(scenario.matches_reference());
   }
 }
 

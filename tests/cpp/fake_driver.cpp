@@ -32,7 +32,7 @@ struct FakeEvent {
 struct FakeModule {
   FakeDriver::Context* context;
   HostCompiler::RunBlock run_block;
-  bool has_inline_table;
+  int64_t inline_bytes;
 };
 
 template <class T>
@@ -143,6 +143,14 @@ void add_memory(cuda::Driver& driver) {
     ++fake->copies;
     return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   };
+  driver.copy_pitched = [](const cuda::PitchedCopy* wanted, Handle stream) {
+    ++fake->copies;
+    return enqueue(stream, [copy = *wanted] {
+      for (size_t row = 0; row < copy.rows; ++row) {
+        std::memcpy(copy.to.address + row * copy.to.pitch, copy.from.address + row * copy.from.pitch, copy.row_bytes);
+      }
+    });
+  };
 }
 
 void add_streams(cuda::Driver& driver) {
@@ -204,10 +212,10 @@ void run_kernel(const FakeModule& module, const uint8_t* table, unsigned blocks,
 void add_kernels(cuda::Driver& driver) {
   driver.load_module = [](Handle* module, const void* image) {
     const auto* const text = static_cast<const char*>(image);
-    void* const library = dlopen(text + 1, RTLD_NOW);
+    void* const library = dlopen(std::strchr(text, ' ') + 1, RTLD_NOW);
     if (library == nullptr) return kInvalidImage;
     const auto run_block = reinterpret_cast<HostCompiler::RunBlock>(dlsym(library, cuda::kKernelName));
-    return make_handle(module, FakeModule{fake->current, run_block, text[0] == 'I'});
+    return make_handle(module, FakeModule{fake->current, run_block, std::stoi(text)});
   };
   driver.find_function = [](Handle* function, Handle module, const char*) { return give(function, module); };
   driver.launch = [](Handle function, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
@@ -217,10 +225,10 @@ void add_kernels(cuda::Driver& driver) {
     if (module.context != fake->current || shared_bytes > 48 * kKiB) return kInvalidHandle;
     ++fake->launches;
     const auto* const words = static_cast<const int64_t*>(arguments[0]);
-    const std::vector copy(words, words + (module.has_inline_table ? cuda::kInlineTableBytes / 8 : 1));
+    const std::vector copy(words, words + std::max<int64_t>(module.inline_bytes / 8, 1));
     return enqueue(stream, [=] {
       const void* table = copy.data();
-      if (!module.has_inline_table) std::memcpy(static_cast<void*>(&table), copy.data(), 8);
+      if (module.inline_bytes == 0) std::memcpy(static_cast<void*>(&table), copy.data(), 8);
       run_kernel(module, static_cast<const uint8_t*>(table), blocks, shared_bytes);
     });
   };

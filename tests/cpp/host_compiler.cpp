@@ -35,7 +35,7 @@ extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* sh
     fs::remove(own + ".cpp");
     fs::rename(own, library);
   }
-  return (source.find("BYTES 0", entry) == std::string::npos ? "I" : "E") + library.native();
+  return fmt::format("{} {}", std::stoi(source.substr(source.find("BYTES", entry) + 5)), library.native());
 }
 
 }  // namespace restride::test

@@ -2,6 +2,8 @@
 
 #include "runtime/safeguard.h"
 
+#include "cuda_support.h"
+#include "runtime/lender.h"
 #include "support.h"
 
 namespace restride::test {
@@ -68,17 +70,70 @@ void release_memory() {
   empty_cache();
 }
 
+/// Stands for PyTorch.
+class SideLender final : public Lender {
+ public:
+  uintptr_t current_stream(Device /*device*/) const override { return stream.native_handle(); }
+  Tensor empty(const Dims& shape, DType dtype, Device device) const override {
+    const StreamGuard guard(stream);
+    Tensor result = restride::empty(shape, dtype, device);
+    result.storage()->lender = this;
+    return result;
+  }
+
+  Stream stream{sim_device(0)};
+};
+
+void mix_with_a_lender() {
+  const SideLender lender;
+  const Tensor theirs = lender.empty({2}, DType::kInt32, sim_device(0)).fill_(1);
+  const Tensor ours = pending(2, 0);
+  const Tensor joined = cat({theirs, ours});
+  ours.fill_(3);
+  if (joined.storage()->lender != &lender) throw Error("wrong allocator");
+  expect(take_over(joined), {1, 1, 2, 2});
+}
+
+void download() { expect(empty({2}, DType::kInt32, cuda_device(0)).fill_(7), {7, 7}); }
+
+void replay_a_graph() {
+  const Stream stream(cuda_device(0));
+  const StreamGuard guard(stream);
+  const Tensor result = empty({2}, DType::kInt32, cuda_device(0));
+  FakeDriver::Graph graph;
+  {
+    const Tensor x = iota({2}).to(cuda_device(0));
+    FakeDriver::stream(stream.native_handle()).graph = &graph;
+    copy(result, x);
+    FakeDriver::stream(stream.native_handle()).graph = nullptr;
+  }
+  const Tensor next = empty({2}, DType::kInt32, cuda_device(0)).fill_(7);
+  stream.synchronize();
+  graph.replay();
+  expect(result, {0, 1});
+}
+
 /// What went wrong, or nothing.
 std::string run_without(Safeguard safeguard, uint64_t seed) {
   omitted_safeguard = safeguard;
   std::string failures;
   for (const auto part :
-       {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream, release_memory}) {
+       {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream, release_memory, mix_with_a_lender}) {
     Simulation simulation(
         {.devices = 3, .peer_access = PeerAccess::kLine, .seed = seed, .max_delay = 1000});
     for (const std::string& message :
          {message_of<Error>(part), message_of<Error>([&] { simulation.finish(); })}) {
       if (message != "nothing thrown") failures += message + "\n";
+    }
+  }
+  // These two concern discrete devices, on which no checker would catch a use after free.
+  if (safeguard >= Safeguard::kWaitForDownloads) {
+    const FakeDriver driver(1);
+    const CudaDevices devices(emulated_cuda());
+    for (const auto part : {download, replay_a_graph}) {
+      const std::string message = message_of<Error>(part);
+      if (message != "nothing thrown") failures += message + "\n";
+      synchronize(cuda_device(0));
     }
   }
   omitted_safeguard = Safeguard::kNone;
@@ -103,6 +158,10 @@ TEST(Safeguards, WithoutAnyOneSomethingFails) {
       "memory reused while in use",       // kRecordResized
       "memory reused while in use",       // kHoldRecorded
       "'empty_cache' writes",             // kSyncBeforeRelease
+      "read after write",                 // kWaitForOwnStream
+      "write after read",                 // kJoinOwnStream
+      "wrong values",                     // kWaitForDownloads
+      "wrong values",                     // kHoldForGraph
   };
   for (size_t i = 0; i < symptoms.size(); ++i) {
     ASSERT_FALSE(symptoms[i].empty());

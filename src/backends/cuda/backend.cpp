@@ -14,7 +14,8 @@ namespace restride {
 namespace cuda {
 namespace {
 
-constexpr int kOldestDriver = 12000;
+/// The first that allows kLargeTableBytes of arguments.
+constexpr int kOldestDriver = 12010;
 /// Unpinning waits for the device, so freed blocks are kept.
 constexpr int64_t kMostCachedPinnedBytes = 16384 * kMiB;
 /// The driver's names for the legacy and the per-thread default stream.

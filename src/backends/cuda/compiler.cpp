@@ -141,9 +141,9 @@ std::span<const SourceFile> kernel_files() {
   return kFiles;
 }
 
-std::string with_entry_point(std::string_view generated, bool has_inline_table) {
+std::string with_entry_point(std::string_view generated, int64_t inline_bytes) {
   return fmt::format("{}#define RESTRIDE_INLINE_TABLE_BYTES {}\n#include \"entry.cuh\"\n", generated,
-                     has_inline_table ? kInlineTableBytes : 0);
+                     inline_bytes);
 }
 
 std::unique_ptr<Compiler> load_nvrtc(int driver_version) {

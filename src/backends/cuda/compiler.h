@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -7,8 +8,17 @@
 
 namespace restride::cuda {
 
-/// A launch's arguments may take this much, so a table up to it needs no memory of its own.
-inline constexpr int64_t kInlineTableBytes = 4096;
+/// A table that is the launch's argument needs no memory of its own, and is faster to read. The
+/// argument's size is compiled in, and a launch pays for all of it.
+inline constexpr int64_t kSmallTableBytes = 2048;
+inline constexpr int64_t kLargeTableBytes = 32000;
+
+/// The size of the argument for a table, or 0 if it goes to device memory.
+constexpr int64_t inline_size(int64_t table_bytes) {
+  if (table_bytes <= kSmallTableBytes) return kSmallTableBytes;
+  return table_bytes <= kLargeTableBytes ? kLargeTableBytes : 0;
+}
+
 inline constexpr const char* kKernelName = "restride_moves";
 
 struct SourceFile {
@@ -21,7 +31,7 @@ struct SourceFile {
 std::span<const SourceFile> kernel_files();
 
 /// `generated` is the result of gpu::kernel_source.
-std::string with_entry_point(std::string_view generated, bool has_inline_table);
+std::string with_entry_point(std::string_view generated, int64_t inline_bytes);
 
 /// Thread-safe. Failures throw DeviceError.
 class Compiler {

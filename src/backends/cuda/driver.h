@@ -30,6 +30,23 @@ inline constexpr unsigned kMoveReference = 1;
 using Handle = void*;
 using HostFunction = void (*)(void*);
 
+struct PitchedCopy {
+  struct Side {
+    size_t x = 0;
+    size_t y = 0;
+    unsigned memory_type = 4;  // any address
+    const void* on_host = nullptr;
+    std::byte* address = nullptr;
+    Handle array = nullptr;
+    size_t pitch = 0;
+  };
+
+  Side from;
+  Side to;
+  size_t row_bytes = 0;
+  size_t rows = 0;
+};
+
 /// (our name, the library's, parameters)
 #define RESTRIDE_DRIVER_FUNCTIONS(X)                                                              \
   X(init, cuInit, unsigned flags)                                                                 \
@@ -54,6 +71,7 @@ using HostFunction = void (*)(void*);
   X(pointer_attributes, cuPointerGetAttributes, unsigned count, const int* attributes,            \
     void** values, const void* pointer)                                                           \
   X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                 \
+  X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream) \
   X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)      \
   X(stream_context, cuStreamGetCtx, Handle stream, Handle* context)                               \
   X(wait_event, cuStreamWaitEvent, Handle stream, Handle event, unsigned flags)                   \

@@ -56,7 +56,7 @@ std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
   if (getenv("RS_SHOW")) fprintf(stderr, "%s", schedule.description.substr(0, 600).c_str());  // EXPERIMENT
   Handle function = site.kernels.function(
       site.gpu, with_entry_point(gpu::kernel_source(schedule.bodies),
-                                 schedule.table_bytes() <= kInlineTableBytes));
+                                 getenv("RS_INLINE") && schedule.table_bytes() > 2048 ? 0 : inline_size(schedule.table_bytes())));
   schedule.bodies = {};
   schedule.description = {};
   prepared = std::make_shared<const Prepared>(
@@ -79,8 +79,8 @@ void CudaProgram::launch(LaunchSite site, Handle stream, std::span<std::byte* co
   if (!bound) {
     const std::shared_ptr<const Prepared> prepared = prepare(site, addresses);
     const gpu::Schedule& schedule = prepared->schedule;
-    if (schedule.table_bytes() <= kInlineTableBytes) {
-      std::array<int64_t, kInlineTableBytes / 8> table{};
+    if (const int64_t bytes = getenv("RS_INLINE") && schedule.table_bytes() > 2048 ? 0 : inline_size(schedule.table_bytes()); bytes > 0) {
+      thread_local std::vector<int64_t> table(kLargeTableBytes / 8);
       schedule.bind(addresses, table.data());
       start(*prepared, table.data());
       return;

@@ -13,16 +13,25 @@ namespace {
 /// Below this, a copy engine's start costs more than its copy.
 constexpr int64_t kLeastEngineBytes = 256 * kKiB;
 
-/// Copy engines leave the multiprocessors free, so they take what is contiguous and crosses the bus.
+constexpr int64_t kLeastEngineRowBytes = 256;
+constexpr int64_t kMostPitch = (int64_t{1} << 31) - 1;
+
+bool is_pitched(const Move& move, const Operand& operand) {
+  const int64_t row_bytes = move.shape.back() * itemsize(operand.dtype);
+  const int64_t pitch = operand.strides_bytes[0];
+  return inner_access(move.shape, operand) == InnerAccess::kConsecutive &&
+         (move.shape.size() == 1 || (move.shape.size() == 2 && row_bytes >= kLeastEngineRowBytes &&
+                                     row_bytes <= pitch && pitch <= kMostPitch));
+}
+
+/// Copy engines leave the multiprocessors free, so they take the long rows that cross the bus.
 bool suits_copy_engine(const Launch& launch) {
   const Plan& plan = launch.compiled->plan;
   const auto is_on_host = [&](const Operand& o) { return launch.tensors[o.buffer]->device() == Device(); };
   return plan.bytes_written() >= (std::ssize(plan.moves()) - 1) * kLeastEngineBytes &&
          std::ranges::all_of(plan.moves(), [&](const Move& move) {
-           return move.shape.size() == 1 && move.is_plain_copy() &&
-                  inner_access(move.shape, move.dst) == InnerAccess::kConsecutive &&
-                  inner_access(move.shape, move.sources[0]) == InnerAccess::kConsecutive &&
-                  is_on_host(move.dst) != is_on_host(move.sources[0]);
+           return move.is_plain_copy() && is_on_host(move.dst) != is_on_host(move.sources[0]) &&
+                  is_pitched(move, move.dst) && is_pitched(move, move.sources[0]);
          });
 }
 
@@ -86,10 +95,17 @@ void CudaQueue::launch(const Launch& launch) {
     return;
   }
   const Driver& driver = site_.gpu.driver();
-  const auto start = [&](const Operand& o) { return launch.addresses[o.buffer] + o.offset_bytes; };
+  const auto side = [&](const Operand& o) {
+    return PitchedCopy::Side{.address = launch.addresses[o.buffer] + o.offset_bytes,
+                             .pitch = static_cast<size_t>(o.strides_bytes[0])};
+  };
   for (const Move& move : launch.compiled->plan.moves()) {
-    driver.check(driver.copy(start(move.dst), start(move.sources[0]),
-                             move.shape[0] * itemsize(move.dst.dtype), stream()),
+    const PitchedCopy copy{side(move.sources[0]), side(move.dst),
+                           static_cast<size_t>(move.shape.back() * itemsize(move.dst.dtype)),
+                           static_cast<size_t>(move.shape[0])};
+    driver.check(move.shape.size() == 1
+                     ? driver.copy(copy.to.address, copy.from.address, copy.row_bytes, stream())
+                     : driver.copy_pitched(&copy, stream()),
                  "start a copy");
   }
 }

@@ -14,7 +14,6 @@ using Kind = Instruction::Kind;
 
 /// More would not fit in a thread's registers.
 constexpr size_t kMostJoinedOutputs = 4;
-constexpr size_t kMostJoinedInputs = 24;
 
 Instruction constant(DType dtype, const ElementBytes& value) {
   return {.kind = Kind::kConstant, .dtype = dtype, .value = value};
@@ -126,7 +125,7 @@ std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residu
     if (place < joined.size()) {
       Assignment both = joined[place];
       absorb(both, assignment);
-      if (both.outputs.size() <= kMostJoinedOutputs && both.inputs.size() <= kMostJoinedInputs) {
+      if (both.outputs.size() <= kMostJoinedOutputs && both.inputs.size() <= kMostInputsAtOnce) {
         joined[place] = std::move(both);
         continue;
       }

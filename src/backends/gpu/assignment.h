@@ -11,6 +11,9 @@ namespace restride::gpu {
 /// Addresses matter to a schedule only modulo this, the size of a memory sector.
 inline constexpr int64_t kSectorBytes = 32;
 
+/// The vectors that fit in a thread's registers.
+inline constexpr size_t kMostInputsAtOnce = 16;
+
 /// Each buffer's address modulo kSectorBytes.
 using Residues = std::span<const uint8_t>;
 
@@ -33,6 +36,8 @@ struct Assignment {
   /// The instruction that gives each output.
   std::vector<int> results;
   std::optional<Reducer> reducer;
+  /// It is so small a part of its plan that it goes element by element, which compiles faster.
+  bool is_minor = false;
 
   static Assignment of(const Move& move);
 

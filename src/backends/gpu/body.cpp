@@ -9,10 +9,10 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-Body plain_body(int64_t size_bytes, bool is_tiled, Access output, std::optional<Access> input) {
+Body plain_body(int64_t size_bytes, bool is_tiled, bool is_vector, Access output, std::optional<Access> input) {
   const DType dtype = plain_dtype(size_bytes);
   Body body{.is_tiled = is_tiled,
-            .lanes = output == Access::kStrided ? 1 : static_cast<int>(kVectorBytes / size_bytes),
+            .lanes = is_vector ? static_cast<int>(kVectorBytes / size_bytes) : 1,
             .output_dtype = dtype,
             .output_access = output,
             .formula = {{.kind = input ? Kind::kLoad : Kind::kConstant, .dtype = dtype}},
@@ -31,7 +31,6 @@ std::string_view name_of(Access access) {
 Body Body::of(const Assignment& assignment, bool is_tiled, int lanes, Access output_access,
               std::vector<BodyInput> inputs) {
   Body body{.is_tiled = is_tiled,
-            .is_deep = !is_tiled && assignment.shape.size() - 1 > kShallowDims,
             .lanes = lanes,
             .output_dtype = assignment.outputs[0].dtype,
             .output_access = output_access,
@@ -40,15 +39,28 @@ Body Body::of(const Assignment& assignment, bool is_tiled, int lanes, Access out
             .results = assignment.results,
             .reducer = assignment.reducer};
   for (Instruction& instruction : body.formula) instruction.value = {};
+  const auto first_like = [&](const Operand& input) {
+    return std::ranges::find_if(assignment.inputs, [&](const Operand& other) {
+      return other.strides_bytes == input.strides_bytes;
+    }) - assignment.inputs.begin();
+  };
   if (body.reducer) {
+    const bool differ = std::ranges::any_of(assignment.inputs, [&](const Operand& input) {
+      return input.strides_bytes != assignment.inputs[0].strides_bytes;
+    });
     // Each kind of access also serves those before it, but for a broadcast.
     const auto [least, most] = std::ranges::minmax(body.inputs, {}, &BodyInput::access);
     const bool is_mixed = most.access == Access::kBroadcast && least.access != most.access;
-    body.inputs = {{most.dtype, is_mixed ? Access::kStrided : most.access}};
-  } else if (body.is_plain() && !body.inputs.empty()) {
+    body.inputs = {{most.dtype, is_mixed ? Access::kStrided : most.access, false, differ ? 1 : 0}};
+  } else if (!body.is_plain()) {
+    for (size_t i = 0; i < body.inputs.size(); ++i) {
+      body.inputs[i].is_invariant &= body.can_repeat();
+      body.inputs[i].like = static_cast<int>(first_like(assignment.inputs[i]));
+    }
+  } else if (!body.inputs.empty()) {
     BodyInput& input = body.inputs[0];
     input.is_invariant = false;
-    if (input.access == Access::kBroadcast || output_access == Access::kStrided) {
+    if (input.access == Access::kBroadcast || lanes == 1) {
       input.access = std::max(input.access, Access::kStrided);
     }
   }
@@ -56,19 +68,35 @@ Body Body::of(const Assignment& assignment, bool is_tiled, int lanes, Access out
 }
 
 int Body::unroll() const {
-  // In 16-byte loads, each of which takes four registers.
+  // In fours of registers.
   int64_t loads = 0;
   for (const BodyInput& input : inputs) {
     if (input.is_invariant) continue;
     const int64_t whole = ceil_div(lanes * itemsize(input.dtype), kVectorBytes);
     if (input.access == Access::kAligned) loads += whole;
     if (input.access == Access::kShifted) loads += whole + 1;
-    if (input.access >= Access::kStrided) loads += std::max<int64_t>(ceil_div(lanes, 4), whole);
+    if (input.access >= Access::kStrided) loads += std::max<int64_t>(ceil_div(lanes, 3), whole);
   }
   if (getenv("RS_UNROLL")) return atoi(getenv("RS_UNROLL"));  // EXPERIMENT
+  if (!can_repeat()) return 1;
   if (reducer) return loads > 1 ? 1 : 2;
   if (is_plain()) return loads > 2 ? 2 : 4;
-  return loads > 4 ? 1 : (loads > 1 || results.size() > 1 ? 2 : 4);
+  if (lanes == 1 && itemsize(output_dtype) < 8) return 1;
+  if (loads > 4 || (results.size() > 1 && !has_costly_invariants())) return 1;
+  return loads > 1 || results.size() > 1 ? 2 : 4;
+}
+
+int Body::resident_blocks() const {
+  if (is_light()) return 5;
+  return inputs.size() <= 2 || (inputs.size() <= 6 && unroll() == 1) ? 4 : 3;
+}
+
+bool Body::has_costly_invariants() const {
+  const std::vector<bool> is_invariant = invariants();
+  for (size_t i = 0; i < formula.size(); ++i) {
+    if (is_invariant[i] && formula[i].kind == Kind::kPointwise && needs_floats(formula[i].op)) return true;
+  }
+  return false;
 }
 
 std::vector<bool> Body::invariants() const {
@@ -83,12 +111,17 @@ std::vector<bool> Body::invariants() const {
 
 std::set<Body> plain_family(int64_t size) {
   using enum Access;
-  return {plain_body(1, false, kAligned, kAligned),    plain_body(1, false, kAligned, kShifted),
-          plain_body(1, false, kShifted, kShifted),    plain_body(size, false, kShifted, kStrided),
-          plain_body(size, false, kStrided, kStrided), plain_body(size, false, kShifted, {}),
-          plain_body(size, false, kStrided, {}),       plain_body(size, true, kAligned, kAligned),
-          plain_body(size, true, kAligned, kShifted),  plain_body(size, true, kAligned, kStrided),
-          plain_body(size, true, kAligned, {})};
+  std::set<Body> family = {plain_body(1, false, true, kAligned, kAligned),
+                           plain_body(1, false, true, kAligned, kShifted),
+                           plain_body(1, false, true, kShifted, kShifted)};
+  for (const std::optional<Access> input : {std::optional(kStrided), std::optional<Access>()}) {
+    family.insert({plain_body(size, false, true, kShifted, input), plain_body(size, false, false, kStrided, input),
+                   plain_body(size, true, true, kAligned, input), plain_body(size, true, false, kAligned, input)});
+  }
+  if (size < kVectorBytes) {
+    family.insert({plain_body(size, true, true, kAligned, kAligned), plain_body(size, true, true, kAligned, kShifted)});
+  }
+  return family;
 }
 
 std::string to_string(const Body& body) {

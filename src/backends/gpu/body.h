@@ -9,14 +9,13 @@
 
 namespace restride::gpu {
 
-/// The outer dimensions that a body has room for, unless it is deep.
-inline constexpr int kShallowDims = 5;
-
 struct BodyInput {
   DType dtype;
   Access access;
   /// The same in each of a thread's repeats, so loaded and computed on once.
   bool is_invariant = false;
+  /// The first input with the same strides. For a reduction, 0 if all have the same, and else 1.
+  int like = 0;
 
   friend auto operator<=>(const BodyInput&, const BodyInput&) = default;
 };
@@ -24,7 +23,6 @@ struct BodyInput {
 /// All that a piece of kernel is compiled for. Shapes, strides and constants are not part of it.
 struct Body {
   bool is_tiled = false;
-  bool is_deep = false;
   int lanes = 1;
   DType output_dtype = DType::kUInt8;
   Access output_access = Access::kAligned;
@@ -40,8 +38,18 @@ struct Body {
                  std::vector<BodyInput> inputs);
 
   bool is_plain() const { return formula.size() == 1 && results.size() == 1 && !reducer; }
+  /// It needs few registers.
+  bool is_light() const {
+    return is_plain() && (inputs.empty() || inputs[0].access == Access::kAligned || lanes == 1);
+  }
+  /// A loop around many inputs would keep all their addresses in registers.
+  bool can_repeat() const { return is_tiled || inputs.size() <= kMostInputsAtOnce; }
   /// The vectors that a thread handles at a time.
   int unroll() const;
+  /// The blocks on a multiprocessor with which it has registers enough.
+  int resident_blocks() const;
+  /// Whether it divides invariants, or takes their roots, sines and so on.
+  bool has_costly_invariants() const;
   /// For each instruction, whether it is the same in every repeat.
   std::vector<bool> invariants() const;
 
@@ -49,7 +57,8 @@ struct Body {
 };
 
 /// Every body that copies and fills of one element size need, misaligned elements apart. They are
-/// compiled together, so that no new shape waits for the compiler.
+/// compiled together, so that no new shape waits for the compiler. The light ones also make a
+/// kernel by themselves, of which more blocks fit on a multiprocessor.
 std::set<Body> plain_family(int64_t size_bytes);
 
 /// "16 B aligned <- shifted, broadcast".

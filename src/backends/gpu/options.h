@@ -13,13 +13,12 @@ struct Options {
   int64_t least_tile_bytes = 4 * kKiB;
   /// Shorter rows go through a tile: the first if their vectors are whole, and else the second.
   int64_t short_row_bytes = 64;
-  int64_t short_ragged_row_bytes = 512;
+  int64_t short_ragged_row_bytes = 256;
   /// Narrow neighbours share a tile up to this width.
   int64_t joined_row_bytes = 1 * kKiB;
-  /// Tiles that would share a sector overlap instead, and meet at a multiple of this; or 0.
-  int64_t seam_bytes = 32;
+  int64_t seam_bytes = 96;  // EXPERIMENT
   /// The vectors of long rows count from a multiple of this.
-  int64_t boundary_bytes = 32;
+  int64_t boundary_bytes = 128;
   int64_t least_round_blocks = 256;
   /// Larger moves are split, so that kernels count in 32 bits.
   int64_t most_items = int64_t{1} << 30;

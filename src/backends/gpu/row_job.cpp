@@ -44,7 +44,7 @@ RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& 
   const Operand& output = assignment.outputs[0];
   const int64_t length = assignment.shape.back();
   if (!has_aligned_elements(output, residues)) return {1, Access::kUnaligned, 1, length};
-  if (!is_consecutive(assignment, output)) return {1, Access::kStrided, 1, length};
+  if (!is_consecutive(assignment, output) || assignment.is_minor) return {1, Access::kStrided, 1, length};
   const int lanes = lanes_for(assignment);
   const int64_t size = assignment.output_bytes();
   // A warp that starts inside a sector would share two of them with its neighbours.
@@ -94,30 +94,34 @@ int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
   return best;
 }
 
+/// An operand whose addresses are the distances from `output` to `input`.
+Operand difference(Operand input, const Operand& output, Residues residues) {
+  input.offset_bytes -= residues[output.buffer] + output.offset_bytes;
+  for (int d = 0; d < input.strides_bytes.size(); ++d) input.strides_bytes[d] -= output.strides_bytes[d];
+  return input;
+}
+
 Body body_for(const Assignment& assignment, const RowCut& cut, int repeat_dim, Residues residues) {
   std::vector<BodyInput> inputs;
   for (const Operand& input : assignment.inputs) {
     const int64_t lane_stride =
         is_consecutive(assignment, input) ? itemsize(input.dtype) : input.strides_bytes.back();
-    const int64_t alignment = cut.access == Access::kShifted ? 1 : row_alignment(input, residues);
+    int64_t alignment = row_alignment(input, residues);
+    if (cut.access == Access::kShifted) {
+      const bool keeps_step = !assignment.is_plain() && itemsize(input.dtype) == assignment.output_bytes();
+      alignment = keeps_step ? row_alignment(difference(input, assignment.outputs[0], residues), residues) : 1;
+    }
     inputs.push_back({input.dtype, input_access(input, lane_stride, cut.lanes, alignment, residues),
                       is_invariant(assignment, input, cut, repeat_dim)});
   }
   return Body::of(assignment, /*is_tiled=*/false, cut.lanes, cut.access, std::move(inputs));
 }
 
-/// Invariants pay for themselves over more repeats, and costly ones over more still.
-int repeats_of(const Body& body, const Options& options) {
-  const std::vector<bool> is_invariant = body.invariants();
-  int repeats = body.unroll();
-  for (size_t i = 0; i < body.formula.size(); ++i) {
-    const Instruction& instruction = body.formula[i];
-    if (!is_invariant[i] || instruction.kind == Instruction::Kind::kConstant) continue;
-    const bool is_costly =
-        instruction.kind == Instruction::Kind::kPointwise && needs_floats(instruction.op);
-    repeats = std::max(repeats, is_costly ? 8 << options.x1 : 4 << options.x0);
-  }
-  return repeats;
+/// Repeats spread the cost of finding the job and the thread's place, and that of the invariants.
+int repeats_of(const Body& body, bool is_one_of_many) {
+  if (!body.can_repeat()) return 1;
+  if (body.reducer) return 2;
+  return body.has_costly_invariants() || (is_one_of_many && body.is_plain()) ? 8 : 4;
 }
 
 }  // namespace
@@ -128,7 +132,10 @@ int lanes_for(const Assignment& assignment) {
     // A table comes from the cache, so it may take two loads.
     widest = std::max(widest, itemsize(input.dtype) / (assignment.is_repeated(input) ? 2 : 1));
   }
-  return static_cast<int>(kVectorBytes / widest);
+  if (assignment.is_minor) return 1;
+  // The time to compile grows with inputs times lanes.
+  const bool is_long = !assignment.reducer && assignment.inputs.size() > kMostInputsAtOnce;
+  return static_cast<int>(std::max<int64_t>(kVectorBytes / widest / (is_long ? (getenv("RS_LONG") ? atoi(getenv("RS_LONG")) : 2) : 1), 1));
 }
 
 Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
@@ -136,7 +143,7 @@ Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_
   const int64_t vector_bytes = lanes * itemsize(input.dtype);
   if (lane_stride == itemsize(input.dtype)) {
     if (alignment >= vector_bytes) return Access::kAligned;
-    if (vector_bytes >= kVectorBytes) return Access::kShifted;
+    if (vector_bytes >= kVectorBytes && lanes > 1) return Access::kShifted;
   }
   if (!has_aligned_elements(input, residues)) return Access::kUnaligned;
   return lane_stride == 0 ? Access::kBroadcast : Access::kStrided;
@@ -166,15 +173,17 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
   const RowCut cut = cut_rows(assignment, residues, options);
   const int repeat_dim = choose_repeat_dim(assignment, cut);
   const Body body = body_for(assignment, cut, repeat_dim, residues);
-  const int repeats = repeats_of(body, options);
+  const int repeats = repeats_of(body, writer.num_jobs() > 16);
 
   const int64_t row_threads =
       repeat_dim == row ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads : cut.vectors;
   int64_t threads = row_threads;
+  int64_t group_rows = 1;
   std::vector<Divisor> dims;
   for (int d = row - 1; d >= 0; --d) {
     dims.push_back(divisor(d == repeat_dim ? ceil_div(shape[d], repeats) : shape[d]));
     threads *= dims.back().size;
+    if (d > repeat_dim) group_rows *= shape[d];
   }
 
   Arguments arguments{static_cast<uint32_t>(assignment.outputs.size() + assignment.inputs.size()),
@@ -198,8 +207,9 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
              .rank = static_cast<uint32_t>(row),
              .row_length = static_cast<int32_t>(shape.back()),
              .repeats = repeats,
-             .repeat_dim = repeat_dim == row ? kAlongRow : row - 1 - repeat_dim,
-             .repeat_size = static_cast<int32_t>(shape[repeat_dim]),
+             .repeat_size = repeat_dim == row ? 0 : static_cast<int32_t>(shape[repeat_dim]),
+             .group_rows = divisor(group_rows),
+             .groups = divisor(ceil_div(shape[repeat_dim], repeats)),
              .boundary_mask = static_cast<uint32_t>(cut.boundary - 1)},
       dims);
   writer.refer_to(body, at + offsetof(JobHeader, body));

@@ -13,6 +13,8 @@ namespace {
 
 /// A plan is cut into at least this many tiles, which fills the largest devices twice.
 constexpr int64_t kLeastTiles = 1024;
+/// The boxes that make up one part in this many, such as a stencil's borders, need not be fast.
+constexpr int64_t kMinorShare = 64;
 
 bool has_whole_vectors(const Dims& shape, const Operand& output, Residues residues) {
   return std::min(row_alignment(output, residues),
@@ -65,7 +67,7 @@ SweepLimits limits_for(const Plan& plan, Residues residues, const Options& optio
   const bool is_aligned = std::ranges::all_of(plan.moves(), [&](const Move& move) {
     return has_whole_vectors(move.shape, move.dst, residues);
   });
-  return {.narrow_bytes = is_aligned ? options.short_row_bytes : options.short_ragged_row_bytes,
+  return {.narrow_bytes = is_aligned ? options.short_row_bytes : options.joined_row_bytes / 2,
           .wide_bytes = options.joined_row_bytes,
           .max_row_bytes = kMaxElements,
           .most_targets = 1};
@@ -108,10 +110,15 @@ Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& 
   const Residues residues = placing.residues;
   std::vector<TiledBox> tiled;
   std::vector<Assignment> direct;
+  int64_t minor_room = plan.bytes_written();
   for (const Sweep& sweep : group_into_sweeps(plan, limits_for(plan, residues, options))) {
     for (const Operand& target : sweep.targets) {
       for (TiledBox& box : boxes_of(sweep, target, options)) {
-        if (can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
+        const int64_t bytes = product(box.shape) * itemsize(target.dtype);
+        const bool is_minor = sweep.has_formula() && kMinorShare * bytes <= minor_room;
+        if (is_minor) minor_room -= kMinorShare * bytes;
+        for (Assignment& part : box.parts) part.is_minor = is_minor;
+        if (!is_minor && can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
           tiled.push_back(std::move(box));
         } else {
           std::ranges::move(box.parts, std::back_inserter(direct));
@@ -127,7 +134,7 @@ Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& 
   TableWriter writer(tiled.size() + pieces.size());
   const int64_t tile_bytes =
       std::clamp(plan.bytes_written() / kLeastTiles, options.least_tile_bytes, options.tile_bytes);
-  for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, options, writer);
+  for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, writer);
   for (Assignment& piece : pieces) write_row_job(std::move(piece), residues, options, writer);
   return writer.finish(families_of(plan), options);
 }

@@ -20,7 +20,7 @@ Divisor divisor(int64_t size) {
           static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
 }
 
-TableWriter::TableWriter(size_t num_jobs) {
+TableWriter::TableWriter(size_t num_jobs) : num_jobs_(num_jobs) {
   schedule_.table.resize((sizeof(TableHeader) + num_jobs * sizeof(Slot)) / 8);
 }
 
@@ -42,7 +42,10 @@ void TableWriter::add_job(uint32_t at, int64_t blocks, int64_t shared_bytes,
 
 Schedule TableWriter::finish(const std::set<Body>& family, const Options& options) {
   if (std::ranges::all_of(references_, [&](const auto& used) { return family.contains(used.first); })) {
-    for (const Body& body : family) references_[body];
+    const bool is_light = std::ranges::all_of(references_, [](const auto& used) { return used.first.is_light(); });
+    for (const Body& body : family) {
+      if (!is_light || body.is_light()) references_[body];
+    }
   }
   for (const auto& [body, places] : references_) {
     const auto number = static_cast<uint32_t>(schedule_.bodies.size());
@@ -53,7 +56,7 @@ Schedule TableWriter::finish(const std::set<Body>& family, const Options& option
   int64_t total = 0;
   for (const auto& [at, blocks] : jobs_) total += blocks;
   // A job has an idle block in about every other round, so rounds grow with the number of jobs.
-  const int64_t round_blocks = options.least_round_blocks * ceil_div(std::ssize(jobs_), 16);
+  const int64_t round_blocks = std::max(options.least_round_blocks, 3 * std::ssize(jobs_));
   const int64_t rounds = jobs_.size() == 1 ? 1 : std::max<int64_t>(total / round_blocks, 1);
   int64_t first = 0;
   std::byte* next_slot = bytes() + sizeof(TableHeader);

@@ -38,6 +38,7 @@ class TableWriter {
   /// An operand's words: its address, `lane_stride`, and `strides`.
   uint32_t append_operand(const Operand& operand, int64_t lane_stride,
                           std::span<const int64_t> strides);
+  size_t num_jobs() const { return num_jobs_; }
   uint32_t end() const { return static_cast<uint32_t>(schedule_.table_bytes()); }
 
   /// The 32 bits at `at` are to name `body`.
@@ -50,6 +51,7 @@ class TableWriter {
  private:
   std::byte* bytes() { return reinterpret_cast<std::byte*>(schedule_.table.data()); }
 
+  size_t num_jobs_;
   Schedule schedule_;
   std::vector<std::pair<uint32_t, int64_t>> jobs_;  // offset and blocks
   std::map<Body, std::vector<uint32_t>> references_;

@@ -12,60 +12,122 @@
 namespace restride::gpu {
 namespace {
 
-/// Padding may take an image up to this, which leaves room for five blocks on a multiprocessor.
-constexpr int64_t kMostImageBytes = 40 * kKiB;
+/// With its margins, this is the shared memory that a block gets without asking.
+constexpr int64_t kMostImageBytes = 47 * kKiB;
+
+constexpr int64_t kLineBytes = 128;
+
+/// Exact for numbers below 2^16. `size` is at least 2.
+uint32_t reciprocal(int64_t size) { return static_cast<uint32_t>(ceil_div(int64_t{1} << 32, size)); }
+
+/// One digit of an item's number: a dimension of the tile, or steps along the run.
+struct Digit {
+  int64_t size;
+  int dim = -1;
+  int64_t position_stride = 0;
+};
+
+/// The TileLevels of digits that are given innermost first, and the steps for any operand.
+class Levels {
+ public:
+  explicit Levels(std::vector<Digit> digits) : digits_(std::move(digits)) {
+    std::erase_if(digits_, [](const Digit& digit) { return digit.size == 1; });
+    if (digits_.empty()) digits_ = {{1}};
+  }
+
+  uint32_t count() const { return static_cast<uint32_t>(digits_.size()); }
+
+  std::vector<int64_t> steps(const Dims& strides) const {
+    return differences([&](const Digit& digit) { return digit.dim < 0 ? 0 : strides[digit.dim]; });
+  }
+
+  std::vector<TileLevel> records(const Dims& image_strides) const {
+    const std::vector<int64_t> image = steps(image_strides);
+    const std::vector<int64_t> position = differences([](const Digit& digit) { return digit.position_stride; });
+    std::vector<TileLevel> levels;
+    int64_t below = 1;
+    for (size_t i = 0; i < digits_.size(); below *= digits_[i++].size) {
+      levels.push_back({i == 0 ? 0 : reciprocal(below), static_cast<uint32_t>(image[i]), static_cast<uint32_t>(position[i])});
+    }
+    return levels;
+  }
+
+ private:
+  template <class Stride>
+  std::vector<int64_t> differences(const Stride& stride_of) const {
+    std::vector<int64_t> result;
+    int64_t reached = 0;
+    for (const Digit& digit : digits_) {
+      result.push_back(stride_of(digit) - reached);
+      reached = stride_of(digit) * digit.size;
+    }
+    return result;
+  }
+
+  std::vector<Digit> digits_;
+};
 
 class TileJobWriter {
  public:
-  TileJobWriter(const TiledBox& box, Residues residues, int64_t tile_bytes, const Options& options,
-                TableWriter& writer)
+  TileJobWriter(const TiledBox& box, Residues residues, int64_t tile_bytes, TableWriter& writer)
       : box_(box),
         residues_(residues),
         writer_(writer),
         size_(itemsize(box.destination.dtype)),
         extents_(choose_tile(box, residues, tile_bytes)),
+        overlap_(overlap_of(box, extents_, residues)),
         widest_(*std::ranges::max_element(box.parts, {},
                                           [](const Assignment& a) { return a.shape.back(); })) {
     find_runs();
     lay_out_image();
-    lay_out_grid(options);
+    lay_out_grid();
   }
 
   void write() {
-    std::vector<uint32_t> parts;
-    parts.reserve(box_.parts.size());
-    for (const Assignment& part : box_.parts) parts.push_back(write_part(part));
+    for (const Assignment& part : box_.parts) write_part(part);
     const int64_t vectors = std::max<int64_t>(run_bytes_ / kVectorBytes, 1);
+    std::vector<Digit> digits = {{vectors, -1, kVectorBytes}};
+    for (const int d : rows_) digits.push_back({extents_[d], d});
+    const Levels levels(digits);
+    // Warps take tasks in turns, so the long ones come first.
+    std::ranges::stable_sort(tasks_, std::greater(), &std::pair<int64_t, WarpTask>::first);
+    std::vector<WarpTask> tasks;
+    for (const auto& [length, task] : tasks_) tasks.push_back(task);
     const TileJob job{
         .header = {static_cast<uint32_t>(blocks_), kTiledJob},
         .grid_rank = static_cast<uint32_t>(grid_.size()),
         .grid_at = writer_.append(grid_),
-        .num_parts = static_cast<uint32_t>(parts.size()),
-        .parts_at = writer_.append(parts),
-        .destination_at = write_operand(box_.destination, size_, rows_),
+        .num_tasks = static_cast<uint32_t>(tasks.size()),
+        .tasks_at = writer_.append(tasks),
+        .destination_at = write_operand(box_.destination, size_, levels),
         .runs = static_cast<uint32_t>(runs_),
         .run_bytes = static_cast<uint32_t>(run_bytes_),
-        .run_vectors = divisor(vectors),
-        .rank = static_cast<uint32_t>(rows_.size()),
+        .run_vectors = static_cast<uint32_t>(vectors),
+        .levels = levels.count(),
         .has_partial_vectors =
             std::min(alignment(box_.destination, rows_), alignment_of(run_bytes_)) < kVectorBytes,
-        .seam_mask = seam_mask_};
-    writer_.add_job(writer_.append(job, tile_dims(rows_, extents_)), blocks_,
+        .overlaps = overlap_.steps > 0};
+    writer_.add_job(writer_.append(job, levels.records(image_strides_)), blocks_,
                     runs_ * pitch_ + 2 * kImageMargin + kVectorBytes,
                     fmt::format("tiles {} of {}: {} parts, {}; runs of {} B, pitch {}{}",
-                                to_string(extents_), to_string(box_.shape), parts.size(), widest_body_,
-                                run_bytes_, pitch_, seam_mask_ != 0 ? ", overlapping" : ""));
+                                to_string(extents_), to_string(box_.shape), box_.parts.size(), widest_body_,
+                                run_bytes_, pitch_, overlap_.steps > 0 ? ", overlapping" : ""));
   }
 
  private:
-  /// Splits the tile's dimensions into the destination's run and the rest.
+  /// Splits the tile's dimensions into the destination's run and the rest. Where that costs no
+  /// partial vectors, the run ends at the dimensions that a warp's loads span, so that padding can
+  /// spread them over the banks.
   void find_runs() {
+    const Operand& destination = box_.destination;
+    const bool is_aligned = row_alignment(destination, residues_) >= kVectorBytes;
+    const Dims& source = leading_operand(widest_).strides_bytes;
     run_bytes_ = size_;
     for (int d = extents_.size() - 1; d >= 0; --d) {
       if (extents_[d] == 1) continue;
-      if (rows_.empty() && box_.destination.strides_bytes[d] == run_bytes_) {
+      const bool ends_here = std::abs(source[d]) < kLineBytes && is_aligned && box_.parts.size() == 1 && run_bytes_ > size_ && run_bytes_ % kVectorBytes == 0;
+      if (rows_.empty() && destination.strides_bytes[d] == run_bytes_ && !ends_here) {
         run_bytes_ *= extents_[d];
-        run_dim_ = d;
       } else {
         rows_.push_back(d);
         runs_ *= extents_[d];
@@ -85,45 +147,33 @@ class TileJobWriter {
   }
 
   void lay_out_image() {
-    pitch_ = run_bytes_;
-    if (runs_ > 1) {
-      const Dims trial = image_strides(kTrialPitch);
-      const Dims extents = extents_of(widest_);
-      pitch_ += choose_padding(choose_run(widest_, extents, trial), extents, trial, size_, run_bytes_,
-                               kMostImageBytes / runs_ - run_bytes_);
-    }
+    const Dims trial = image_strides(kTrialPitch);
+    const Dims extents = extents_of(widest_);
+    widest_run_ = choose_run(widest_, extents, trial);
+    pitch_ = run_bytes_ + avoid_conflicts(widest_run_, extents, trial, size_, run_bytes_,
+                                          runs_ > 1 ? std::min(runs_ * run_bytes_ * 5 / 4, kMostImageBytes) / runs_ - run_bytes_ : 0);
     image_strides_ = image_strides(pitch_);
+    for (int64_t* step : {&widest_run_.inner_step, &widest_run_.outer_step}) {
+      *step = *step / kTrialPitch * pitch_ + *step % kTrialPitch;
+    }
   }
 
   /// Neighbours in the destination run first, then those in the source, and so on in turns.
-  void lay_out_grid(const Options& options) {
+  void lay_out_grid() {
     std::array orders = {nearest_first(box_.destination.strides_bytes),
                          nearest_first(leading_operand(widest_).strides_bytes)};
-    if (options.x2) std::swap(orders[0], orders[1]);
     for (std::vector<int>& order : orders) {
       std::erase_if(order, [&](int d) { return extents_[d] == box_.shape[d]; });
     }
     for (size_t i = 0; i < 2 * orders[0].size(); ++i) {
-      const int d = options.x3 ? orders[0][i / 2] : orders[i % 2][i / 2];
+      const int d = orders[i % 2][i / 2];
       if (std::ranges::find(grid_dims_, d) != grid_dims_.end()) continue;
-      const int64_t step = extents_[d] - (i == 0 ? overlap(d, options.seam_bytes) : 0);
+      const int64_t step = extents_[d] - (d == overlap_.dim ? overlap_.steps : 0);
       const int64_t last_start = box_.shape[d] - extents_[d];
       grid_dims_.push_back(d);
       grid_.push_back({divisor(ceil_div(last_start, step) + 1), static_cast<uint32_t>(step), last_start});
       blocks_ *= grid_.back().tiles.size;
     }
-  }
-
-  /// By how much tiles overlap along `d`, so that no two write parts of one sector.
-  int64_t overlap(int d, int64_t seam_bytes) {
-    const Operand& destination = box_.destination;
-    int64_t bits = (residues_[destination.buffer] + destination.offset_bytes) | run_bytes_;
-    for (int outer = 0; outer < d; ++outer) bits |= destination.strides_bytes[outer];
-    if (d != run_dim_ || alignment_of(bits) >= seam_bytes) return 0;
-    const int64_t steps = ceil_div(seam_bytes - size_, destination.strides_bytes[d]);
-    if (6 * steps > extents_[d]) return 0;
-    seam_mask_ = static_cast<uint32_t>(seam_bytes - 1);
-    return steps;
   }
 
   Dims extents_of(const Assignment& part) const {
@@ -143,66 +193,63 @@ class TileJobWriter {
     return alignment_of(bits);
   }
 
-  std::vector<TileDim> tile_dims(const std::vector<int>& rows, const Dims& extents) const {
-    std::vector<TileDim> dims;
-    dims.reserve(rows.size());
-    for (const int d : rows) {
-      dims.push_back({divisor(extents[d]), static_cast<uint32_t>(image_strides_[d])});
-    }
-    return dims;
-  }
-
-  uint32_t write_operand(const Operand& operand, int64_t lane_stride, const std::vector<int>& rows) {
-    std::vector<int64_t> strides;
-    for (const std::vector<int>* dims : {&std::as_const(grid_dims_), &rows}) {
-      for (const int d : *dims) strides.push_back(operand.strides_bytes[d]);
+  uint32_t write_operand(const Operand& operand, int64_t lane_stride, const Levels& levels) {
+    std::vector<int64_t> strides = levels.steps(operand.strides_bytes);
+    for (size_t i = 0; i < grid_dims_.size(); ++i) {
+      strides.insert(strides.begin() + i, operand.strides_bytes[grid_dims_[i]]);
     }
     return writer_.append_operand(operand, lane_stride, strides);
   }
 
-  uint32_t write_part(const Assignment& part) {
+  void write_part(const Assignment& part) {
     const Dims extents = extents_of(part);
-    const TileRun run = choose_run(part, extents, image_strides_);
+    const TileRun run = &part == &widest_ ? widest_run_ : choose_run(part, extents, image_strides_);
+    std::vector<Digit> digits = {{run.group, -1, run.lanes}};
+    for (const int d : run.rows) digits.push_back({extents[d], d});
+    digits.push_back({run.groups(), -1, run.group * run.lanes});
+    const Levels levels(digits);
+
     Arguments arguments{static_cast<uint32_t>(1 + part.inputs.size()),
-                        static_cast<uint32_t>(kFirstStrideWord + grid_.size() + run.rows.size()),
-                        write_operand(part.outputs[0], 0, run.rows), 0};
+                        static_cast<uint32_t>(kFirstStrideWord + grid_.size() + levels.count()),
+                        write_operand(part.outputs[0], 0, levels), 0};
     std::vector<BodyInput> inputs;
     for (const Operand& input : part.inputs) {
       const int64_t lane_stride = input.strides_bytes[run.lane_dim];
-      write_operand(input, lane_stride, run.rows);
-      inputs.push_back({input.dtype, input_access(input, lane_stride, run.lanes,
-                                                  alignment(input, run.rows), residues_)});
+      const int64_t starts = std::min(alignment(input, run.rows), alignment_of(run.length * lane_stride));
+      write_operand(input, lane_stride, levels);
+      inputs.push_back({input.dtype, input_access(input, lane_stride, run.lanes, starts, residues_)});
     }
     arguments.constants_at = writer_.append(part.constants());
     const Body body = Body::of(part, /*is_tiled=*/true, run.lanes, Access::kAligned, std::move(inputs));
+    const bool does_wrap = run.inner < run.length;
     if (&part == &widest_) {
-      widest_body_ = fmt::format("{} along {} elements", to_string(body), run.length);
+      widest_body_ = fmt::format("{} along {} elements{}, in groups of {}", to_string(body), run.length, does_wrap ? " that wrap" : "", run.group);
     }
 
     const int64_t items = product(extents) / run.length * run.groups() * run.group;
     const int64_t warps = std::min<int64_t>(
         ceil_div(items, kWarpThreads * (box_.parts.size() > 1 ? body.unroll() : 1)), kBlockWarps);
     uint32_t wraps = 0;
-    for (int64_t bit = 0; bit < 32; bit += run.inner) wraps |= 1U << bit;
+    for (int64_t bit = 0; bit < 32 && does_wrap; bit += run.inner) wraps |= 1U << bit;
     const int64_t offset = part.outputs[0].offset_bytes - box_.destination.offset_bytes;
     const uint32_t at =
         writer_.append(TilePart{.arguments = arguments,
                                 .body = 0,
-                                .first_warp = next_warp_,
-                                .warps = static_cast<uint32_t>(warps),
+                                .threads = static_cast<uint32_t>(warps * kWarpThreads),
                                 .items = static_cast<uint32_t>(items),
-                                .group = divisor(run.group),
-                                .rank = static_cast<uint32_t>(run.rows.size()),
-                                .run_length = static_cast<int32_t>(run.length),
-                                .inner = divisor(run.inner),
-                                .inner_step = static_cast<uint32_t>(run.inner_step),
-                                .outer_step = static_cast<uint32_t>(run.outer_step),
-                                .wraps = wraps,
-                                .image_offset = static_cast<uint32_t>(kImageMargin + offset)},
-                       tile_dims(run.rows, extents));
+                                .levels = levels.count(),
+                                .last_position = static_cast<uint32_t>(run.length - run.lanes),
+                                .image_offset = static_cast<uint32_t>(kImageMargin + offset),
+                                .lane_step = static_cast<uint32_t>(run.inner_step),
+                                .wrap_step = static_cast<uint32_t>(run.outer_step - run.inner * run.inner_step),
+                                .inner = static_cast<uint32_t>(run.inner),
+                                .inner_reciprocal = does_wrap ? reciprocal(run.inner) : 0,
+                                .wraps = wraps},
+                       levels.records(image_strides_));
     writer_.refer_to(body, at + offsetof(TilePart, body));
-    next_warp_ = (next_warp_ + warps) % kBlockWarps;
-    return at;
+    for (uint32_t warp = 0; warp < warps; ++warp) {
+      tasks_.emplace_back(items / warps, WarpTask{at, warp * kWarpThreads});
+    }
   }
 
   const TiledBox& box_;
@@ -210,12 +257,12 @@ class TileJobWriter {
   TableWriter& writer_;
   int64_t size_;
   Dims extents_;
+  TileOverlap overlap_;
   const Assignment& widest_;
+  TileRun widest_run_;
   std::string widest_body_;
 
   int64_t run_bytes_ = 0;
-  /// The outermost dimension of the destination's run, if it has any.
-  int run_dim_ = -1;
   std::vector<int> rows_;
   int64_t runs_ = 1;
   int64_t pitch_ = 0;
@@ -224,15 +271,14 @@ class TileJobWriter {
   std::vector<int> grid_dims_;
   std::vector<GridDim> grid_;
   int64_t blocks_ = 1;
-  uint32_t seam_mask_ = 0;
-  uint32_t next_warp_ = 0;
+  std::vector<std::pair<int64_t, WarpTask>> tasks_;  // with their items
 };
 
 }  // namespace
 
 void write_tile_job(const TiledBox& box, Residues residues, int64_t tile_bytes,
-                    const Options& options, TableWriter& writer) {
-  TileJobWriter(box, residues, tile_bytes, options, writer).write();
+                    TableWriter& writer) {
+  TileJobWriter(box, residues, tile_bytes, writer).write();
 }
 
 }  // namespace restride::gpu

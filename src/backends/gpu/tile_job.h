@@ -8,6 +8,6 @@ namespace restride::gpu {
 /// The destination's rows are consecutive and its elements aligned. Tiles may overlap, so no input
 /// may be the destination.
 void write_tile_job(const TiledBox& box, Residues residues, int64_t tile_bytes,
-                    const Options& options, TableWriter& writer);
+                    TableWriter& writer);
 
 }  // namespace restride::gpu

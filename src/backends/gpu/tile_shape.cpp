@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include "backends/gpu/kernels/table.h"
+
 namespace restride::gpu {
 namespace {
 
 /// What a run's two ends cost, as so many more bytes. Ends inside a sector cost more.
 constexpr double kRunEndBytes = 32;
 constexpr double kRaggedRunEndBytes = 64;
+/// What it costs more to store parts of vectors there.
+constexpr double kPartialVectorBytes = 96;
 /// What a block's own set-up costs.
 constexpr double kBlockBytes = 2048;
 
@@ -22,7 +26,7 @@ class Side {
         address_(residues[operand.buffer] + operand.offset_bytes) {}
 
   /// Extents that take in the nearest dimensions, and an even share of the next.
-  std::vector<Dims> prefixes(int64_t most_elements) const {
+  std::vector<Dims> prefixes(int64_t most_elements, bool may_overlap) const {
     Dims extents = Dims::filled(shape_.size(), 1);
     std::vector<Dims> all = {extents};
     int64_t inner = 1;
@@ -37,6 +41,10 @@ class Side {
           const int64_t even = ceil_div(shape_[d], ceil_div(shape_[d], wanted));
           add(even);
           add(round_up(even, granule));
+          const int64_t shared = may_overlap ? ceil_div(kVectorBytes - size_, inner * size_) : 0;
+          if (shared > 0 && shared < wanted) {
+            add(ceil_div(shape_[d] - shared, ceil_div(shape_[d] - shared, wanted - shared)) + shared);
+          }
         }
       }
       add(shape_[d]);
@@ -71,6 +79,29 @@ class Side {
   int64_t address_;
 };
 
+/// The destination's exactly consecutive elements within a tile.
+struct Run {
+  int64_t bytes;
+  /// The dimension that cuts it, or -1 if a gap or the box's end does.
+  int cut = -1;
+  bool has_partial_vectors = false;
+};
+
+Run run_of(const TiledBox& box, const Dims& extents, Residues residues) {
+  const Operand& destination = box.destination;
+  Run run{itemsize(destination.dtype)};
+  int d = extents.size() - 1;
+  for (; d >= 0 && run.cut < 0 && destination.strides_bytes[d] == run.bytes; --d) {
+    run.bytes *= extents[d];
+    if (extents[d] < box.shape[d]) run.cut = d;
+  }
+  int64_t bits = (residues[destination.buffer] + destination.offset_bytes) | run.bytes;
+  if (run.cut >= 0) bits |= box.shape[run.cut] * destination.strides_bytes[run.cut];
+  for (; d >= 0; --d) bits |= destination.strides_bytes[d];
+  run.has_partial_vectors = alignment_of(bits) < kVectorBytes;
+  return run;
+}
+
 bool has_small_offsets(const Dims& shape, const Dims& extents, const Operand& operand) {
   int64_t room = (int64_t{1} << 31) - 1;
   for (int d = 0; d < shape.size() && room >= 0; ++d) {
@@ -101,6 +132,14 @@ bool has_small_offsets(const TiledBox& box, const Dims& extents) {
          });
 }
 
+TileOverlap overlap_of(const TiledBox& box, const Dims& extents, Residues residues) {
+  const Run run = run_of(box, extents, residues);
+  if (!run.has_partial_vectors || run.cut < 0) return {};
+  const int64_t steps = ceil_div(kVectorBytes - itemsize(box.destination.dtype),
+                                 box.destination.strides_bytes[run.cut]);
+  return 4 * steps <= extents[run.cut] ? TileOverlap{run.cut, steps} : TileOverlap();
+}
+
 Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
   const int64_t size = itemsize(box.destination.dtype);
   Dims least = Dims::filled(box.shape.size(), 1);
@@ -112,22 +151,27 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
       *std::ranges::max_element(box.parts, {}, [](const Assignment& part) { return part.shape.back(); });
   const Side destination(box.shape, box.destination, residues);
   const Side source(widest.shape, leading_operand(widest), residues);
-  const std::vector<Dims> for_source = source.prefixes(most_elements);
+  const std::vector<Dims> for_source = source.prefixes(most_elements, false);
   Dims best = least;
   double best_cost = 1e300;
-  for (const Dims& first : destination.prefixes(most_elements)) {
+  for (const Dims& first : destination.prefixes(most_elements, true)) {
     for (const Dims& second : for_source) {
       Dims extents = least;
       for (int d = 0; d < least.size(); ++d) extents[d] = std::max({least[d], first[d], second[d]});
       const int64_t elements = product(extents);
       if (elements > most_elements) continue;
+      const Run run = run_of(box, extents, residues);
+      const TileOverlap overlap = overlap_of(box, extents, residues);
+      double ragged_ends = run.has_partial_vectors ? kPartialVectorBytes / static_cast<double>(run.bytes) : 0;
       double covered = 1;
       for (int d = 0; d < least.size(); ++d) {
-        covered *= static_cast<double>(round_up(box.shape[d], extents[d])) /
-                   static_cast<double>(box.shape[d]);
+        const int64_t shared = d == overlap.dim ? overlap.steps : 0;
+        const int64_t tiles = ceil_div(box.shape[d] - shared, extents[d] - shared);
+        covered *= static_cast<double>(tiles * extents[d]) / static_cast<double>(box.shape[d]);
+        if (shared > 0) ragged_ends /= static_cast<double>(tiles);
       }
       // What two tiles both cover comes from the cache the second time.
-      const double cost = destination.overhead(extents) + source.overhead(extents) +
+      const double cost = destination.overhead(extents) + source.overhead(extents) + ragged_ends +
                           kBlockBytes / static_cast<double>(elements * size) + (covered - 1) / 2;
       if (cost < best_cost && has_small_offsets(box, extents)) {
         best = extents;

@@ -21,6 +21,15 @@ const Operand& leading_operand(const Assignment& assignment);
 /// Whether offsets inside a tile fit in 32 bits.
 bool has_small_offsets(const TiledBox& box, const Dims& extents);
 
+/// A store of part of a vector costs as much as several whole ones. So where the destination's runs
+/// are cut inside vectors, neighbouring tiles overlap until each vector is whole in one of them.
+struct TileOverlap {
+  int dim = 0;
+  int64_t steps = 0;
+};
+
+TileOverlap overlap_of(const TiledBox& box, const Dims& extents, Residues residues);
+
 /// A tile with long runs on both sides, which cuts the box evenly. Several parts are never cut.
 Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes);
 

@@ -2,6 +2,7 @@
 
 // What the GPU kernels need of a platform, for running them on the host.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,6 +15,11 @@ namespace restride::gpu {
 
 inline uint8_t* global(uint64_t address) {
   return reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+inline void load_with_line(uint64_t address, std::array<uint32_t, 4>& words) {
+  if (address % sizeof(words) != 0) __builtin_trap();
+  __builtin_memcpy(words.data(), global(address), sizeof(words));
 }
 
 inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {

@@ -20,6 +20,12 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     restride_moves(RESTRIDE_TABLE_ARGUMENT) {
   extern __shared__ Chunk image[];
   const Generated kernel({RESTRIDE_TABLE_BYTES}, blockIdx.x, reinterpret_cast<uint8_t*>(image));
+#if RESTRIDE_INLINE_TABLE_BYTES == 0
+  // The job's words would otherwise miss the cache one after another.
+  if (threadIdx.x < 16) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(kernel.job_address() - 384 + 32 * threadIdx.x));
+  }
+#endif
   if (!kernel.begin(threadIdx.x)) return;
   __syncthreads();
   kernel.finish(threadIdx.x);

@@ -2,6 +2,7 @@
 
 // What the shared kernels need from CUDA. NVRTC compiles every function for the device.
 
+#include <array>
 #include <cstdint>
 
 #include "core/number_cast.h"
@@ -15,6 +16,14 @@ namespace restride::gpu {
 
 inline uint8_t* global(uint64_t address) {
   return static_cast<uint8_t*>(__cvta_global_to_generic(address));
+}
+
+/// Loads 16 aligned bytes, and has the cache fetch the rest of their line: the ends of misaligned
+/// runs then come from memory in one piece, for this block and its neighbour.
+inline void load_with_line(uint64_t address, std::array<uint32_t, 4>& words) {
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
 }
 
 /// 32 bits of the pair, from bit `shift % 32` on.

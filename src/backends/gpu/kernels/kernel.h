@@ -23,11 +23,14 @@ class Kernel {
     job_at_ = slot->job_at;
     const uint64_t progress = block * slot->rate;
     block_ = static_cast<uint32_t>(progress >> 32) + (place - slot->first);
-    is_idle_ = block_ >= smaller<uint32_t>((progress + slot->rate) >> 32, job().blocks);
+    round_end_ = static_cast<uint32_t>((progress + slot->rate) >> 32);
   }
 
+  /// The job's words lie around this.
+  const uint8_t* job_address() const { return table_.at<uint8_t>(job_at_); }
+
   bool begin(uint32_t thread) const {
-    if (is_idle_) return false;
+    if (block_ >= smaller(round_end_, job().blocks)) return false;
     if (job().body != kTiledJob) {
       uint32_t number = 0;
       ((job().body == number++ ? run_rows<Bodies>(thread) : void()), ...);
@@ -65,10 +68,10 @@ class Kernel {
   void fill_image(uint32_t thread) const {
     const Tile own = tile();
     RESTRIDE_NO_UNROLL
-    for (uint32_t p = 0; p < own.job.num_parts; ++p) {
-      const TilePart& part = *table_.at<TilePart>(table_.at<uint32_t>(own.job.parts_at)[p]);
-      const uint32_t within = (thread - part.first_warp * kWarpThreads) % kBlockThreads;
-      if (within >= part.warps * kWarpThreads) continue;
+    for (uint32_t t = thread / kWarpThreads; t < own.job.num_tasks; t += kBlockWarps) {
+      const WarpTask task = table_.at<WarpTask>(own.job.tasks_at)[t];
+      const TilePart& part = *table_.at<TilePart>(task.part_at);
+      const uint32_t within = task.first_thread + thread % kWarpThreads;
       uint32_t number = 0;
       ((part.body == number++ ? run_part<Bodies>(own, part, within) : void()), ...);
     }
@@ -86,7 +89,7 @@ class Kernel {
   uint8_t* shared_;
   uint32_t job_at_ = 0;
   uint32_t block_ = 0;
-  bool is_idle_ = false;
+  uint32_t round_end_ = 0;
 };
 
 }  // namespace restride::gpu

@@ -1,7 +1,6 @@
 #pragma once
 
-// Arithmetic on unpacked elements: the words that generated bodies are made of. Where operands
-// differ in length, the shorter repeats.
+// Arithmetic on single elements: the words that generated bodies are made of.
 
 #include <array>
 #include <bit>
@@ -59,14 +58,6 @@ To convert(From value) {
   }
 }
 
-template <size_t kCount, class Function>
-auto generate(const Function& function) {
-  std::array<decltype(function(0)), kCount> result{};
-  RESTRIDE_UNROLL
-  for (size_t i = 0; i < kCount; ++i) result[i] = function(i);
-  return result;
-}
-
 template <class T>
 T from_packed(const Packed<sizeof(T)>& packed) {
   if constexpr (sizeof(T) == 1) return std::bit_cast<T>(static_cast<uint8_t>(packed.words[0]));
@@ -81,46 +72,30 @@ Packed<sizeof(T)> to_packed(T value) {
   if constexpr (sizeof(T) >= 4) return {std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value)};
 }
 
+/// Lanes count on through a batch's vectors, and then from its start again.
 template <class T, int kBytes, size_t kCount>
-auto unpack(const Batch<kBytes, kCount>& batch) {
-  constexpr size_t kLanes = kBytes / sizeof(T);
-  return generate<kCount * kLanes>([&](size_t i) {
-    return from_packed<T>(batch[i / kLanes].template element<sizeof(T)>(i % kLanes));
-  });
+T lane(const Batch<kBytes, kCount>& batch, int index) {
+  constexpr int kLanes = kBytes / sizeof(T);
+  return from_packed<T>(batch[index / kLanes % kCount].template element<sizeof(T)>(index % kLanes));
 }
 
-template <int kLanes, class T, size_t kLength>
-auto pack(const std::array<T, kLength>& values) {
-  Batch<kLanes * sizeof(T), (kLength + kLanes - 1) / kLanes> batch{};
-  RESTRIDE_UNROLL
-  for (size_t i = 0; i < sizeof(batch) / sizeof(batch[0]) * kLanes; ++i) {
-    batch[i / kLanes].set(i % kLanes, to_packed(values[i % kLength]));
-  }
-  return batch;
+/// Its bits are still 0.
+template <class T, int kBytes, size_t kCount>
+void set_lane(Batch<kBytes, kCount>& batch, int index, T value) {
+  constexpr int kLanes = kBytes / sizeof(T);
+  batch[index / kLanes].set(index % kLanes, to_packed(value));
 }
 
-template <class T, class Io>
-std::array<T, 1> constant(const Io& io, uint32_t index) {
-  return {from_packed<T>({*reinterpret_cast<const decltype(Packed<sizeof(T)>::words)*>(
-      io.constants() + index * kVectorBytes)})};
+template <class T>
+T constant(const uint8_t* constants, uint32_t index) {
+  using Words = decltype(Packed<sizeof(T)>::words);
+  return from_packed<T>({*reinterpret_cast<const Words*>(constants + index * kVectorBytes)});
 }
 
-template <class To, class From, size_t kLength>
-auto cast(const std::array<From, kLength>& values) {
-  return generate<kLength>([&](size_t i) { return convert<To>(values[i]); });
-}
-
-template <class A, size_t kA, class B, size_t kB, class Function>
-auto combine(const std::array<A, kA>& a, const std::array<B, kB>& b, const Function& function) {
-  return generate<(kA > kB ? kA : kB)>([&](size_t i) { return function(a[i % kA], b[i % kB]); });
-}
-
-template <Pointwise kOp, class T, size_t kA, size_t kB>
-auto each(const std::array<T, kA>& a, const std::array<T, kB>& b) {
-  return combine(a, b, [](T x, T y) {
-    if constexpr (kOp >= Pointwise::kEq) return Bool{scalar::apply<kOp>(x, y)};
-    if constexpr (kOp < Pointwise::kEq) return scalar::apply<kOp>(x, y);
-  });
+template <Pointwise kOp, class T>
+auto compute(T a, T b) {
+  if constexpr (kOp >= Pointwise::kEq) return Bool{scalar::apply<kOp>(a, b)};
+  if constexpr (kOp < Pointwise::kEq) return scalar::apply<kOp>(a, b);
 }
 
 /// A copy of these for each lane would take seconds to compile.
@@ -129,44 +104,30 @@ RESTRIDE_OUT_OF_LINE T long_function(T x) {
   return scalar::by_libm<kOp>(x);
 }
 
-template <Pointwise kOp, class T, size_t kLength>
-auto each(const std::array<T, kLength>& values) {
-  return generate<kLength>([&](size_t i) {
-    if constexpr (kOp <= Pointwise::kAbs) {
-      return scalar::apply<kOp>(values[i], values[i]);
-    } else if constexpr (kOp == Pointwise::kSin || kOp == Pointwise::kCos || sizeof(T) == 8) {
-      return long_function<kOp>(values[i]);
-    } else {
-      return scalar::by_libm<kOp>(values[i]);
-    }
-  });
+template <Pointwise kOp, class T>
+auto compute(T x) {
+  if constexpr (kOp <= Pointwise::kAbs) {
+    return scalar::apply<kOp>(x, x);
+  } else if constexpr (kOp == Pointwise::kSin || kOp == Pointwise::kCos || sizeof(T) == 8) {
+    return long_function<kOp>(x);
+  } else {
+    return scalar::by_libm<kOp>(x);
+  }
 }
 
-template <size_t kC, class T, size_t kA, size_t kB>
-auto where(const std::array<Bool, kC>& condition, const std::array<T, kA>& a,
-           const std::array<T, kB>& b) {
-  constexpr size_t kLonger = kA > kB ? kA : kB;
-  return generate<(kC > kLonger ? kC : kLonger)>(
-      [&](size_t i) { return condition[i % kC].bits != 0 ? a[i % kA] : b[i % kB]; });
+template <class T>
+T where(Bool condition, T a, T b) {
+  return condition.bits != 0 ? a : b;
 }
 
 /// Multiplies or divides by a real number: a complex one's parts each by themselves.
-template <Pointwise kOp, class T, size_t kLength, class Real>
-auto scale(const std::array<T, kLength>& values, const std::array<Real, 1>& by) {
-  return combine(values, by, [](T x, Real y) {
-    if constexpr (IsComplex<T>) {
-      return T{scalar::apply<kOp>(x.real, y), scalar::apply<kOp>(x.imag, y)};
-    } else {
-      return scalar::apply<kOp>(x, y);
-    }
-  });
-}
-
-template <char kOp, class T, size_t kLength>
-auto bitwise(const std::array<T, kLength>& a, const std::array<T, kLength>& b) {
-  return combine(a, b, [](T x, T y) {
-    return static_cast<T>(kOp == '&' ? x & y : (kOp == '|' ? x | y : x ^ y));
-  });
+template <Pointwise kOp, class T, class Real>
+T scale(T x, Real by) {
+  if constexpr (IsComplex<T>) {
+    return {scalar::apply<kOp>(x.real, by), scalar::apply<kOp>(x.imag, by)};
+  } else {
+    return scalar::apply<kOp>(x, by);
+  }
 }
 
 }  // namespace restride::gpu

@@ -6,39 +6,36 @@
 
 namespace restride::gpu {
 
-/// Where an operand begins for this thread.
+/// Where an operand begins for this thread. Operands with equal strides share all but `base`.
 struct Cursor {
-  uint64_t address;
+  uint64_t base;
+  uint64_t offset;
   const int64_t* words;
 };
 
-/// What a body loads from and stores to. `Body` gives kLanes, kUnroll, kMostDims, and kRaggedBytes:
-/// the size of the first output's elements if its rows begin or end inside a vector, and else 0.
+/// What a body loads from and stores to. `Body` gives kLanes, kUnroll and kRaggedBytes: the size of
+/// the outputs' elements if their rows begin or end inside a vector, and else 0.
 template <class Body>
 class RowIo {
  public:
   static constexpr int kLanes = Body::kLanes;
 
   RowIo(Table table, const RowJob& job, uint32_t thread)
-      : table_(table), job_(job), repeats_(job.repeats) {
-    const uint32_t vector = job.row_threads.divide(thread);
-    RESTRIDE_UNROLL
-    for (uint32_t d = 0; d < Body::kMostDims; ++d) {
-      if (d >= job.rank) break;
-      index_[d] = following<Divisor>(job)[d].divide(thread);
-      if (d == job.repeat_dim) {
-        repeats_ = smaller<int32_t>(repeats_, job.repeat_size - index_[d] * repeats_);
-      }
-    }
+      : table_(table), job_(job), row_(thread), repeats_(job.repeats) {
+    const uint32_t vector = job.row_threads.divide(row_);
     column_ = vector * kLanes;
-    if (job.repeat_dim == kAlongRow) {
+    if (job.repeat_size == 0) {
       // A warp's repeats follow each other.
       column_step_ = kWarpThreads * kLanes;
       column_ += vector / kWarpThreads * (repeats_ - 1) * column_step_;
       const int32_t reach = job.row_length + job.boundary_mask - column_;
       repeats_ = smaller(repeats_, (reach + column_step_ - 1) / column_step_);
+    } else {
+      uint32_t group = row_;
+      job.group_rows.divide(group);
+      repeats_ = smaller<int32_t>(repeats_, job.repeat_size - job.groups.divide(group) * repeats_);
     }
-    if constexpr (Body::kRaggedBytes > 0) lead_ = locate(0);
+    output_ = locate(0);
   }
 
   bool has_work() const { return done_ < repeats_; }
@@ -52,13 +49,19 @@ class RowIo {
 
   Cursor locate(uint32_t operand) const {
     const int64_t* const words = table_.operand(job_.arguments, operand);
-    uint64_t address = words[kAddressWord];
-    RESTRIDE_UNROLL
-    for (uint32_t d = 0; d < Body::kMostDims; ++d) {
-      if (d >= job_.rank) break;
-      address += index_[d] * static_cast<uint64_t>(words[kFirstStrideWord + 1 + d]);
+    uint64_t offset = 0;
+    uint32_t rest = row_;
+    RESTRIDE_NO_UNROLL
+    for (uint32_t d = 0; d < job_.rank; ++d) {
+      offset += following<Divisor>(job_)[d].divide(rest) *
+                static_cast<uint64_t>(words[kFirstStrideWord + 1 + d]);
     }
-    return {address, words};
+    return {static_cast<uint64_t>(words[kAddressWord]), offset, words};
+  }
+
+  /// For an operand with the strides of `like`.
+  Cursor beside(const Cursor& like, uint32_t operand) const {
+    return {static_cast<uint64_t>(table_.operand(job_.arguments, operand)[kAddressWord]), like.offset, like.words};
   }
 
   /// `kCount` is 1 for an operand that is the same in every repeat.
@@ -71,8 +74,9 @@ class RowIo {
   }
 
   template <Access kAccess, int kBytes, size_t kCount>
-  void store(const Cursor& cursor, const Batch<kBytes, kCount>& batch) const {
+  void store(uint32_t output, const Batch<kBytes, kCount>& batch) const {
     constexpr int kSize = kBytes / kLanes;
+    const Cursor cursor = beside(output_, output);
     RESTRIDE_UNROLL
     for (int u = 0; u < Body::kUnroll; ++u) {
       const Item wanted = item(u);
@@ -92,18 +96,18 @@ class RowIo {
   };
 
   Item item(int u) const {
-    const uint32_t repeat = smaller(done_ + u, repeats_ - 1);
-    const bool is_wanted = done_ + u < repeats_;
+    const bool is_wanted = u == 0 || done_ + u < repeats_;
+    const uint32_t repeat = is_wanted ? done_ + u : done_;
     int32_t column = column_ + repeat * column_step_;
     if constexpr (Body::kRaggedBytes == 0) {
       return {repeat, column, 0, kLanes, is_wanted};
     } else {
-      const uint32_t start = lead_.address + repeat * lead_.words[kFirstStrideWord];
-      column -= (start & job_.boundary_mask) / Body::kRaggedBytes;
-      const int first = larger(-column, 0);
-      const int end = smaller(job_.row_length - column, int{kLanes});
-      const bool is_inside = first < end;
-      return {repeat, is_inside ? column : 0, is_inside ? first : 0, is_inside ? end : 1,
+      const uint32_t start = output_.base + output_.offset + repeat * output_.words[kFirstStrideWord];
+      const auto phase = static_cast<int32_t>((start & job_.boundary_mask) / Body::kRaggedBytes);
+      column -= phase;
+      const bool is_inside = column > -kLanes && column < job_.row_length;
+      if (!is_inside) column = -(phase % kLanes);
+      return {repeat, column, larger(-column, 0), smaller(job_.row_length - column, int{kLanes}),
               is_wanted && is_inside};
     }
   }
@@ -112,19 +116,19 @@ class RowIo {
   static Span span(const Cursor& cursor, const Item& item) {
     int64_t lane_stride = kAccess == Access::kBroadcast ? 0 : kSize;
     if constexpr (kAccess >= Access::kStrided) lane_stride = cursor.words[kLaneStrideWord];
-    return {cursor.address + item.repeat * cursor.words[kFirstStrideWord] +
-                item.column * lane_stride,
+    return {cursor.base + (cursor.offset + item.repeat * cursor.words[kFirstStrideWord] +
+                item.column * lane_stride),
             lane_stride, item.first, item.end};
   }
 
   Table table_;
   const RowJob& job_;
-  std::array<uint32_t, Body::kMostDims> index_{};
+  uint32_t row_;
   int32_t column_ = 0;
   int32_t column_step_ = 0;
   int32_t repeats_;
   int32_t done_ = 0;
-  Cursor lead_{};
+  Cursor output_{};
 };
 
 }  // namespace restride::gpu

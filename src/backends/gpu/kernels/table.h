@@ -80,14 +80,14 @@ struct alignas(8) RowJob {
   uint32_t rank;
   int32_t row_length;
   int32_t repeats;
-  /// Which Divisor counts groups of repeats, or kAlongRow.
-  uint32_t repeat_dim;
+  /// The size of the dimension that the repeats are along, or 0 for the row.
   int32_t repeat_size;
+  /// The rows between two groups of repeats, and the number of such groups.
+  Divisor group_rows;
+  Divisor groups;
   /// A ragged row's vectors count from the boundary that this mask finds before its start.
   uint32_t boundary_mask;
 };
-
-inline constexpr uint32_t kAlongRow = ~uint32_t{0};
 
 struct GridDim {
   Divisor tiles;
@@ -96,53 +96,67 @@ struct GridDim {
   int64_t last_start;
 };
 
-struct TileDim {
-  Divisor size;
-  uint32_t image_stride;
+/// An item's offsets within a tile are sums, over levels, of a quotient of its number times a step.
+/// With sizes (5, 3) and strides (100, 4), n is at n * 4 + n / 3 * 88. No remainder is needed, and
+/// numbers are below 2^16, so a quotient is one multiplication.
+struct alignas(8) TileLevel {
+  /// The first level's quotient is the number itself.
+  uint32_t reciprocal;
+  uint32_t image_step;
+  /// Along the run.
+  uint32_t position_step;
 };
+
+inline uint32_t small_quotient(uint32_t number, uint32_t reciprocal) {
+  return static_cast<uint32_t>(uint64_t{number} * reciprocal >> 32);
+}
 
 /// The image starts this far into shared memory and ends this far from its end, for shifted loads.
 inline constexpr uint32_t kImageMargin = 2 * kVectorBytes;
 
 /// A move's share of a tile. Its vectors lie along a run that suits its sources, and are scattered
-/// into the image. An operand's strides are the grid's, and then one for each of the `rank`
-/// TileDims that follow the part. Operand 0 stands for the image.
+/// into the image; a run's last vector moves back until it is whole. An operand's strides are the
+/// grid's, and then a step for each of the TileLevels that follow the part. Operand 0 is the image.
 struct alignas(8) TilePart {
   Arguments arguments;
   uint32_t body;
-  uint32_t first_warp;
-  uint32_t warps;
+  uint32_t threads;
   uint32_t items;
-  /// Items count this many vectors of a run, then the TileDims, then the run's further groups.
-  Divisor group;
-  uint32_t rank;
-  int32_t run_length;
-  /// Element i of a run is `i / inner` outer steps and `i % inner` inner steps into the image.
-  Divisor inner;
-  uint32_t inner_step;
-  uint32_t outer_step;
-  /// Bits 0, inner, 2 inner, ...
-  uint32_t wraps;
+  uint32_t levels;
+  uint32_t last_position;
   uint32_t image_offset;
+  uint32_t lane_step;
+  /// A run may cross rows of the image: after every `inner` lanes, it goes `wrap_step` further.
+  uint32_t wrap_step;
+  uint32_t inner;
+  uint32_t inner_reciprocal;
+  /// Bits 0, inner, 2 inner, ..., or 0 if the run never wraps.
+  uint32_t wraps;
+};
+
+/// A warp's share of a part.
+struct WarpTask {
+  uint32_t part_at;
+  uint32_t first_thread;
 };
 
 /// A block builds an image of a box of the destination in shared memory, and then writes its runs.
-/// The destination's words are laid out as a part's operand's, for the TileDims that follow.
+/// The destination's words are laid out as a part's operand's, for the TileLevels that follow.
 struct alignas(8) TileJob {
   JobHeader header;
   uint32_t grid_rank;
   uint32_t grid_at;
-  uint32_t num_parts;
-  /// Each part's own offset.
-  uint32_t parts_at;
+  /// Warp w takes tasks w, w + kBlockWarps, and so on.
+  uint32_t num_tasks;
+  uint32_t tasks_at;
   uint32_t destination_at;
   uint32_t runs;
   uint32_t run_bytes;
-  Divisor run_vectors;
-  uint32_t rank;
+  uint32_t run_vectors;
+  uint32_t levels;
   uint32_t has_partial_vectors;
-  /// If not 0, tiles overlap along the first GridDim and meet at the boundaries that this finds.
-  uint32_t seam_mask;
+  /// Tiles overlap along the first GridDim, so that only its ends have partial vectors.
+  uint32_t overlaps;
 };
 
 struct Table {

@@ -65,7 +65,7 @@ void store_aligned(uint8_t* at, const Packed<kBytes>& value) {
   if constexpr (kBytes >= 4) *reinterpret_cast<Packed<kBytes>*>(at) = value;
 }
 
-/// Bytes `shift` to `shift + 16` of two chunks.
+/// The 16 bytes of two chunks from `shift % 16` on.
 inline Chunk shifted(const Chunk& low, const Chunk& high, uint32_t shift) {
   const auto word = [&](int i) { return i < 4 ? low.words[i] : high.words[i - 4]; };
   std::array<uint32_t, 6> window{};
@@ -140,13 +140,17 @@ class Fetched {
   /// Reads only chunks that hold a wanted byte, so it never leaves the tensor's pages.
   void fetch_around(const Span& span) {
     shift_ = static_cast<uint32_t>(span.address) % kVectorBytes;
-    const int lowest = static_cast<int>(shift_ + span.first * kSize) & -kVectorBytes;
-    const int highest = static_cast<int>(shift_ + span.end * kSize - 1) & -kVectorBytes;
+    const uint64_t last = span.address + (span.end * kSize - 1);
+    const auto load = [&](int c, uint64_t within) {
+      Chunk chunk{};
+      load_with_line(within & ~uint64_t{kVectorBytes - 1}, chunk.words);
+      loaded_.set(c, chunk);
+    };
     RESTRIDE_UNROLL
-    for (int c = 0; c <= kBytes / kVectorBytes; ++c) {
-      const uint32_t offset = smaller(larger(c * kVectorBytes, lowest), highest);
-      loaded_.set(c, load_aligned<kVectorBytes>(global(span.address - shift_ + offset)));
+    for (int c = 0; c < kBytes / kVectorBytes; ++c) {
+      load(c, span.address + smaller(larger(c * kVectorBytes, span.first * kSize), span.end * kSize - 1));
     }
+    load(kBytes / kVectorBytes, last);
   }
 
   void fetch_elements(const Span& span) {
