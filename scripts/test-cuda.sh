@@ -24,7 +24,7 @@ echo "=== kernels against the reference executor"
 "$tests" --gtest_list_tests --gtest_filter='*/cuda_*' | awk '/cuda_/ { print "*." $1 }' | run_cpp || status=1
 
 echo "=== Python, with all peer access"
-"$python" -m pytest -q -n "$jobs" -m cuda || status=1
+"$python" -m pytest -q -n "$jobs" -m cuda --dist worksteal || status=1
 for wiring in none ring; do
   echo "=== Python across devices, with peer access $wiring"
   RESTRIDE_CUDA_PEER_ACCESS=$wiring "$python" -m pytest -q -n "$jobs" -m cuda \

@@ -84,10 +84,11 @@ void order_for_consumer(const Tensor& tensor, nb::handle stream) {
     return;
   }
   const uintptr_t handle = stream.is_none() ? 0 : to_int("__dlpack__", "stream", stream);
-  const bool is_default = stream.is_none() || (device.type == DeviceType::kCuda && handle == kLegacyStream);
+  const bool is_default =
+      stream.is_none() || (device.type == DeviceType::kCuda && handle == kLegacyStream);
   const ReleaseGil released;
-  const Stream consumer =
-      is_default ? default_stream(hardware_device(device)) : get_stream_from_external(handle, device);
+  const Stream consumer = is_default ? default_stream(hardware_device(device))
+                                     : get_stream_from_external(handle, device);
   const Stream producer = working_stream(tensor);
   if (consumer != producer) consumer.wait_stream(producer);
 }
@@ -146,13 +147,13 @@ Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptio
     // CuPy divides a negative stride in bytes as if it were unsigned; multiplying undoes that.
     for (int64_t& stride : options.strides.emplace(std::span(view.strides, view.ndim))) {
       if (!is_cuda(view.device_type) || stride <= kMaxElements) continue;
-      stride = static_cast<int64_t>(static_cast<uint64_t>(stride) * itemsize(dtype)) / itemsize(dtype);
+      stride =
+          static_cast<int64_t>(static_cast<uint64_t>(stride) * itemsize(dtype)) / itemsize(dtype);
     }
   }
   void* data =
       view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
-  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype,
-                      std::move(options));
+  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype, std::move(options));
 }
 
 Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {

@@ -28,7 +28,8 @@ Origin::Origin(nb::handle tensor) {
     kind_ = Kind::kTorch;
   } else if (is_cupy(tensor) || nb::hasattr(tensor, "__array_namespace__")) {
     kind_ = Kind::kOther;
-    const nb::object library = is_cupy(tensor) ? nb::borrow(loaded_module("cupy")) : tensor.attr("__array_namespace__")();
+    const nb::object library =
+        is_cupy(tensor) ? nb::borrow(loaded_module("cupy")) : tensor.attr("__array_namespace__")();
     from_dlpack_ = library.attr("from_dlpack");
     type_ = device_of(tensor).value_or(Device()).type;
   }

@@ -53,7 +53,8 @@ void note_package_folders() {
     if (!nb::isinstance<nb::str>(folder)) continue;
     const nb::object bytes = own(PyUnicode_EncodeFSDefault(folder.ptr()));
     // The working directory is no place to load a library from.
-    if (PyBytes_AsString(bytes.ptr())[0] == '/') library_folders().emplace_back(PyBytes_AsString(bytes.ptr()));
+    if (PyBytes_AsString(bytes.ptr())[0] == '/')
+      library_folders().emplace_back(PyBytes_AsString(bytes.ptr()));
   }
 }
 

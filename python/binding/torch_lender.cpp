@@ -22,7 +22,8 @@ Tensor TorchLender::empty(const Dims& shape, DType dtype, Device device) const {
   nb::object object;
   dlpack::View view{};
   try {
-    object = module_.attr("empty")(to_tuple(shape), "dtype"_a = module_.attr(to_python(to_string(dtype))),
+    object = module_.attr("empty")(to_tuple(shape),
+                                   "dtype"_a = module_.attr(to_python(to_string(dtype))),
                                    "device"_a = to_python(to_string(device)));
   } catch (const nb::python_error& error) {
     if (!error.matches(module_.attr("OutOfMemoryError"))) throw;
@@ -38,8 +39,10 @@ Tensor TorchLender::empty(const Dims& shape, DType dtype, Device device) const {
 bool TorchLender::defer_reuse(nb::handle tensor, int device) const {
   if (!record_stream_) {
     // The other allocators complain of memory that is not theirs.
-    const bool is_native = module_.attr("cuda").attr("get_allocator_backend")().equal(nb::str("native"));
-    record_stream_ = (is_native ? nb::getattr(module_.attr("Tensor"), "record_stream") : nb::none()).release();
+    const bool is_native =
+        module_.attr("cuda").attr("get_allocator_backend")().equal(nb::str("native"));
+    record_stream_ =
+        (is_native ? nb::getattr(module_.attr("Tensor"), "record_stream") : nb::none()).release();
   }
   if (record_stream_.is_none()) return false;
   nb::handle& stream = streams_[{device, current_stream({DeviceType::kCuda, device})}];
@@ -62,7 +65,8 @@ nb::object TorchLender::hand_over(const Tensor& tensor) const {
   dlpack::View view{};
   if (storage.kind != Storage::Kind::kLent || object == nullptr) return {};
   if (api_.borrow(object, &view) != 0) throw nb::python_error();
-  const bool is_whole = view.data == tensor.data_ptr() && view.dtype.bits == 8 * itemsize(tensor.dtype()) &&
+  const bool is_whole = view.data == tensor.data_ptr() &&
+                        view.dtype.bits == 8 * itemsize(tensor.dtype()) &&
                         std::ranges::equal(std::span(view.shape, view.ndim), tensor.shape()) &&
                         tensor.is_contiguous();
   return is_whole ? nb::borrow(object) : nb::object();

@@ -74,10 +74,13 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, bool keep) {
   dlpack::View view{};
   if (torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
   const bool is_cuda = view.device_type == dlpack::kCuda;
-  const bool is_lent = is_cuda && use != Use::kKeep && torch.lender->defer_reuse(object, view.device_id);
+  const bool is_lent =
+      is_cuda && use != Use::kKeep && torch.lender->defer_reuse(object, view.device_id);
   dlpack::Versioned* managed = nullptr;
-  if ((keep || is_cuda) && !is_lent && torch.api->share(object.ptr(), &managed) != 0) refuse_sharing(op);
-  Tensor tensor = managed != nullptr ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
+  if ((keep || is_cuda) && !is_lent && torch.api->share(object.ptr(), &managed) != 0)
+    refuse_sharing(op);
+  Tensor tensor =
+      managed != nullptr ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
   if (is_cuda) tensor.storage()->lender = torch.lender;
   if (is_lent) tensor.storage()->kind = Storage::Kind::kLent;
   return tensor;
@@ -113,7 +116,8 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
                    "{}: the tensor is a lazy conjugate or negation, so its memory does not hold "
                    "its values; pass x.resolve_conj().resolve_neg()",
                    op);
-    return view_of(op, object.attr("resolve_conj")().attr("resolve_neg")(), Use::kKeep, /*keep=*/true);
+    return view_of(op, object.attr("resolve_conj")().attr("resolve_neg")(), Use::kKeep,
+                   /*keep=*/true);
   }
   // Lets autograd notice that a tensor it saved has been overwritten.
   if (use == Use::kWrite)

@@ -1,6 +1,7 @@
 #pragma once
 
-// The pointwise ops on one element, for CPU and GPU kernels alike. An op of one operand ignores `b`.
+// The pointwise ops on one element, for CPU and GPU kernels alike. An op of one operand ignores
+// `b`.
 
 #include <cmath>
 #include <cstdint>
@@ -40,7 +41,8 @@ template <Pointwise kOp, class T>
   if constexpr (kOp == Pointwise::kMul)
     return C{a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
   if constexpr (kOp == Pointwise::kDiv) return complex_quotient(a, b);
-  if constexpr (kOp == Pointwise::kEq || kOp == Pointwise::kNe) return static_cast<uint8_t>((a.real == b.real && a.imag == b.imag) == (kOp == Pointwise::kEq));
+  if constexpr (kOp == Pointwise::kEq || kOp == Pointwise::kNe)
+    return static_cast<uint8_t>((a.real == b.real && a.imag == b.imag) == (kOp == Pointwise::kEq));
 }
 
 template <Pointwise kOp, class T>
@@ -58,7 +60,8 @@ template <Pointwise kOp, class T>
   if constexpr (kOp == Pointwise::kSub) return static_cast<T>(x - y);
   if constexpr (kOp == Pointwise::kMul) return static_cast<T>(x * y);
   if constexpr (kOp == Pointwise::kDiv) return a / b;
-  if constexpr (kOp == Pointwise::kMinimum) return b < a || b != b ? b : a;  // a NaN on either side wins
+  if constexpr (kOp == Pointwise::kMinimum)
+    return b < a || b != b ? b : a;  // a NaN on either side wins
   if constexpr (kOp == Pointwise::kMaximum) return b > a || b != b ? b : a;
   if constexpr (kOp == Pointwise::kEq) return static_cast<uint8_t>(a == b);
   if constexpr (kOp == Pointwise::kNe) return static_cast<uint8_t>(a != b);

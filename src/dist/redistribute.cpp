@@ -37,7 +37,8 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
   std::vector<Tensor> locals;
   locals.reserve(mesh.size());
   for (int64_t rank = 0; rank < mesh.size(); ++rank) {
-    locals.push_back(new_result(op, sharding.local_shape(rank), from.dtype(), mesh.devices()[rank], from.local()[0]));
+    locals.push_back(new_result(op, sharding.local_shape(rank), from.dtype(), mesh.devices()[rank],
+                                from.local()[0]));
   }
   return Access::make(mesh, std::move(sharding), std::move(locals));
 }

@@ -6,8 +6,8 @@
 
 #include "core/arithmetic.h"
 #include "core/dtype_traits.h"
-#include "core/typed_elements.h"
 #include "core/shape.h"
+#include "core/typed_elements.h"
 #include "io/json.h"
 
 namespace restride {

@@ -68,7 +68,8 @@ class LegBuilder {
 
 }  // namespace
 
-std::vector<Plan> split_into_legs(const Plan& plan, std::span<const Place> places, int64_t leg_bytes) {
+std::vector<Plan> split_into_legs(const Plan& plan, std::span<const Place> places,
+                                  int64_t leg_bytes) {
   LegBuilder builder(places, leg_bytes);
   for (const Move& move : plan.moves()) builder.add(move);
   return builder.finish();

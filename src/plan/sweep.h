@@ -30,10 +30,10 @@ struct Sweep {
 
 struct SweepLimits {
   /// Neighbours join only if one of them has rows shorter than this.
-  int64_t narrow_bytes;
+  int64_t narrow_bytes = 0;
   /// Rows this long stay alone: the two cache lines at their ends cost less than a detour.
-  int64_t wide_bytes;
-  int64_t max_row_bytes;
+  int64_t wide_bytes = 0;
+  int64_t max_row_bytes = 0;
   /// A move that repeats its sources becomes several targets, up to this many.
   int64_t most_targets = 16;
 };

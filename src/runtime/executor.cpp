@@ -53,17 +53,38 @@ std::shared_ptr<Runtime> runtime_for(const Call& call) {
   return runtime;
 }
 
-std::vector<Place> places_of(Backend& backend, Buffers buffers) {
+/// Short runs waste a bus, and most of all those that end inside a cache line.
+bool wastes_the_bus(const Tensor& tensor) {
+  if (tensor.nbytes() < 256 * kKiB) return false;
+  const int64_t size = itemsize(tensor.dtype());
+  int64_t run_bytes = size;
+  auto bits = reinterpret_cast<int64_t>(tensor.data_ptr());
+  for (const int d : nearest_first(tensor.strides())) {
+    const int64_t stride = std::abs(tensor.strides()[d]) * size;
+    if (stride == run_bytes) {
+      run_bytes *= tensor.shape()[d];
+    } else if (tensor.shape()[d] > 1) {
+      bits |= stride;
+    }
+  }
+  return run_bytes < ((bits | run_bytes) % 64 == 0 ? 256 : 4 * kKiB);
+}
+
+std::vector<Place> places_of(Backend& backend, const Call& call) {
+  const bool blocks = call.crossing == nullptr || !call.crossing->non_blocking;
   std::vector<Place> places;
-  places.reserve(buffers.tensors.size());
-  for (const Tensor* tensor : buffers.tensors) {
+  places.reserve(call.buffers.tensors.size());
+  for (const Tensor* tensor : call.buffers.tensors) {
     const Storage& storage = *tensor->storage();
     if (storage.device.type != DeviceType::kCpu) {
       places.push_back(storage.device.index);
-    } else {
-      const bool is_reached = backend.is_discrete() ? backend.is_locked(storage) : is_pinned(storage);
-      places.push_back(is_reached ? kPinnedHost : kPageableHost);
+      continue;
     }
+    // A host that waits anyway may as well pack, as it does for pageable memory.
+    const bool is_direct = backend.is_discrete()
+                               ? backend.is_locked(storage) && !(blocks && wastes_the_bus(*tensor))
+                               : is_pinned(storage);
+    places.push_back(is_direct ? kPinnedHost : kPageableHost);
   }
   return places;
 }
@@ -153,7 +174,7 @@ std::shared_ptr<const CompiledPlan> Executor::cached(const Call& call, PlanKey& 
   std::vector<Place> places;
   if (runtime_.is_asynchronous()) {
     if (!is_on_one_device(call.buffers)) {
-      places = places_of(runtime_.backend(), call.buffers);
+      places = places_of(runtime_.backend(), call);
       for (const Place place : places) key.add(place);
       key.add(call.crossing->non_blocking ? 1 : 0).add(call.crossing->num_links);
       key.add(static_cast<int64_t>(call.crossing->topology));
@@ -222,7 +243,7 @@ std::shared_ptr<const BoundPlan> Executor::bind_checked(
     bound->phases = {compiled};
     return bound;
   }
-  std::vector<Place> places = places_of(runtime_.backend(), call.buffers);
+  std::vector<Place> places = places_of(runtime_.backend(), call);
   StagedPlan staged = stage(compiled->plan, hazards.endangered, places);
   for (const ScratchBuffer& buffer : staged.scratch) places.push_back(buffer.place);
   bound->phases = {compile_for(call, std::move(staged.to_scratch), places),

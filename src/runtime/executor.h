@@ -98,7 +98,8 @@ class Executor {
                                                 const Hazards& hazards);
   void enqueue(const Launch& launch, bool non_blocking);
   void enqueue_legs(const Launch& launch, bool non_blocking);
-  void call_through_host(StreamState& stream, StreamFunction function, const LaunchOptions& options);
+  void call_through_host(StreamState& stream, StreamFunction function,
+                         const LaunchOptions& options);
   void retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storages);
 
   Runtime& runtime_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "core/check.h"
 #include "plan/tensor_moves.h"
@@ -28,7 +29,8 @@ bool is_stream_ordered(const Storage& storage) {
 void Executor::run(const BoundPlan& bound) {
   LentStreams streams(runtime_, bound.pointers);
   std::optional<WithScratch> buffers;
-  if (!bound.scratch.empty()) buffers.emplace(runtime_, bound.pointers, bound.addresses, bound.scratch);
+  if (!bound.scratch.empty())
+    buffers.emplace(runtime_, bound.pointers, bound.addresses, bound.scratch);
   for (const std::shared_ptr<const CompiledPlan>& phase : bound.phases) {
     enqueue(buffers ? buffers->launch(bound.op, phase)
                     : Launch{bound.op, phase, bound.pointers, bound.addresses},
@@ -51,7 +53,25 @@ void Executor::enqueue(const Launch& launch, bool non_blocking) {
 }
 
 void Executor::enqueue_legs(const Launch& launch, bool non_blocking) {
-  const bool downloads = launch.tensors.front()->device() == Device();
+  bool uploads = false;
+  bool downloads = false;
+  std::set<int> devices;
+  for (const BufferUse use : launch.compiled->uses) {
+    const Device device = launch.tensors[use.buffer]->device();
+    if (device == Device()) {
+      (use.writes ? downloads : uploads) = true;
+    } else {
+      devices.insert(device.index);
+    }
+  }
+  // A blocking copy reads its source in the stream's turn, though it is the host that reads.
+  for (const int device : devices) {
+    Queue& queue = runtime_.current_stream(device)->queue;
+    if (uploads && !non_blocking && !queue.is_capturing() &&
+        upholds(Safeguard::kWaitBeforePacking)) {
+      queue.record(/*timed=*/false)->synchronize();
+    }
+  }
   const size_t most = non_blocking && !downloads ? kMostNonBlockingLegs : kMostLegs;
   std::deque<RoutedRun> under_way;
   for (const std::shared_ptr<const CompiledPlan>& leg : launch.compiled->legs) {
@@ -116,10 +136,10 @@ void Executor::call_through_host(StreamState& stream, StreamFunction function,
       const Tensor& original = (is_read ? options.reads : options.writes)[i];
       if (original.device() == Device()) continue;
       const int device = original.device().index;
-      RESTRIDE_CHECK(
-          device == stream.spec.device || runtime_.backend().can_access_peer(stream.spec.device, device),
-          "launch: a tensor is on {}, which the stream's device has no peer access to",
-          to_string(original.device()));
+      RESTRIDE_CHECK(device == stream.spec.device ||
+                         runtime_.backend().can_access_peer(stream.spec.device, device),
+                     "launch: a tensor is on {}, which the stream's device has no peer access to",
+                     to_string(original.device()));
       (*tensors)[i] = {allocate_staging(runtime_, original.nbytes()),
                        Layout::contiguous(original.shape()), original.dtype()};
       (*tensors)[i].storage()->read_only = is_read;
@@ -131,13 +151,15 @@ void Executor::call_through_host(StreamState& stream, StreamFunction function,
     const std::array tensors = {&to, &from};
     const std::array addresses = {static_cast<std::byte*>(to.data_ptr()),
                                   static_cast<std::byte*>(from.data_ptr())};
-    enqueue_on(stream.queue,
-               {"launch", compile(plan_elementwise({&to.layout(), to.dtype()}, {&source, 1}, Expr())),
-                tensors, addresses});
+    enqueue_on(
+        stream.queue,
+        {"launch", compile(plan_elementwise({&to.layout(), to.dtype()}, {&source, 1}, Expr())),
+         tensors, addresses});
   };
   for (const auto& [pinned, original] : copies) copy(pinned, *original);
   stream.queue.call(std::move(function), on_host);
-  for (const auto& [pinned, original] : std::span(copies).subspan(num_reads)) copy(*original, pinned);
+  for (const auto& [pinned, original] : std::span(copies).subspan(num_reads))
+    copy(*original, pinned);
 }
 
 // Released memory is destroyed after the lock is dropped, because that runs its owner's code.

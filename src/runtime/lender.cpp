@@ -54,7 +54,8 @@ Tensor take_over(const Tensor& tensor) {
 
 LentStreams::LentStreams(Runtime& runtime, std::span<const Tensor* const> tensors)
     : runtime_(runtime) {
-  if (std::ranges::none_of(tensors, [](const Tensor* t) { return t->storage()->lender != nullptr; })) {
+  if (std::ranges::none_of(tensors,
+                           [](const Tensor* t) { return t->storage()->lender != nullptr; })) {
     return;
   }
   std::vector<std::pair<int, const Lender*>> users;

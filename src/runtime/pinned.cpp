@@ -34,8 +34,8 @@ std::shared_ptr<Storage> allocate_for(Runtime& runtime, int64_t size_bytes) {
 
 std::shared_ptr<Storage> allocate_pinned(int64_t size_bytes) {
   // A program under simulation has no use for a GPU.
-  std::shared_ptr<Storage> memory = allocate_for(
-      *locking_runtime(!Runtime::find(DeviceType::kSim)), std::max<int64_t>(size_bytes, 1));
+  std::shared_ptr<Storage> memory = allocate_for(*locking_runtime(!Runtime::find(DeviceType::kSim)),
+                                                 std::max<int64_t>(size_bytes, 1));
   Storage* const storage = memory.get();
   const std::byte* const end = storage->data + storage->size_bytes;
   storage->kind = Storage::Kind::kPinned;

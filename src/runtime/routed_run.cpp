@@ -24,9 +24,10 @@ WithScratch::WithScratch(Runtime& runtime, std::span<const Tensor* const> tensor
     : tensors_(tensors.begin(), tensors.end()), addresses_(addresses.begin(), addresses.end()) {
   scratch_.reserve(scratch.size());
   for (const auto [place, size_bytes] : scratch) {
-    const Tensor& tensor = scratch_.emplace_back(
-        is_host(place) ? allocate_staging(runtime, size_bytes) : runtime.allocate(place, size_bytes),
-        Layout::contiguous({size_bytes}), DType::kUInt8);
+    const Tensor& tensor =
+        scratch_.emplace_back(is_host(place) ? allocate_staging(runtime, size_bytes)
+                                             : runtime.allocate(place, size_bytes),
+                              Layout::contiguous({size_bytes}), DType::kUInt8);
     tensors_.push_back(&tensor);
     addresses_.push_back(tensor.storage()->data);
   }
@@ -67,11 +68,13 @@ void RoutedRun::refuse_capture() const {
   const int64_t capturing =
       std::ranges::count_if(devices, [&](int device) { return current(device).is_capturing(); });
   if (capturing > 0 && needs_host) {
-    fail<DeviceError>("{}: a graph cannot capture a transfer of pageable memory; pin the tensor", op_);
+    fail<DeviceError>("{}: a graph cannot capture a transfer of pageable memory; pin the tensor",
+                      op_);
   }
   if (capturing > 0 && capturing < std::ssize(devices)) {
-    fail<DeviceError>("{}: it uses {} devices, and only {} of their current streams are being captured",
-                      op_, devices.size(), capturing);
+    fail<DeviceError>(
+        "{}: it uses {} devices, and only {} of their current streams are being captured", op_,
+        devices.size(), capturing);
   }
 }
 

@@ -23,6 +23,7 @@ enum class Safeguard : uint8_t {
   kWaitForOwnStream,   // an op on a lender's stream waits for the stream of its other tensors
   kJoinOwnStream,      // and that stream for the op
   kWaitForDownloads,   // the host unpacks pinned memory only once a device has filled it
+  kWaitBeforePacking,  // and packs a blocking copy's source only after the stream's earlier work
   kHoldForGraph,       // stream-ordered memory outlives a graph that uses it
   kNone,
 };

@@ -72,7 +72,7 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
       try {
         cuda::BackendOptions options = backend.is_emulated ? emulated_cuda() : real_cuda();
         options.kernels = *backend.gpu;
-        bench_ = {devices_.emplace(options).runtime, !backend.is_emulated, backend.is_emulated ? 150 : 30};
+        bench_ = {devices_.emplace(options).runtime, !backend.is_emulated, /*misaligns_one_in=*/30};
       } catch (const DeviceError& error) {
         GTEST_SKIP() << error.what();
       }
@@ -176,7 +176,8 @@ TEST_P(BackendTest, CastsOfTiesAndTheirNeighbours) {
   for (const bool wide : {true, false}) {
     Scenario scenario(random_, bench_);
     for (int to = 0; to < kNumDTypes; ++to) {
-      scenario.moves.push_back({row.shape(), scenario.add(row, static_cast<DType>(to), 0), {}, Expr()});
+      scenario.moves.push_back(
+          {row.shape(), scenario.add(row, static_cast<DType>(to), 0), {}, Expr()});
     }
     const Operand src = scenario.add(row, wide ? DType::kFloat64 : DType::kFloat32, 0);
     std::ranges::copy(wide ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(floats)),
@@ -325,6 +326,29 @@ TEST_P(BackendTest, Arithmetic) {
   }
 }
 
+TEST_P(BackendTest, HalvesAtOddAddresses) {
+  const Layout row = Layout::contiguous({500});
+  for (const DType half : {DType::kFloat16, DType::kBFloat16}) {
+    for (const auto& [to, from] : {std::pair(half, DType::kFloat32), {DType::kFloat32, half}}) {
+      Scenario scenario(random_, bench_);
+      const Operand dst = scenario.add(row, to, /*slack_bytes=*/1);
+      scenario.moves = {{row.shape(), dst, {scenario.add(row, from, /*slack_bytes=*/1)}, Expr()}};
+      EXPECT_TRUE(scenario.matches_reference());
+    }
+  }
+}
+
+TEST_P(BackendTest, AFormulaMayIgnoreSources) {
+  Scenario scenario(random_, bench_);
+  const Layout row = Layout::contiguous({100});
+  Move move{row.shape(), scenario.add(row, DType::kInt32), {}, Expr()};
+  move.sources = {scenario.add(row, DType::kInt8), scenario.add(row, DType::kInt32)};
+  FormulaBuilder builder;
+  move.expr = Expr::compute(builder.finish(builder.load(1, DType::kInt32)));
+  scenario.moves = {move};
+  EXPECT_TRUE(scenario.matches_reference());
+}
+
 /// More sources than a GPU thread holds at once, some of them used twice.
 TEST_P(BackendTest, LongFormulas) {
   for (const Dims& strides : {Dims{96, 1}, Dims{1, 40}}) {
@@ -334,8 +358,11 @@ TEST_P(BackendTest, LongFormulas) {
     FormulaBuilder builder;
     int value = builder.constant(encode_element(DType::kInt32, 3), DType::kInt32);
     for (int s = 0; s < 40; ++s) {
-      move.sources.push_back(scenario.add(Layout(layout.shape(), s % 9 == 0 ? Dims{0, 1} : strides), DType::kInt32, 0));
-      const int term = builder.apply(Pointwise::kSub, {builder.load(s, DType::kInt32), builder.load(s / 2, DType::kInt32)}, DType::kInt32);
+      move.sources.push_back(scenario.add(Layout(layout.shape(), s % 9 == 0 ? Dims{0, 1} : strides),
+                                          DType::kInt32, 0));
+      const int term = builder.apply(
+          Pointwise::kSub, {builder.load(s, DType::kInt32), builder.load(s / 2, DType::kInt32)},
+          DType::kInt32);
       value = builder.apply(Pointwise::kAdd, {value, term}, DType::kInt32);
     }
     move.expr = Expr::compute(builder.finish(value));
@@ -363,7 +390,8 @@ TEST_P(BackendTest, SixteenDimensions) {
   const Layout reversed = Layout::contiguous(shape).permute(random_.permutation(kMaxDims));
   EXPECT_TRUE(copies(Layout::contiguous(shape), DType::kUInt16, reversed, DType::kUInt16));
   shape = {2, 3, 2, 2, 3, 2, 2, 64};
-  const Layout rows = Layout::contiguous({2, 2, 3, 2, 2, 3, 2, 64}).permute({6, 5, 4, 3, 2, 1, 0, 7});
+  const Layout rows =
+      Layout::contiguous({2, 2, 3, 2, 2, 3, 2, 64}).permute({6, 5, 4, 3, 2, 1, 0, 7});
   EXPECT_TRUE(copies(Layout::contiguous(shape), DType::kUInt64, rows, DType::kUInt64));
 }
 

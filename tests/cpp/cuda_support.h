@@ -27,8 +27,10 @@ inline cuda::BackendOptions real_cuda() {
 class CudaDevices {
  public:
   explicit CudaDevices(cuda::BackendOptions options)
-      : runtime(std::make_shared<Runtime>(DeviceType::kCuda, cuda::make_backend(std::move(options)))) {
-    if (const std::shared_ptr<Runtime> started = Runtime::find_started(DeviceType::kCuda)) started->close();
+      : runtime(
+            std::make_shared<Runtime>(DeviceType::kCuda, cuda::make_backend(std::move(options)))) {
+    if (const std::shared_ptr<Runtime> started = Runtime::find_started(DeviceType::kCuda))
+      started->close();
     runtime->install();
   }
   ~CudaDevices() { runtime->close(); }

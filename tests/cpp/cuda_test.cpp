@@ -24,11 +24,14 @@ class Cuda : public testing::Test {
 
 TEST_F(Cuda, SaysWhatIsTooOldOrMissing) {
   driver_.version = 11080;
-  EXPECT_TRUE(contains(message_of<DeviceError>([&] { start(); }), "for CUDA 11.8; restride needs 12.1"));
+  EXPECT_TRUE(
+      contains(message_of<DeviceError>([&] { start(); }), "for CUDA 11.8; restride needs 12.1"));
   driver_.version = 12010;
   driver_.capability = 75;
   cuda::BackendOptions options = emulated_cuda();
-  options.load_compiler = []() -> std::unique_ptr<cuda::Compiler> { throw DeviceError("NVRTC is missing"); };
+  options.load_compiler = []() -> std::unique_ptr<cuda::Compiler> {
+    throw DeviceError("NVRTC is missing");
+  };
   start(options);
   EXPECT_TRUE(contains(config().at("cuda"), "7.5; 8.0 is needed), driver 12.1, NVRTC is missing"));
   EXPECT_TRUE(contains(message_of<DeviceError>([] { empty({1}, DType::kInt8, cuda_device(1)); }),
@@ -62,9 +65,11 @@ TEST_F(Cuda, ALargeTableIsUploadedOnceAndOutlivesItsLaunches) {
   const Tensor host = iota({3, 1000});
   const std::vector<Tensor> columns = columns_of(host.to(cuda_device(0)));
   std::vector<Tensor> results;
+  results.reserve(20);
   // More sets of addresses than a program keeps, and none has run yet.
   for (int i = 0; i < 20; ++i) results.push_back(cat(columns, 0));
-  for (const Tensor& result : results) EXPECT_EQ(values_of(result), values_of(cat(columns_of(host), 0)));
+  for (const Tensor& result : results)
+    EXPECT_EQ(values_of(result), values_of(cat(columns_of(host), 0)));
   const int copies = driver_.copies;
   cat(columns, 0, {&results.back()});
   EXPECT_EQ(driver_.copies, copies);
@@ -167,11 +172,24 @@ TEST_F(Cuda, CopyEnginesTakePinnedRowsAndKernelsTheRest) {
   start();
   const Tensor host = empty({50, 100}, DType::kInt32, {}, /*pinned=*/true).copy_(iota({50, 100}));
   EXPECT_TRUE(Tensor::wrap(host.data_ptr(), {5}, DType::kInt32).is_pinned());
-  for (const auto& [view, launches] : {std::pair(host, 0), {host.slice(1, 3, 90), 0}, {host.transpose(0, 1), 1}}) {
+  for (const auto& [view, launches] :
+       {std::pair(host, 0), {host.slice(1, 3, 90), 0}, {host.transpose(0, 1), 1}}) {
     driver_.launches = driver_.copies = 0;
     const Tensor x = view.to(cuda_device(0), /*non_blocking=*/true);
     EXPECT_EQ(driver_.launches, launches);
     EXPECT_EQ(driver_.copies, 1 - launches);
+    EXPECT_EQ(values_of(x), values_of(view));
+  }
+}
+
+TEST_F(Cuda, TheHostPacksScatteredPinnedElementsUnlessItMayNotWait) {
+  start();
+  const Tensor host = empty({400, 400}, DType::kInt32, {}, /*pinned=*/true).copy_(iota({400, 400}));
+  const Tensor view = host.slice(1, 0, {}, 2);
+  for (const bool non_blocking : {false, true}) {
+    driver_.launches = 0;
+    const Tensor x = view.to(cuda_device(0), non_blocking);
+    EXPECT_EQ(driver_.launches, non_blocking ? 1 : 0);
     EXPECT_EQ(values_of(x), values_of(view));
   }
 }
@@ -183,9 +201,10 @@ TEST_F(Cuda, PeersAreReadDirectlyWhereHardwareAndSettingsAllow) {
     int target;
     bool is_direct;
   };
-  for (const Case c : {Case{true, PeerAccess::kAll, 1, true}, Case{false, PeerAccess::kAll, 1, false},
-                       Case{false, PeerAccess::kAll, 2, true}, Case{true, PeerAccess::kNone, 2, false},
-                       Case{true, PeerAccess::kRing, 3, true}, Case{true, PeerAccess::kLine, 3, false}}) {
+  for (const Case c :
+       {Case{true, PeerAccess::kAll, 1, true}, Case{false, PeerAccess::kAll, 1, false},
+        Case{false, PeerAccess::kAll, 2, true}, Case{true, PeerAccess::kNone, 2, false},
+        Case{true, PeerAccess::kRing, 3, true}, Case{true, PeerAccess::kLine, 3, false}}) {
     driver_.has_peers = c.has_peers;
     cuda::BackendOptions options = emulated_cuda();
     options.devices = 4;

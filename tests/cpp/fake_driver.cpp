@@ -42,11 +42,13 @@ Status make_handle(Handle* handle, T value) {
 }
 
 FakeDriver::Stream& stream_of(Handle handle) {
-  return handle != nullptr ? *static_cast<FakeDriver::Stream*>(handle) : *fake->current->default_stream;
+  return handle != nullptr ? *static_cast<FakeDriver::Stream*>(handle)
+                           : *fake->current->default_stream;
 }
 
 Status enqueue(Handle handle, FakeDriver::Work work) {
-  if (fake->current == nullptr || stream_of(handle).context != fake->current) return kInvalidContext;
+  if (fake->current == nullptr || stream_of(handle).context != fake->current)
+    return kInvalidContext;
   FakeDriver::Stream& stream = stream_of(handle);
   if (stream.graph != nullptr) {
     stream.graph->work.push_back(std::move(work));
@@ -62,7 +64,8 @@ Status give(T* place, Value value) {
   return kSuccess;
 }
 
-Status allocate_in(std::map<std::byte*, int64_t, std::less<>>& blocks, void** memory, size_t bytes) {
+Status allocate_in(std::map<std::byte*, int64_t, std::less<>>& blocks, void** memory,
+                   size_t bytes) {
   if (fake->current == nullptr) return kInvalidContext;
   *memory = std::memset(std::aligned_alloc(256, round_up(bytes, 256)), 0xEE, bytes);
   blocks.emplace(static_cast<std::byte*>(*memory), bytes);
@@ -81,7 +84,9 @@ void add_devices(cuda::Driver& driver) {
   driver.version = [](int* version) { return give(version, fake->version); };
   driver.error_name = [](Status, const char** name) { return give(name, "FAKE_ERROR"); };
   driver.error_text = [](Status, const char** text) { return give(text, "a fake failure"); };
-  driver.device_count = [](int* count) { return give(count, static_cast<int>(fake->contexts.size())); };
+  driver.device_count = [](int* count) {
+    return give(count, static_cast<int>(fake->contexts.size()));
+  };
   driver.device_name = [](char* name, int, int) { return give(name, 'F'); };
   driver.device_attribute = [](int* value, int attribute, int) {
     const bool is_major = attribute == cuda::kMajorCapabilityAttribute;
@@ -132,8 +137,9 @@ void add_memory(cuda::Driver& driver) {
   };
   driver.pointer_attributes = [](unsigned, const int*, void** values, const void* pointer) {
     const auto* const address = static_cast<const std::byte*>(pointer);
-    auto block = fake->pinned_blocks.upper_bound(address);
-    if (block != fake->pinned_blocks.begin() && (--block, address < block->first + block->second)) {
+    if (std::ranges::any_of(fake->pinned_blocks, [&](const auto& block) {
+          return block.first <= address && address < block.first + block.second;
+        })) {
       *static_cast<unsigned*>(values[0]) = cuda::kHostMemoryType;
       *static_cast<const void**>(values[1]) = pointer;
     }
@@ -147,7 +153,8 @@ void add_memory(cuda::Driver& driver) {
     ++fake->copies;
     return enqueue(stream, [copy = *wanted] {
       for (size_t row = 0; row < copy.rows; ++row) {
-        std::memcpy(copy.to.address + row * copy.to.pitch, copy.from.address + row * copy.from.pitch, copy.row_bytes);
+        std::memcpy(copy.to.address + row * copy.to.pitch,
+                    copy.from.address + row * copy.from.pitch, copy.row_bytes);
       }
     });
   };
@@ -160,7 +167,9 @@ void add_streams(cuda::Driver& driver) {
   driver.stream_context = [](Handle stream, Handle* context) {
     return give(context, stream_of(stream).context);
   };
-  driver.create_event = [](Handle* event, unsigned) { return make_handle(event, FakeEvent{fake->current}); };
+  driver.create_event = [](Handle* event, unsigned) {
+    return make_handle(event, FakeEvent{fake->current});
+  };
   driver.record_event = [](Handle handle, Handle stream) {
     auto& event = *static_cast<FakeEvent*>(handle);
     event.stream = &stream_of(stream);
@@ -186,11 +195,13 @@ void add_streams(cuda::Driver& driver) {
     return enqueue(stream, [=] { function(argument); });
   };
   driver.exchange_capture_mode = [](int*) { return kSuccess; };
-  driver.capture_info = [](Handle stream, int* status, uint64_t*, Handle* graph, const Handle**, size_t*) {
+  driver.capture_info = [](Handle stream, int* status, uint64_t*, Handle* graph, const Handle**,
+                           size_t*) {
     *graph = stream_of(stream).graph;
     return give(status, *graph != nullptr ? 1 : 0);
   };
-  driver.create_user_object = [](Handle* object, void* pointer, cuda::HostFunction destroy, unsigned, unsigned) {
+  driver.create_user_object = [](Handle* object, void* pointer, cuda::HostFunction destroy,
+                                 unsigned, unsigned) {
     return make_handle(object, std::shared_ptr<void>(pointer, destroy));
   };
   driver.retain_user_object = [](Handle graph, Handle object, unsigned, unsigned) {
@@ -201,7 +212,8 @@ void add_streams(cuda::Driver& driver) {
 }
 
 /// Blocks run last to first, each on shared memory that ends at a guard page.
-void run_kernel(const FakeModule& module, const uint8_t* table, unsigned blocks, unsigned shared_bytes) {
+void run_kernel(const FakeModule& module, const uint8_t* table, unsigned blocks,
+                unsigned shared_bytes) {
   const GuardedBuffer shared(round_up(shared_bytes, 16), 0, /*at_end=*/true, 0);
   while (blocks-- > 0) {
     std::memset(shared.data(), 0xDD, shared_bytes);
@@ -214,12 +226,15 @@ void add_kernels(cuda::Driver& driver) {
     const auto* const text = static_cast<const char*>(image);
     void* const library = dlopen(std::strchr(text, ' ') + 1, RTLD_NOW);
     if (library == nullptr) return kInvalidImage;
-    const auto run_block = reinterpret_cast<HostCompiler::RunBlock>(dlsym(library, cuda::kKernelName));
+    const auto run_block =
+        reinterpret_cast<HostCompiler::RunBlock>(dlsym(library, cuda::kKernelName));
     return make_handle(module, FakeModule{fake->current, run_block, std::stoi(text)});
   };
-  driver.find_function = [](Handle* function, Handle module, const char*) { return give(function, module); };
-  driver.launch = [](Handle function, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
-                     unsigned shared_bytes, Handle stream, void** arguments, void**) {
+  driver.find_function = [](Handle* function, Handle module, const char*) {
+    return give(function, module);
+  };
+  driver.launch = [](Handle function, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
+                     unsigned, unsigned shared_bytes, Handle stream, void** arguments, void**) {
     const auto& module = *static_cast<FakeModule*>(function);
     if (fake->launch_status != kSuccess) return std::exchange(fake->launch_status, kSuccess);
     if (module.context != fake->current || shared_bytes > 48 * kKiB) return kInvalidHandle;

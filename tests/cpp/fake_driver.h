@@ -1,8 +1,8 @@
 #pragma once
 
 // A CUDA driver without a GPU. It runs kernels on the host, and runs nothing until the host or
-// another stream waits for it, so a missing wait gives wrong values. As the real one does, it refuses
-// handles of a context that is not current. One exists at a time, for one thread.
+// another stream waits for it, so a missing wait gives wrong values. As the real one does, it
+// refuses handles of a context that is not current. One exists at a time, for one thread.
 
 #include <deque>
 #include <functional>

@@ -3,7 +3,9 @@
 #include "backends/cuda/compiler.h"
 #include "backends/gpu/body_source.h"
 #include "backends/gpu/table_writer.h"
+#include "backends/gpu/tile_levels.h"
 #include "core/dtype_traits.h"
+#include "core/settings.h"
 #include "generators.h"
 #include "plan/tensor_moves.h"
 #include "plan/vector_width.h"
@@ -37,14 +39,16 @@ Plan rope() {
                             builder.cast(builder.load(first + 1, kBFloat16), kFloat32)},
                            kFloat32);
     };
-    const int sum = builder.apply(start == 0 ? Pointwise::kSub : Pointwise::kAdd, {term(0), term(2)}, kFloat32);
+    const int sum =
+        builder.apply(start == 0 ? Pointwise::kSub : Pointwise::kAdd, {term(0), term(2)}, kFloat32);
     const auto half = [](int buffer, const Layout& layout, int64_t at) {
       return Operand::of(buffer, kBFloat16, layout, {0, 0, at});
     };
-    moves.push_back({{32, 4096, 64},
-                     half(0, x, start),
-                     {half(1, x, start), half(2, table, start), half(1, x, 64 - start), half(3, table, start)},
-                     Expr::compute(builder.finish(builder.cast(sum, kBFloat16)))});
+    moves.push_back(
+        {{32, 4096, 64},
+         half(0, x, start),
+         {half(1, x, start), half(2, table, start), half(1, x, 64 - start), half(3, table, start)},
+         Expr::compute(builder.finish(builder.cast(sum, kBFloat16)))});
   }
   return Plan(moves);
 }
@@ -53,10 +57,22 @@ TEST(GpuSchedule, DivisorsAreExact) {
   Random random(1);
   for (int i = 0; i < 100'000; ++i) {
     const int64_t size = random.between(1, int64_t{1} << random.between(0, 31));
-    const int64_t number = std::clamp<int64_t>(random.between(0, INT32_MAX) / size * size - random.between(0, 1), 0, INT32_MAX);
+    const int64_t number = std::clamp<int64_t>(
+        random.between(0, INT32_MAX) / size * size - random.between(0, 1), 0, INT32_MAX);
     auto quotient = static_cast<uint32_t>(number);
     ASSERT_EQ(gpu::divisor(size).divide(quotient), number % size);
     ASSERT_EQ(quotient, number / size);
+  }
+}
+
+TEST(GpuSchedule, LevelsNeedNoRemainders) {
+  const gpu::Levels levels({{.size = 3, .dim = 1}, {.size = 5, .dim = 0}});
+  EXPECT_EQ(levels.steps({100, 4}), (std::vector<int64_t>{4, 88}));
+  for (uint32_t size = 2; size < 1 << 16; ++size) {
+    const uint32_t multiple = 0xFFFF / size * size;
+    for (const uint32_t number : {multiple - 1, multiple, 0xFFFFU}) {
+      ASSERT_EQ(gpu::small_quotient(number, gpu::reciprocal(size)), number / size);
+    }
   }
 }
 
@@ -81,7 +97,8 @@ TEST(GpuSchedule, TransposesMoveWholeVectorsThroughPaddedTiles) {
   EXPECT_TRUE(contains(describe({64, 262144}, {1, 0}, kFloat32), "runs of 256 B, pitch 260"));
   EXPECT_TRUE(contains(describe({32769, 4099}, {1, 0}, kBFloat16), "16 B <- shifted"));
   EXPECT_TRUE(contains(describe({32769, 4099}, {1, 0}, kBFloat16), "overlapping"));
-  EXPECT_TRUE(contains(describe({256, 224, 224, 3}, {0, 3, 1, 2}, kUInt8), "16 B <- aligned along"));
+  EXPECT_TRUE(
+      contains(describe({256, 224, 224, 3}, {0, 3, 1, 2}, kUInt8), "16 B <- aligned along"));
   EXPECT_TRUE(contains(describe({256, 224, 224, 3}, {0, 3, 1, 2}, kUInt8), "that wrap"));
 }
 
@@ -89,15 +106,18 @@ TEST(GpuSchedule, NarrowNeighboursShareTiles) {
   const Layout piece = Layout::contiguous({65536, 17});
   const Layout whole = Layout::contiguous({65536, 60 * 17});
   const std::string description =
-      schedule_of(plan_cat({&whole, kBFloat16}, std::vector<TensorSpec>(60, {&piece, kBFloat16}), 1)).description;
+      schedule_of(
+          plan_cat({&whole, kBFloat16}, std::vector<TensorSpec>(60, {&piece, kBFloat16}), 1))
+          .description;
   EXPECT_EQ(std::ranges::count(description, '\n'), 2);
   EXPECT_TRUE(contains(description, "30 parts, 16 B <- aligned"));
 }
 
-TEST(GpuSchedule, RopeLoadsEachElementOnceAndItsTablesOnceForFourHeads) {
-  EXPECT_EQ(schedule_of(rope()).description,
-            "rows (32, 4096, 64): 16 B aligned x 2 <- aligned, aligned once, aligned, aligned once, "
-            "aligned once, aligned once; 4 repeats along dimension 0\n");
+TEST(GpuSchedule, RopeLoadsEachElementOnceAndItsTablesOnceForTwoHeads) {
+  EXPECT_EQ(
+      schedule_of(rope()).description,
+      "rows (32, 4096, 64): 16 B aligned x 2 <- aligned, aligned once, aligned, aligned once, "
+      "aligned once, aligned once; 2 repeats along dimension 0\n");
 }
 
 TEST(GpuSchedule, CopiesOfOneElementSizeNeedTwoKernelsWhateverTheShape) {
@@ -106,8 +126,10 @@ TEST(GpuSchedule, CopiesOfOneElementSizeNeedTwoKernelsWhateverTheShape) {
     std::set<std::vector<gpu::Body>> kernels;
     for (int i = 0; i < 300; ++i) {
       const Dims shape = random_shape(random, 1 << 26);
-      const Move move{shape, Operand::of(0, dtype, random_layout(random, shape, false)),
-                      {Operand::of(1, dtype, random_layout(random, shape, true))}, Expr()};
+      const Move move{shape,
+                      Operand::of(0, dtype, random_layout(random, shape, false)),
+                      {Operand::of(1, dtype, random_layout(random, shape, true))},
+                      Expr()};
       const auto residue = static_cast<uint8_t>(random.between(0, 1) * itemsize(dtype));
       kernels.insert(schedule_of(Plan({move}), {0, residue}).bodies);
     }
@@ -121,15 +143,18 @@ class Nvrtc : public testing::Test {
     try {
       compiler_ = cuda::load_nvrtc(/*driver_version=*/13000);
     } catch (const DeviceError& error) {
+      ASSERT_EQ(settings().nvrtc, "") << error.what();
       GTEST_SKIP() << error.what();
     }
   }
 
   std::string compile(std::span<const gpu::Body> bodies, int capability = 80,
                       int64_t inline_bytes = cuda::kSmallTableBytes) const {
-    return compiler_->compile(cuda::with_entry_point(gpu::kernel_source(bodies), inline_bytes), capability);
+    return compiler_->compile(cuda::with_entry_point(gpu::kernel_source(bodies), inline_bytes),
+                              capability);
   }
-  testing::AssertionResult compiles(const std::vector<Move>& moves, const std::vector<uint8_t>& residues = {}) const {
+  testing::AssertionResult compiles(const std::vector<Move>& moves,
+                                    const std::vector<uint8_t>& residues = {}) const {
     return contains(compile(schedule_of(Plan(moves), residues).bodies).substr(0, 4), "ELF");
   }
 
@@ -142,10 +167,12 @@ TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {
     int capability;
     int64_t inline_bytes;
   };
-  for (const Case c : {Case{1, 80, 0}, Case{2, 90, cuda::kSmallTableBytes}, Case{4, 89, cuda::kLargeTableBytes},
-                       Case{8, 100, 0}, Case{16, 120, cuda::kSmallTableBytes}}) {
+  for (const Case c :
+       {Case{1, 80, 0}, Case{2, 90, cuda::kSmallTableBytes}, Case{4, 89, cuda::kLargeTableBytes},
+        Case{8, 100, 0}, Case{16, 120, cuda::kSmallTableBytes}}) {
     const std::set<gpu::Body> family = gpu::plain_family(c.size_bytes);
-    EXPECT_TRUE(compile(std::vector(family.begin(), family.end()), c.capability, c.inline_bytes).starts_with("\177ELF"));
+    EXPECT_TRUE(compile(std::vector(family.begin(), family.end()), c.capability, c.inline_bytes)
+                    .starts_with("\177ELF"));
   }
   EXPECT_TRUE(contains(compile(schedule_of(rope()).bodies, /*capability=*/990), ".target sm_80"));
 }
@@ -156,14 +183,21 @@ TEST_F(Nvrtc, CompilesEveryOpOnEveryKindOfNumber) {
     std::vector<Move> moves;
     for (int i = 0; i < kNumPointwise; ++i) {
       const auto op = static_cast<Pointwise>(i);
-      const bool orders = op == Pointwise::kMinimum || op == Pointwise::kMaximum || (op >= Pointwise::kLt && op != Pointwise::kWhere);
-      if (needs_floats(op) && !is_floating(dtype) && !(is_complex(dtype) && op == Pointwise::kDiv)) continue;
+      const bool orders = op == Pointwise::kMinimum || op == Pointwise::kMaximum ||
+                          (op >= Pointwise::kLt && op != Pointwise::kWhere);
+      if (needs_floats(op) && !is_floating(dtype) && !(is_complex(dtype) && op == Pointwise::kDiv))
+        continue;
       if (orders && is_complex(dtype)) continue;
       FormulaBuilder builder;
       const int x = builder.load(0, dtype);
-      const DType result = is_comparison(op) ? kBool : (op == Pointwise::kAbs ? real_dtype(dtype) : dtype);
-      const int value = builder.apply(op, {op == Pointwise::kWhere ? builder.cast(x, kBool) : x, x, x}, result);
-      moves.push_back({row.shape(), Operand::of(2 * i, result, row), {Operand::of(2 * i + 1, dtype, row)}, Expr::compute(builder.finish(value))});
+      const DType result =
+          is_comparison(op) ? kBool : (op == Pointwise::kAbs ? real_dtype(dtype) : dtype);
+      const int value =
+          builder.apply(op, {op == Pointwise::kWhere ? builder.cast(x, kBool) : x, x, x}, result);
+      moves.push_back({row.shape(),
+                       Operand::of(2 * i, result, row),
+                       {Operand::of(2 * i + 1, dtype, row)},
+                       Expr::compute(builder.finish(value))});
     }
     EXPECT_TRUE(compiles(moves));
   }
@@ -178,11 +212,13 @@ TEST_F(Nvrtc, CompilesCastsAndReductionsOfEveryDTypeInAnyLayout) {
     const auto operand = [&](int buffer, DType dtype) {
       return Operand::of(buffer, dtype, random_layout(random, shape, buffer > 1));
     };
-    const Expr reduction = is_floating(real_dtype(from)) ? Expr::reduce(ReduceOp::kSum, 3, 0.5)
-                                                         : Expr::reduce(static_cast<ReduceOp>(2 + i % 6));
-    EXPECT_TRUE(compiles({{shape, operand(0, to), {operand(2, from)}, Expr()},
-                          {shape, operand(1, from), {operand(3, from), operand(4, from)}, reduction}},
-                         {static_cast<uint8_t>(i % 5 == 0), 0, static_cast<uint8_t>(i % 3 == 0)}));
+    const Expr reduction = is_floating(real_dtype(from))
+                               ? Expr::reduce(ReduceOp::kSum, 3, 0.5)
+                               : Expr::reduce(static_cast<ReduceOp>(2 + i % 6));
+    EXPECT_TRUE(
+        compiles({{shape, operand(0, to), {operand(2, from)}, Expr()},
+                  {shape, operand(1, from), {operand(3, from), operand(4, from)}, reduction}},
+                 {static_cast<uint8_t>(i % 5 == 0), 0, static_cast<uint8_t>(i % 3 == 0)}));
   }
 }
 

@@ -35,7 +35,8 @@ extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* sh
     fs::remove(own + ".cpp");
     fs::rename(own, library);
   }
-  return fmt::format("{} {}", std::stoi(source.substr(source.find("BYTES", entry) + 5)), library.native());
+  return fmt::format("{} {}", std::stoi(source.substr(source.find("BYTES", entry) + 5)),
+                     library.native());
 }
 
 }  // namespace restride::test

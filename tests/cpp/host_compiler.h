@@ -6,8 +6,8 @@
 
 namespace restride::test {
 
-/// Builds kernels for the host with the C++ compiler, trapping on a misaligned access. A "module" is
-/// the size of its inline table, a space, and the path of a shared library.
+/// Builds kernels for the host with the C++ compiler, trapping on a misaligned access. A "module"
+/// is the size of its inline table, a space, and the path of a shared library.
 class HostCompiler final : public cuda::Compiler {
  public:
   using RunBlock = void (*)(const uint8_t* table, uint32_t block, uint8_t* shared);

@@ -94,7 +94,18 @@ void mix_with_a_lender() {
   expect(take_over(joined), {1, 1, 2, 2});
 }
 
-void download() { expect(empty({2}, DType::kInt32, cuda_device(0)).fill_(7), {7, 7}); }
+void download() {
+  const Tensor pageable = iota({2});
+  copy(pageable, empty({2}, DType::kInt32, cuda_device(0)).fill_(7), /*non_blocking=*/true);
+  expect(pageable, {7, 7});
+}
+
+void upload() {
+  const Tensor pageable = iota({2});
+  current_stream(cuda_device(0))
+      .launch([](auto, auto writes) { writes[0].fill_(7); }, {.writes = {pageable}});
+  expect(pageable.to(cuda_device(0)), {7, 7});
+}
 
 void replay_a_graph() {
   const Stream stream(cuda_device(0));
@@ -117,8 +128,8 @@ void replay_a_graph() {
 std::string run_without(Safeguard safeguard, uint64_t seed) {
   omitted_safeguard = safeguard;
   std::string failures;
-  for (const auto part :
-       {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream, release_memory, mix_with_a_lender}) {
+  for (const auto part : {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream,
+                          release_memory, mix_with_a_lender}) {
     Simulation simulation(
         {.devices = 3, .peer_access = PeerAccess::kLine, .seed = seed, .max_delay = 1000});
     for (const std::string& message :
@@ -126,11 +137,11 @@ std::string run_without(Safeguard safeguard, uint64_t seed) {
       if (message != "nothing thrown") failures += message + "\n";
     }
   }
-  // These two concern discrete devices, on which no checker would catch a use after free.
+  // These concern discrete devices, on which no checker would catch a use after free.
   if (safeguard >= Safeguard::kWaitForDownloads) {
     const FakeDriver driver(1);
     const CudaDevices devices(emulated_cuda());
-    for (const auto part : {download, replay_a_graph}) {
+    for (const auto part : {download, upload, replay_a_graph}) {
       const std::string message = message_of<Error>(part);
       if (message != "nothing thrown") failures += message + "\n";
       synchronize(cuda_device(0));
@@ -161,6 +172,7 @@ TEST(Safeguards, WithoutAnyOneSomethingFails) {
       "read after write",                 // kWaitForOwnStream
       "write after read",                 // kJoinOwnStream
       "wrong values",                     // kWaitForDownloads
+      "wrong values",                     // kWaitBeforePacking
       "wrong values",                     // kHoldForGraph
   };
   for (size_t i = 0; i < symptoms.size(); ++i) {

@@ -32,7 +32,7 @@ class Scenario {
     const int64_t below = layout.numel() > 0 ? -layout.min_offset() : 0;
     const int64_t span = layout.numel() > 0 ? below + layout.max_offset() + 1 : 0;
     int64_t slack = slack_bytes.value_or(random_.one_in(2) ? 0 : random_.between(1, 64));
-    if (!random_.one_in(bench_.misaligns_one_in)) slack -= slack % size;
+    if (!slack_bytes && !random_.one_in(bench_.misaligns_one_in)) slack -= slack % size;
     const GuardedBuffer& buffer = buffers_.emplace_back(
         span * size, slack, !slack_bytes && random_.one_in(2), random_.bits());
     tensors_.push_back(Tensor::wrap(buffer.data() + below * size, layout.shape(), dtype,
@@ -96,7 +96,8 @@ class Scenario {
     const Dims shape = {std::ssize(bytes)};
     const std::shared_ptr<Storage> memory = bench_.runtime->backend().allocate(0, shape[0]);
     return {Tensor::wrap(bytes.data(), shape, DType::kUInt8),
-            Tensor::wrap(memory->data, shape, DType::kUInt8, {.owner = memory, .device = memory->device})};
+            Tensor::wrap(memory->data, shape, DType::kUInt8,
+                         {.owner = memory, .device = memory->device})};
   }
 
   static void accept_other_nans(const Tensor& tensor, std::byte* expected) {

@@ -13,7 +13,7 @@ from restride._bench import fusion, rope
 
 pytestmark = pytest.mark.cuda
 
-LONG_CYCLES = 400_000_000  # about a fifth of a second
+LONG_CYCLES = 2_000_000_000  # about a second
 
 
 def counting(*shape):
@@ -24,7 +24,9 @@ def test_results_are_pytorchs_own_tensors():
     x = counting(300, 200)
     before, ours = torch.cuda.memory_allocated(), rs.memory_allocated("cuda:0")
     y = rs.contiguous(x.T)
-    assert torch.cuda.memory_allocated() >= before + y.nbytes and rs.memory_allocated("cuda:0") == ours
+    assert (
+        torch.cuda.memory_allocated() >= before + y.nbytes and rs.memory_allocated("cuda:0") == ours
+    )
     assert torch.equal(y, x.T) and y.resize_(1000, 1000).is_cuda
     del y
     assert torch.cuda.memory_allocated() == before
@@ -38,18 +40,16 @@ def test_ops_run_on_the_current_stream_without_blocking():
     double = rs.fuse(lambda x: x + x)
     pinned = torch.zeros(48, 66).pin_memory()
 
-    def work():
-        y = double(rs.pad(x.T, (1, 1)))
+    def work(value):
+        y = double(rs.pad(x.fill_(value).T, (1, 1)))
         rs.copy(pinned, y, non_blocking=True)
-        return rs.cat([y] * 100)
+        return rs.cat([y] * 100).sum()
 
-    work()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        work()  # lets the allocator get its memory
+        work(1)  # loading a kernel may wait for the GPU
         torch.cuda._sleep(LONG_CYCLES)
-        x.fill_(3)
-        total = work().sum()
+        total = work(3)
         assert not stream.query()
     stream.synchronize()
     assert total == 100 * pinned.sum() == 100 * 6 * x.numel()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import restride as rs
-from helpers import RESTRIDE, ROOT, cli, run_python, shard_name
+from helpers import RESTRIDE, ROOT, assert_refused, cli, run_python, shard_name
 from restride import _core
 
 LAYERS = ["core", "plan", "runtime", "backends", "ops", "dist", "io"]
@@ -86,7 +86,12 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.cuda] * (page.name == "cuda.md"))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
 )
 def test_the_python_in_the_docs_runs_and_prints_what_it_says(page):
     printed = run_python("\n".join(blocks(page, "python")), env=os.environ | {"PYTHONUTF8": "1"})
@@ -175,3 +180,17 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.cuda
+def test_bench_runs_every_suite_on_a_gpu(tmp_path):
+    done = cli("bench", "--quick", "--device", "cuda", "--json", tmp_path / "b.json")
+    assert done.returncode == 0, done.stderr
+    suites = json.loads((tmp_path / "b.json").read_text())["suites"]
+    assert list(suites) == ["moves", "permutations", "fusion", "devices"]
+    assert all(suites.values())
+
+
+def test_without_a_gpu_its_bench_says_what_is_missing():
+    done = cli("bench", "--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert_refused(done, "bench: cuda is unavailable", "NVIDIA driver")

@@ -2,7 +2,8 @@
 
 // Devices. Each thread has its own current device of every type. A function that takes an optional
 // device uses the accelerator's current one without it; the accelerator is the running simulation,
-// or else the CPU. An absent backend throws DeviceError, and an index out of range IndexError.
+// or else CUDA if there is a GPU, or else the CPU. An absent backend throws DeviceError, and an
+// index out of range IndexError.
 
 #include <cstdint>
 #include <optional>

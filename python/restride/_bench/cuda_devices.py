@@ -75,6 +75,7 @@ def _transfers(rows: int) -> Iterator[Row]:
         "contiguous": lambda x: x[: rows * columns].view(rows, columns),
         "cropped": lambda x: x.view(rows, -1)[:, 3 : columns + 3],
         "transposed": lambda x: x[: rows * columns].view(columns, rows).T,
+        "every other column": lambda x: x.view(rows, -1)[:, ::2],
     }
 
     def finished(copy: Callable[[Any, Any], Any], target: Any, source: Any) -> None:
@@ -82,7 +83,7 @@ def _transfers(rows: int) -> Iterator[Row]:
         torch.cuda.synchronize()
 
     for kind in ("pinned", "pageable"):
-        memory = torch.zeros(rows * (columns + 100), pin_memory=kind == "pinned")
+        memory = torch.zeros(2 * rows * columns, pin_memory=kind == "pinned")
         for name, view in views.items():
             host, back = view(memory), torch.empty_like(on_device)
             check_equal(name, rs.copy(back, rs.copy(host, on_device)), on_device)

@@ -35,7 +35,9 @@ def check_equal(case: str, ours: Any, reference: Any) -> None:
         raise rs.Error(f"bench: restride's result for {case!r} differs from the reference")
 
 
-def peers(function: Callable[..., Any], inputs: Sequence[Any], settings: Settings) -> dict[str, Work]:
+def peers(
+    function: Callable[..., Any], inputs: Sequence[Any], settings: Settings
+) -> dict[str, Work]:
     contenders: dict[str, Work] = {"torch": partial(function, *inputs)}
     if settings.compile:
         torch.compiler.reset()

@@ -67,7 +67,9 @@ def permutations(settings: Settings) -> Iterator[Row]:
 
 
 def fusion(settings: Settings) -> Iterator[Row]:
-    for case, function, inputs in fused.cases(32 if settings.quick else 4096 * settings.scale, DEVICE):
+    for case, function, inputs in fused.cases(
+        32 if settings.quick else 4096 * settings.scale, DEVICE
+    ):
         ours = partial(rs.fuse(function), *inputs)
         first_call = seconds_of(ours)
         results = ours()

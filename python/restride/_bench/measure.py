@@ -56,7 +56,9 @@ def summarize(samples: list[float]) -> Timing:
     return Timing(median, (high - low) / median)
 
 
-def race(contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = seconds_of) -> dict[str, Timing]:
+def race(
+    contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = seconds_of
+) -> dict[str, Timing]:
     """Contenders take turns, so that a noisy moment hits them all. Those named "copy ..." count as
     one, the fastest."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}

@@ -1,9 +1,12 @@
 """Runs the suites in a process that is fair to the peers."""
 
+import atexit
 import importlib
 import importlib.util
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +42,9 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
     from restride._bench import cuda_devices, cuda_moves
 
-    return {name: getattr(cuda_devices if name == "devices" else cuda_moves, name) for name in suites}
+    return {
+        name: getattr(cuda_devices if name == "devices" else cuda_moves, name) for name in suites
+    }
 
 
 def run(
@@ -60,7 +65,12 @@ def run(
         )
 
     if device == "cuda":
-        os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "4")
+        # First calls find no kernel from an earlier run, in our cache or in NVIDIA's.
+        cache = tempfile.mkdtemp(prefix="restride-bench-")
+        atexit.register(shutil.rmtree, cache, ignore_errors=True)
+        os.environ.update(
+            RESTRIDE_CUDA_DEVICES="4", RESTRIDE_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1"
+        )
     from restride._bench import report
     from restride._bench.measure import Settings, torch
 

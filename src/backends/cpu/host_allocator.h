@@ -28,7 +28,7 @@ struct HostPages {
 class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
  public:
   explicit HostAllocator(int64_t max_cached_bytes, HostPages pages = HostPages::pageable())
- : max_cached_bytes_(max_cached_bytes), pages_(std::move(pages)) {}
+      : max_cached_bytes_(max_cached_bytes), pages_(std::move(pages)) {}
   ~HostAllocator() { empty_cache(); }
   HostAllocator(const HostAllocator&) = delete;
   HostAllocator& operator=(const HostAllocator&) = delete;

@@ -226,7 +226,9 @@ std::unique_ptr<Backend> make_cuda_backend() {
        .load_compiler = [driver] { return cuda::load_nvrtc(cuda::version_of(driver)); },
        .cache_folder = settings().cache_folder,
        .devices = static_cast<int>(settings().cuda_devices),
-       .peer_access = wiring.empty() ? PeerAccess::kAll : parse_choice<PeerAccess>("RESTRIDE_CUDA_PEER_ACCESS", wiring, kPeerAccessNames)});
+       .peer_access = wiring.empty() ? PeerAccess::kAll
+                                     : parse_choice<PeerAccess>("RESTRIDE_CUDA_PEER_ACCESS", wiring,
+                                                                kPeerAccessNames)});
 }
 
 }  // namespace restride

@@ -60,7 +60,8 @@ class Nvrtc final : public Compiler {
   }
 
   std::string compile(const std::string& source, int capability) const override {
-    std::vector<const char*> names = {"array", "bit", "cmath", "cstdint", "string_view", "type_traits"};
+    std::vector<const char*> names = {"array",   "bit",         "cmath",
+                                      "cstdint", "string_view", "type_traits"};
     std::vector<const char*> texts(names.size(), "#include \"standard_library.cuh\"\n");
     for (const SourceFile& file : kernel_files()) {
       names.push_back(file.name);
@@ -142,8 +143,8 @@ std::span<const SourceFile> kernel_files() {
 }
 
 std::string with_entry_point(std::string_view generated, int64_t inline_bytes) {
-  return fmt::format("{}#define RESTRIDE_INLINE_TABLE_BYTES {}\n#include \"entry.cuh\"\n", generated,
-                     inline_bytes);
+  return fmt::format("{}#define RESTRIDE_INLINE_TABLE_BYTES {}\n#include \"entry.cuh\"\n",
+                     generated, inline_bytes);
 }
 
 std::unique_ptr<Compiler> load_nvrtc(int driver_version) {
@@ -164,7 +165,8 @@ std::unique_ptr<Compiler> load_nvrtc(int driver_version) {
     }
   }
   fail<DeviceError>(
-      "NVRTC is missing: install restride[cuda], or set RESTRIDE_NVRTC to the path of libnvrtc.so.{}",
+      "NVRTC is missing: install restride[cuda], or set RESTRIDE_NVRTC to the path of "
+      "libnvrtc.so.{}",
       driver_version / 1000);
 }
 

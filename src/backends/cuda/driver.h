@@ -48,49 +48,49 @@ struct PitchedCopy {
 };
 
 /// (our name, the library's, parameters)
-#define RESTRIDE_DRIVER_FUNCTIONS(X)                                                              \
-  X(init, cuInit, unsigned flags)                                                                 \
-  X(version, cuDriverGetVersion, int* version)                                                    \
-  X(error_name, cuGetErrorName, Status status, const char** name)                                 \
-  X(error_text, cuGetErrorString, Status status, const char** text)                               \
-  X(device_count, cuDeviceGetCount, int* count)                                                   \
-  X(device_name, cuDeviceGetName, char* name, int size, int device)                               \
-  X(device_attribute, cuDeviceGetAttribute, int* value, int attribute, int device)                \
-  X(device_memory, cuDeviceTotalMem_v2, size_t* bytes, int device)                                \
-  X(can_access_peer, cuDeviceCanAccessPeer, int* can, int device, int peer)                       \
-  X(enable_peer_access, cuCtxEnablePeerAccess, Handle peer, unsigned flags)                       \
-  X(retain_context, cuDevicePrimaryCtxRetain, Handle* context, int device)                        \
-  X(get_context, cuCtxGetCurrent, Handle* context)                                                \
-  X(set_context, cuCtxSetCurrent, Handle context)                                                 \
-  X(context_device, cuCtxGetDevice, int* device)                                                  \
-  X(synchronize_context, cuCtxSynchronize, )                                                      \
-  X(allocate, cuMemAlloc_v2, void** memory, size_t bytes)                                         \
-  X(free, cuMemFree_v2, void* memory)                                                             \
-  X(allocate_host, cuMemHostAlloc, void** memory, size_t bytes, unsigned flags)                   \
-  X(free_host, cuMemFreeHost, void* memory)                                                       \
-  X(pointer_attributes, cuPointerGetAttributes, unsigned count, const int* attributes,            \
-    void** values, const void* pointer)                                                           \
-  X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                 \
-  X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream) \
-  X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)      \
-  X(stream_context, cuStreamGetCtx, Handle stream, Handle* context)                               \
-  X(wait_event, cuStreamWaitEvent, Handle stream, Handle event, unsigned flags)                   \
-  X(create_event, cuEventCreate, Handle* event, unsigned flags)                                   \
-  X(record_event, cuEventRecord, Handle event, Handle stream)                                     \
-  X(query_event, cuEventQuery, Handle event)                                                      \
-  X(synchronize_event, cuEventSynchronize, Handle event)                                          \
-  X(elapsed_time, cuEventElapsedTime, float* milliseconds, Handle start, Handle end)              \
-  X(load_module, cuModuleLoadData, Handle* module, const void* image)                             \
-  X(find_function, cuModuleGetFunction, Handle* function, Handle module, const char* name)        \
-  X(launch, cuLaunchKernel, Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,   \
-    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream,   \
-    void** arguments, void** extra)                                                               \
-  X(launch_host, cuLaunchHostFunc, Handle stream, HostFunction function, void* argument)          \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int* mode)                          \
-  X(capture_info, cuStreamGetCaptureInfo_v2, Handle stream, int* status, uint64_t* id,            \
-    Handle* graph, const Handle** dependencies, size_t* num_dependencies)                         \
-  X(create_user_object, cuUserObjectCreate, Handle* object, void* pointer, HostFunction destroy,  \
-    unsigned references, unsigned flags)                                                          \
+#define RESTRIDE_DRIVER_FUNCTIONS(X)                                                               \
+  X(init, cuInit, unsigned flags)                                                                  \
+  X(version, cuDriverGetVersion, int* version)                                                     \
+  X(error_name, cuGetErrorName, Status status, const char** name)                                  \
+  X(error_text, cuGetErrorString, Status status, const char** text)                                \
+  X(device_count, cuDeviceGetCount, int* count)                                                    \
+  X(device_name, cuDeviceGetName, char* name, int size, int device)                                \
+  X(device_attribute, cuDeviceGetAttribute, int* value, int attribute, int device)                 \
+  X(device_memory, cuDeviceTotalMem_v2, size_t* bytes, int device)                                 \
+  X(can_access_peer, cuDeviceCanAccessPeer, int* can, int device, int peer)                        \
+  X(enable_peer_access, cuCtxEnablePeerAccess, Handle peer, unsigned flags)                        \
+  X(retain_context, cuDevicePrimaryCtxRetain, Handle* context, int device)                         \
+  X(get_context, cuCtxGetCurrent, Handle* context)                                                 \
+  X(set_context, cuCtxSetCurrent, Handle context)                                                  \
+  X(context_device, cuCtxGetDevice, int* device)                                                   \
+  X(synchronize_context, cuCtxSynchronize, )                                                       \
+  X(allocate, cuMemAlloc_v2, void** memory, size_t bytes)                                          \
+  X(free, cuMemFree_v2, void* memory)                                                              \
+  X(allocate_host, cuMemHostAlloc, void** memory, size_t bytes, unsigned flags)                    \
+  X(free_host, cuMemFreeHost, void* memory)                                                        \
+  X(pointer_attributes, cuPointerGetAttributes, unsigned count, const int* attributes,             \
+    void** values, const void* pointer)                                                            \
+  X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                  \
+  X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream)                      \
+  X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)       \
+  X(stream_context, cuStreamGetCtx, Handle stream, Handle* context)                                \
+  X(wait_event, cuStreamWaitEvent, Handle stream, Handle event, unsigned flags)                    \
+  X(create_event, cuEventCreate, Handle* event, unsigned flags)                                    \
+  X(record_event, cuEventRecord, Handle event, Handle stream)                                      \
+  X(query_event, cuEventQuery, Handle event)                                                       \
+  X(synchronize_event, cuEventSynchronize, Handle event)                                           \
+  X(elapsed_time, cuEventElapsedTime, float* milliseconds, Handle start, Handle end)               \
+  X(load_module, cuModuleLoadData, Handle* module, const void* image)                              \
+  X(find_function, cuModuleGetFunction, Handle* function, Handle module, const char* name)         \
+  X(launch, cuLaunchKernel, Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,    \
+    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream,    \
+    void** arguments, void** extra)                                                                \
+  X(launch_host, cuLaunchHostFunc, Handle stream, HostFunction function, void* argument)           \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int* mode)                           \
+  X(capture_info, cuStreamGetCaptureInfo_v2, Handle stream, int* status, uint64_t* id,             \
+    Handle* graph, const Handle** dependencies, size_t* num_dependencies)                          \
+  X(create_user_object, cuUserObjectCreate, Handle* object, void* pointer, HostFunction destroy,   \
+    unsigned references, unsigned flags)                                                           \
   X(retain_user_object, cuGraphRetainUserObject, Handle graph, Handle object, unsigned references, \
     unsigned flags)
 

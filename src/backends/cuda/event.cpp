@@ -17,7 +17,8 @@ Flag watch(const Driver& driver, Handle graph) {
     **flag = true;
   };
   Handle object = nullptr;
-  driver.check(driver.create_user_object(&object, held.get(), destroy, 1, kNoDestructorSync), kAction);
+  driver.check(driver.create_user_object(&object, held.get(), destroy, 1, kNoDestructorSync),
+               kAction);
   static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value)
   driver.check(driver.retain_user_object(graph, object, 1, kMoveReference), kAction);
   return is_gone;

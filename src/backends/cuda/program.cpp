@@ -50,13 +50,10 @@ std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
     return known.gpu == &site.gpu && known.placing == placing;
   });
   if (prepared) return prepared;
-  gpu::Options o = options_;  // EXPERIMENT
-  if (const char* e = getenv("RS_TUNE")) sscanf(e, "%ld %ld %ld %ld %ld %ld %ld %d %d %d %d %d %d", &o.tile_bytes, &o.short_row_bytes, &o.short_ragged_row_bytes, &o.joined_row_bytes, &o.seam_bytes, &o.boundary_bytes, &o.least_round_blocks, &o.x0, &o.x1, &o.x2, &o.x3, &o.x4, &o.x5);  // EXPERIMENT
-  gpu::Schedule schedule = gpu::make_schedule(plan_, placing, o);
-  if (getenv("RS_SHOW")) fprintf(stderr, "%s", schedule.description.substr(0, 600).c_str());  // EXPERIMENT
+  gpu::Schedule schedule = gpu::make_schedule(plan_, placing, options_);
   Handle function = site.kernels.function(
-      site.gpu, with_entry_point(gpu::kernel_source(schedule.bodies),
-                                 getenv("RS_INLINE") && schedule.table_bytes() > 2048 ? 0 : inline_size(schedule.table_bytes())));
+      site.gpu,
+      with_entry_point(gpu::kernel_source(schedule.bodies), inline_size(schedule.table_bytes())));
   schedule.bodies = {};
   schedule.description = {};
   prepared = std::make_shared<const Prepared>(
@@ -65,21 +62,22 @@ std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
   return prepared;
 }
 
-void CudaProgram::launch(LaunchSite site, Handle stream, std::span<std::byte* const> addresses) const {
+void CudaProgram::launch(LaunchSite site, Handle stream,
+                         std::span<std::byte* const> addresses) const {
   const auto start = [&](const Prepared& prepared, void* argument) {
     const Driver& driver = site.gpu.driver();
-    driver.check(driver.launch(prepared.function, prepared.schedule.blocks, 1, 1, gpu::kBlockThreads,
-                               1, 1, prepared.schedule.shared_bytes, stream, &argument, nullptr),
-                 "launch a kernel");
+    driver.check(
+        driver.launch(prepared.function, prepared.schedule.blocks, 1, 1, gpu::kBlockThreads, 1, 1,
+                      prepared.schedule.shared_bytes, stream, &argument, nullptr),
+        "launch a kernel");
   };
-  if (getenv("RS_FORGET")) { prepared_.clear(); bound_.clear(); }  // EXPERIMENT
   auto bound = find_recent(mutex_, bound_, [&](const Bound& known) {
     return known.prepared->gpu == &site.gpu && std::ranges::equal(known.addresses, addresses);
   });
   if (!bound) {
     const std::shared_ptr<const Prepared> prepared = prepare(site, addresses);
     const gpu::Schedule& schedule = prepared->schedule;
-    if (const int64_t bytes = getenv("RS_INLINE") && schedule.table_bytes() > 2048 ? 0 : inline_size(schedule.table_bytes()); bytes > 0) {
+    if (inline_size(schedule.table_bytes()) > 0) {
       thread_local std::vector<int64_t> table(kLargeTableBytes / 8);
       schedule.bind(addresses, table.data());
       start(*prepared, table.data());

@@ -32,9 +32,9 @@ class CudaProgram final : public Program {
  private:
   struct Prepared {
     gpu::Placing placing;
-    const Gpu* gpu;
+    const Gpu* gpu = nullptr;
     gpu::Schedule schedule;
-    Handle function;
+    Handle function = nullptr;
   };
   struct Bound {
     std::vector<std::byte*> addresses;
@@ -42,7 +42,8 @@ class CudaProgram final : public Program {
     std::shared_ptr<TablePool::Table> table;
   };
 
-  std::shared_ptr<const Prepared> prepare(LaunchSite site, std::span<std::byte* const> addresses) const;
+  std::shared_ptr<const Prepared> prepare(LaunchSite site,
+                                          std::span<std::byte* const> addresses) const;
 
   const Plan& plan_;
   gpu::Options options_;

@@ -27,7 +27,9 @@ bool is_pitched(const Move& move, const Operand& operand) {
 /// Copy engines leave the multiprocessors free, so they take the long rows that cross the bus.
 bool suits_copy_engine(const Launch& launch) {
   const Plan& plan = launch.compiled->plan;
-  const auto is_on_host = [&](const Operand& o) { return launch.tensors[o.buffer]->device() == Device(); };
+  const auto is_on_host = [&](const Operand& o) {
+    return launch.tensors[o.buffer]->device() == Device();
+  };
   return plan.bytes_written() >= (std::ssize(plan.moves()) - 1) * kLeastEngineBytes &&
          std::ranges::all_of(plan.moves(), [&](const Move& move) {
            return move.is_plain_copy() && is_on_host(move.dst) != is_on_host(move.sources[0]) &&
@@ -91,7 +93,8 @@ Handle CudaQueue::stream() const {
 void CudaQueue::launch(const Launch& launch) {
   const OnGpu on(site_.gpu);
   if (!suits_copy_engine(launch)) {
-    static_cast<const CudaProgram&>(*launch.compiled->program).launch(site_, stream(), launch.addresses);
+    static_cast<const CudaProgram&>(*launch.compiled->program)
+        .launch(site_, stream(), launch.addresses);
     return;
   }
   const Driver& driver = site_.gpu.driver();

@@ -51,17 +51,20 @@ void TablePool::release_finished() {
   while (!uses_.empty() && uses_.front().first->poll()) uses_.pop_front();
 }
 
-void TablePool::use(const std::shared_ptr<Table>& table, Handle stream, FunctionRef<void()> launch) {
+void TablePool::use(const std::shared_ptr<Table>& table, Handle stream,
+                    FunctionRef<void()> launch) {
   const Driver& driver = gpu_.driver();
   std::unique_lock lock(uses_mutex_);
   release_finished();
   table->has_arrived = table->has_arrived || (table->uploaded && table->uploaded->poll());
   const bool uploads = !table->has_arrived;
   lock.unlock();
-  // Writing the same bytes again is harmless, and spares a wait for the stream that wrote them first.
+  // Writing the same bytes again is harmless, and spares a wait for the stream that wrote them
+  // first.
   if (uploads) {
-    driver.check(driver.copy(table->memory.on_device, table->memory.on_host, table->size_bytes, stream),
-                 "upload a table of moves");
+    driver.check(
+        driver.copy(table->memory.on_device, table->memory.on_host, table->size_bytes, stream),
+        "upload a table of moves");
   }
   // Also after a failed launch, the upload may still be running.
   std::exception_ptr failure;

@@ -68,6 +68,13 @@ Assignment Assignment::of(const Move& move) {
     result.reducer = {expr.op, expr.factor != 1, expr.divisor != 1};
   } else {
     result.formula = *expr.formula;
+    // Only the sources that it loads, so that a formula of one load is a copy of input 0.
+    result.inputs.clear();
+    for (Instruction& instruction : result.formula) {
+      if (instruction.kind != Kind::kLoad) continue;
+      result.inputs.push_back(move.sources[instruction.args[0]]);
+      instruction.args[0] = static_cast<int>(result.inputs.size()) - 1;
+    }
   }
   result.results = {static_cast<int>(result.formula.size()) - 1};
   return result;
@@ -85,7 +92,8 @@ Assignment Assignment::sliced(int d, Interval range) const {
   Assignment piece = *this;
   piece.shape[d] = range.size();
   for (std::vector<Operand>* operands : {&piece.outputs, &piece.inputs}) {
-    for (Operand& operand : *operands) operand.offset_bytes += range.begin * operand.strides_bytes[d];
+    for (Operand& operand : *operands)
+      operand.offset_bytes += range.begin * operand.strides_bytes[d];
   }
   return piece;
 }
@@ -117,7 +125,8 @@ std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residu
     const Operand& output = assignment.outputs[0];
     for (const Operand& input : assignment.inputs) {
       if (assignment.is_plain() || assignment.reducer || assignment.is_repeated(input)) continue;
-      std::vector<int64_t>& key = keys.emplace_back(value_key({assignment.shape, output, {input}, {}}));
+      std::vector<int64_t>& key =
+          keys.emplace_back(value_key({assignment.shape, output, {input}, {}}));
       key.push_back((residues[output.buffer] + output.offset_bytes) & (kVectorBytes - 1));
       const auto found = reader_of.find(key);
       if (found != reader_of.end()) place = std::min(place, found->second);

@@ -9,7 +9,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-Body plain_body(int64_t size_bytes, bool is_tiled, bool is_vector, Access output, std::optional<Access> input) {
+Body plain_body(int64_t size_bytes, bool is_tiled, bool is_vector, Access output,
+                std::optional<Access> input) {
   const DType dtype = plain_dtype(size_bytes);
   Body body{.is_tiled = is_tiled,
             .lanes = is_vector ? static_cast<int>(kVectorBytes / size_bytes) : 1,
@@ -40,9 +41,10 @@ Body Body::of(const Assignment& assignment, bool is_tiled, int lanes, Access out
             .reducer = assignment.reducer};
   for (Instruction& instruction : body.formula) instruction.value = {};
   const auto first_like = [&](const Operand& input) {
-    return std::ranges::find_if(assignment.inputs, [&](const Operand& other) {
-      return other.strides_bytes == input.strides_bytes;
-    }) - assignment.inputs.begin();
+    return std::ranges::find_if(
+               assignment.inputs,
+               [&](const Operand& other) { return other.strides_bytes == input.strides_bytes; }) -
+           assignment.inputs.begin();
   };
   if (body.reducer) {
     const bool differ = std::ranges::any_of(assignment.inputs, [&](const Operand& input) {
@@ -77,7 +79,6 @@ int Body::unroll() const {
     if (input.access == Access::kShifted) loads += whole + 1;
     if (input.access >= Access::kStrided) loads += std::max<int64_t>(ceil_div(lanes, 3), whole);
   }
-  if (getenv("RS_UNROLL")) return atoi(getenv("RS_UNROLL"));  // EXPERIMENT
   if (!can_repeat()) return 1;
   if (reducer) return loads > 1 ? 1 : 2;
   if (is_plain()) return loads > 2 ? 2 : 4;
@@ -87,14 +88,16 @@ int Body::unroll() const {
 }
 
 int Body::resident_blocks() const {
-  if (is_light()) return 5;
+  // Scattering narrow elements takes long, so more blocks must be loading meanwhile.
+  if (is_light()) return is_tiled && itemsize(output_dtype) > 2 ? 4 : 5;
   return inputs.size() <= 2 || (inputs.size() <= 6 && unroll() == 1) ? 4 : 3;
 }
 
 bool Body::has_costly_invariants() const {
   const std::vector<bool> is_invariant = invariants();
   for (size_t i = 0; i < formula.size(); ++i) {
-    if (is_invariant[i] && formula[i].kind == Kind::kPointwise && needs_floats(formula[i].op)) return true;
+    if (is_invariant[i] && formula[i].kind == Kind::kPointwise && needs_floats(formula[i].op))
+      return true;
   }
   return false;
 }
@@ -102,9 +105,10 @@ bool Body::has_costly_invariants() const {
 std::vector<bool> Body::invariants() const {
   std::vector<bool> flags;
   for (const Instruction& instruction : formula) {
-    flags.push_back(instruction.kind == Kind::kLoad
-                        ? inputs[instruction.args[0]].is_invariant
-                        : std::ranges::all_of(instruction.operands(), [&](int i) { return flags[i]; }));
+    flags.push_back(
+        instruction.kind == Kind::kLoad
+            ? inputs[instruction.args[0]].is_invariant
+            : std::ranges::all_of(instruction.operands(), [&](int i) { return flags[i]; }));
   }
   return flags;
 }
@@ -115,11 +119,14 @@ std::set<Body> plain_family(int64_t size) {
                            plain_body(1, false, true, kAligned, kShifted),
                            plain_body(1, false, true, kShifted, kShifted)};
   for (const std::optional<Access> input : {std::optional(kStrided), std::optional<Access>()}) {
-    family.insert({plain_body(size, false, true, kShifted, input), plain_body(size, false, false, kStrided, input),
-                   plain_body(size, true, true, kAligned, input), plain_body(size, true, false, kAligned, input)});
+    family.insert({plain_body(size, false, true, kShifted, input),
+                   plain_body(size, false, false, kStrided, input),
+                   plain_body(size, true, true, kAligned, input),
+                   plain_body(size, true, false, kAligned, input)});
   }
   if (size < kVectorBytes) {
-    family.insert({plain_body(size, true, true, kAligned, kAligned), plain_body(size, true, true, kAligned, kShifted)});
+    family.insert({plain_body(size, true, true, kAligned, kAligned),
+                   plain_body(size, true, true, kAligned, kShifted)});
   }
   return family;
 }

@@ -13,11 +13,26 @@ namespace {
 using Kind = Instruction::Kind;
 
 std::string_view type_of(DType dtype) {
-  constexpr std::array<std::string_view, kNumDTypes> kTypes = {
-      "Bool",     "int8_t",   "int16_t",  "int32_t",  "int64_t",
-      "uint8_t",  "uint16_t", "uint32_t", "uint64_t", "Mini<Float8E4M3FN>",
-      "Mini<Float8E4M3FNUZ>", "Mini<Float8E5M2>", "Mini<Float8E5M2FNUZ>", "Mini<Float8E8M0>",
-      "Mini<Float16>", "Mini<BFloat16>", "float", "double", "Complex<float>", "Complex<double>"};
+  constexpr std::array<std::string_view, kNumDTypes> kTypes = {"Bool",
+                                                               "int8_t",
+                                                               "int16_t",
+                                                               "int32_t",
+                                                               "int64_t",
+                                                               "uint8_t",
+                                                               "uint16_t",
+                                                               "uint32_t",
+                                                               "uint64_t",
+                                                               "Mini<Float8E4M3FN>",
+                                                               "Mini<Float8E4M3FNUZ>",
+                                                               "Mini<Float8E5M2>",
+                                                               "Mini<Float8E5M2FNUZ>",
+                                                               "Mini<Float8E8M0>",
+                                                               "Mini<Float16>",
+                                                               "Mini<BFloat16>",
+                                                               "float",
+                                                               "double",
+                                                               "Complex<float>",
+                                                               "Complex<double>"};
   return kTypes.at(static_cast<size_t>(dtype));
 }
 
@@ -47,7 +62,8 @@ std::string produce(const Body& body, std::string_view count, std::string statem
   std::string before;
   std::string after;
   for (size_t i = 0; i < values.size(); ++i) {
-    before += fmt::format("Batch<{}, {}> r{}{{}};\n", body.lanes * itemsize(body.output_dtype), count, i);
+    before +=
+        fmt::format("Batch<{}, {}> r{}{{}};\n", body.lanes * itemsize(body.output_dtype), count, i);
     statements += fmt::format("set_lane(r{}, i, {});\n", i, values[i]);
     after += fmt::format("io.template store<{0}>({1}, r{1});\n", enumerator(body.output_access), i);
   }
@@ -69,7 +85,8 @@ std::string load_constants(const Body& body) {
 std::string combined(ReduceOp op, bool of_bools, std::string_view a, std::string_view b) {
   using enum ReduceOp;
   if (of_bools && op != kBxor) op = op == kSum || op == kMax || op == kBor ? kBor : kBand;
-  if (op >= kBand) return fmt::format("{} {} {}", a, op == kBand ? '&' : (op == kBor ? '|' : '^'), b);
+  if (op >= kBand)
+    return fmt::format("{} {} {}", a, op == kBand ? '&' : (op == kBor ? '|' : '^'), b);
   Pointwise pointwise = op == kSum ? Pointwise::kAdd : Pointwise::kMul;
   if (op >= kMin) pointwise = op == kMin ? Pointwise::kMinimum : Pointwise::kMaximum;
   return fmt::format("compute<{}>({}, {})", enumerator(pointwise), a, b);
@@ -79,7 +96,8 @@ std::string reduction_code(const Body& body) {
   const BodyInput& input = body.inputs[0];
   const Reducer& reducer = *body.reducer;
   const DType wide = input.dtype == DType::kBool ? DType::kUInt8 : computed_in(input.dtype);
-  std::string term = fmt::format("convert<{}>(lane<{}>(p, i))", type_of(wide), type_of(input.dtype));
+  std::string term =
+      fmt::format("convert<{}>(lane<{}>(p, i))", type_of(wide), type_of(input.dtype));
   if (reducer.multiplies) term = fmt::format("scale<Pointwise::kMul>({}, v0)", term);
   const auto add = [&](std::string_view cursor, std::string_view value) {
     return fmt::format("{{\nconst auto p = arrived({});\n{}}}\n", fetch(input, cursor),
@@ -103,7 +121,8 @@ std::string reduction_code(const Body& body) {
 
 /// Keeps the elements packed.
 std::string plain_code(const Body& body) {
-  if (body.inputs.empty()) return fmt::format("do {{\n{}}} while (io.advance());\n", produce(body, "1", "", {"v0"}));
+  if (body.inputs.empty())
+    return fmt::format("do {{\n{}}} while (io.advance());\n", produce(body, "1", "", {"v0"}));
   return fmt::format(
       "const Cursor from = io.locate(1);\n"
       "do io.template store<{}>(0, arrived({}));\n"
@@ -126,7 +145,8 @@ class FormulaWriter {
         last_stage_ = 1 + static_cast<int>(loads++ / kMostInputsAtOnce);
       }
       const bool is_free = instruction.kind != Kind::kPointwise &&
-                           std::ranges::all_of(instruction.operands(), [&](int a) { return stages_[a] == kAnyStage; });
+                           std::ranges::all_of(instruction.operands(),
+                                               [&](int a) { return stages_[a] == kAnyStage; });
       const int stage = is_invariant[i] ? (is_free ? kAnyStage : 0) : last_stage_;
       stages_.push_back(stage);
       if (instruction.kind == Kind::kLoad) input_stages_[instruction.args[0]] = std::max(stage, 0);
@@ -140,8 +160,9 @@ class FormulaWriter {
     for (int i = 0; i < std::ssize(body_.inputs); ++i) {
       const size_t operand = body_.results.size() + i;
       const int like = body_.inputs[i].like;
-      text += like == i ? fmt::format("const Cursor from{} = io.locate({});\n", i, operand)
-                        : fmt::format("const Cursor from{} = io.beside(from{}, {});\n", i, like, operand);
+      text += like == i
+                  ? fmt::format("const Cursor from{} = io.locate({});\n", i, operand)
+                  : fmt::format("const Cursor from{} = io.beside(from{}, {});\n", i, like, operand);
     }
     for (int stage = 0; stage < last_stage_; ++stage) {
       const std::string_view count = stage == 0 ? "kLanes" : "(kUnroll * kLanes)";
@@ -149,10 +170,12 @@ class FormulaWriter {
       std::string kept;
       for (size_t i = 0; i < stages_.size(); ++i) {
         if (stages_[i] != stage || !is_kept_[i]) continue;
-        arrays += fmt::format("std::array<{}, {}> h{};\n", type_of(body_.formula[i].dtype), count, i);
+        arrays +=
+            fmt::format("std::array<{}, {}> h{};\n", type_of(body_.formula[i].dtype), count, i);
         kept += fmt::format("h{0}[i] = v{0};\n", i);
       }
-      text += loads(stage) + arrays + (kept.empty() ? "" : for_lanes(count, statements(stage) + kept));
+      text +=
+          loads(stage) + arrays + (kept.empty() ? "" : for_lanes(count, statements(stage) + kept));
       if (stage == 0) text += "do {\n";
     }
     std::vector<std::string> results;
@@ -176,7 +199,8 @@ class FormulaWriter {
     std::string arrivals;
     for (size_t i = 0; i < body_.inputs.size(); ++i) {
       if (input_stages_[i] != stage) continue;
-      starts += fmt::format("const auto f{} = {};\n", i, fetch(body_.inputs[i], fmt::format("from{}", i)));
+      starts += fmt::format("const auto f{} = {};\n", i,
+                            fetch(body_.inputs[i], fmt::format("from{}", i)));
       arrivals += fmt::format("const auto p{0} = arrived(f{0});\n", i);
     }
     return starts + arrivals;
@@ -185,10 +209,12 @@ class FormulaWriter {
   std::string statements(int stage) const {
     std::string text;
     for (int i = 0; i < std::ssize(stages_); ++i) {
-      if (stages_[i] == stage || (stages_[i] == kAnyStage && body_.formula[i].kind != Kind::kConstant)) {
+      if (stages_[i] == stage ||
+          (stages_[i] == kAnyStage && body_.formula[i].kind != Kind::kConstant)) {
         text += fmt::format("const auto v{} = {};\n", i, value(i));
       } else if (stages_[i] < stage && is_kept_[i]) {
-        text += fmt::format("const auto v{0} = h{0}[i{1}];\n", i, stages_[i] == 0 ? " % kLanes" : "");
+        text +=
+            fmt::format("const auto v{0} = h{0}[i{1}];\n", i, stages_[i] == 0 ? " % kLanes" : "");
       }
     }
     return text;
@@ -197,7 +223,8 @@ class FormulaWriter {
   std::string value(int number) const {
     const Instruction& instruction = body_.formula[number];
     const std::string_view type = type_of(instruction.dtype);
-    if (instruction.kind == Kind::kLoad) return fmt::format("lane<{}>(p{}, i)", type, instruction.args[0]);
+    if (instruction.kind == Kind::kLoad)
+      return fmt::format("lane<{}>(p{}, i)", type, instruction.args[0]);
     std::string operands;
     for (const int operand : instruction.operands()) {
       operands += fmt::format("{}v{}", operands.empty() ? "" : ", ", operand);
@@ -227,14 +254,14 @@ std::string body_source(const Body& body, size_t number) {
       "static constexpr int kLanes = {}, kUnroll = {}, kRaggedBytes = {};\n"
       "template <class Io>\n"
       "static void run(Io& io) {{\n{}}}\n}};\n",
-      number, body.is_tiled, std::ranges::count(body.formula, Kind::kLoad, &Instruction::kind) > 0 || body.reducer, body.lanes, body.unroll(),
+      number, body.is_tiled, !body.inputs.empty(), body.lanes, body.unroll(),
       body.output_access == Access::kShifted ? itemsize(body.output_dtype) : 0, code);
 }
 
 }  // namespace
 
 std::string kernel_source(std::span<const Body> bodies) {
-  std::string text = std::string(getenv("RS_DEFS") ? getenv("RS_DEFS") : "") + "\n" /* EXPERIMENT */ + "#include \"backends/gpu/kernels/kernel.h\"\nnamespace restride::gpu {\n";
+  std::string text = "#include \"backends/gpu/kernels/kernel.h\"\nnamespace restride::gpu {\n";
   std::string names;
   int blocks = INT32_MAX;
   for (size_t i = 0; i < bodies.size(); ++i) {
@@ -242,8 +269,9 @@ std::string kernel_source(std::span<const Body> bodies) {
     blocks = std::min(blocks, bodies[i].resident_blocks());
     names += fmt::format("{}Body{}", i == 0 ? "" : ", ", i);
   }
-  return text + fmt::format("using Generated = Kernel<{}>;\nconstexpr int kResidentBlocks = {};\n}}\n",
-                            names, getenv("RS_BLOCKS") ? atoi(getenv("RS_BLOCKS")) : blocks);
+  return text +
+         fmt::format("using Generated = Kernel<{}>;\nconstexpr int kResidentBlocks = {};\n}}\n",
+                     names, blocks);
 }
 
 }  // namespace restride::gpu

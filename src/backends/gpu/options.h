@@ -8,7 +8,7 @@ namespace restride::gpu {
 
 /// The defaults were measured on an H100. Tests shrink them, so that small tensors take every path.
 struct Options {
-  int64_t tile_bytes = 32 * kKiB;
+  int64_t tile_bytes = 34 * kKiB;
   /// Smaller plans get smaller tiles, down to this, so that they still fill the device.
   int64_t least_tile_bytes = 4 * kKiB;
   /// Shorter rows go through a tile: the first if their vectors are whole, and else the second.
@@ -16,13 +16,11 @@ struct Options {
   int64_t short_ragged_row_bytes = 256;
   /// Narrow neighbours share a tile up to this width.
   int64_t joined_row_bytes = 1 * kKiB;
-  int64_t seam_bytes = 96;  // EXPERIMENT
   /// The vectors of long rows count from a multiple of this.
   int64_t boundary_bytes = 128;
   int64_t least_round_blocks = 256;
   /// Larger moves are split, so that kernels count in 32 bits.
   int64_t most_items = int64_t{1} << 30;
-  int x0 = 0, x1 = 0, x2 = 0, x3 = 0, x4 = 0, x5 = 0;  // EXPERIMENT
 };
 
 }  // namespace restride::gpu

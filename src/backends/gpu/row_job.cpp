@@ -44,7 +44,8 @@ RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& 
   const Operand& output = assignment.outputs[0];
   const int64_t length = assignment.shape.back();
   if (!has_aligned_elements(output, residues)) return {1, Access::kUnaligned, 1, length};
-  if (!is_consecutive(assignment, output) || assignment.is_minor) return {1, Access::kStrided, 1, length};
+  if (!is_consecutive(assignment, output) || assignment.is_minor)
+    return {1, Access::kStrided, 1, length};
   const int lanes = lanes_for(assignment);
   const int64_t size = assignment.output_bytes();
   // A warp that starts inside a sector would share two of them with its neighbours.
@@ -58,8 +59,8 @@ RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& 
   if (!starts_aligned) {
     return {lanes, Access::kShifted, boundary, ceil_div(length + boundary / size - 1, lanes)};
   }
-  return {lanes, length % lanes != 0 || has_only_ragged_body ? Access::kShifted : Access::kAligned, 1,
-          ceil_div(length, lanes)};
+  return {lanes, length % lanes != 0 || has_only_ragged_body ? Access::kShifted : Access::kAligned,
+          1, ceil_div(length, lanes)};
 }
 
 bool is_invariant(const Assignment& assignment, const Operand& input, const RowCut& cut, int d) {
@@ -97,7 +98,8 @@ int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
 /// An operand whose addresses are the distances from `output` to `input`.
 Operand difference(Operand input, const Operand& output, Residues residues) {
   input.offset_bytes -= residues[output.buffer] + output.offset_bytes;
-  for (int d = 0; d < input.strides_bytes.size(); ++d) input.strides_bytes[d] -= output.strides_bytes[d];
+  for (int d = 0; d < input.strides_bytes.size(); ++d)
+    input.strides_bytes[d] -= output.strides_bytes[d];
   return input;
 }
 
@@ -108,8 +110,11 @@ Body body_for(const Assignment& assignment, const RowCut& cut, int repeat_dim, R
         is_consecutive(assignment, input) ? itemsize(input.dtype) : input.strides_bytes.back();
     int64_t alignment = row_alignment(input, residues);
     if (cut.access == Access::kShifted) {
-      const bool keeps_step = !assignment.is_plain() && itemsize(input.dtype) == assignment.output_bytes();
-      alignment = keeps_step ? row_alignment(difference(input, assignment.outputs[0], residues), residues) : 1;
+      const bool keeps_step =
+          !assignment.is_plain() && itemsize(input.dtype) == assignment.output_bytes();
+      alignment = keeps_step
+                      ? row_alignment(difference(input, assignment.outputs[0], residues), residues)
+                      : 1;
     }
     inputs.push_back({input.dtype, input_access(input, lane_stride, cut.lanes, alignment, residues),
                       is_invariant(assignment, input, cut, repeat_dim)});
@@ -121,7 +126,10 @@ Body body_for(const Assignment& assignment, const RowCut& cut, int repeat_dim, R
 int repeats_of(const Body& body, bool is_one_of_many) {
   if (!body.can_repeat()) return 1;
   if (body.reducer) return 2;
-  return body.has_costly_invariants() || (is_one_of_many && body.is_plain()) ? 8 : 4;
+  if (body.has_costly_invariants() || (is_one_of_many && body.is_plain())) return 8;
+  // Repeats that are far apart scatter memory's work, so a thread with much to do takes fewer.
+  const bool streams = !std::ranges::all_of(body.inputs, &BodyInput::is_invariant);
+  return body.results.size() > 1 && streams ? 2 : 4;
 }
 
 }  // namespace
@@ -135,7 +143,7 @@ int lanes_for(const Assignment& assignment) {
   if (assignment.is_minor) return 1;
   // The time to compile grows with inputs times lanes.
   const bool is_long = !assignment.reducer && assignment.inputs.size() > kMostInputsAtOnce;
-  return static_cast<int>(std::max<int64_t>(kVectorBytes / widest / (is_long ? (getenv("RS_LONG") ? atoi(getenv("RS_LONG")) : 2) : 1), 1));
+  return static_cast<int>(std::max<int64_t>(kVectorBytes / widest / (is_long ? 2 : 1), 1));
 }
 
 Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
@@ -149,7 +157,8 @@ Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_
   return lane_stride == 0 ? Access::kBroadcast : Access::kStrided;
 }
 
-void split_for_rows(Assignment assignment, const Options& options, std::vector<Assignment>& pieces) {
+void split_for_rows(Assignment assignment, const Options& options,
+                    std::vector<Assignment>& pieces) {
   const Dims& shape = assignment.shape;
   // A row has at most a thread for each byte, and one more.
   const int64_t row_bytes = shape.back() * assignment.output_bytes();
@@ -175,8 +184,9 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
   const Body body = body_for(assignment, cut, repeat_dim, residues);
   const int repeats = repeats_of(body, writer.num_jobs() > 16);
 
-  const int64_t row_threads =
-      repeat_dim == row ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads : cut.vectors;
+  const int64_t row_threads = repeat_dim == row
+                                  ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads
+                                  : cut.vectors;
   int64_t threads = row_threads;
   int64_t group_rows = 1;
   std::vector<Divisor> dims;
@@ -192,7 +202,8 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
     for (const Operand& operand : *operands) {
       const Dims& own = operand.strides_bytes;
       Dims strides = {repeat_dim == row ? 0 : own[repeat_dim]};
-      for (int d = row - 1; d >= 0; --d) strides.push_back(own[d] * (d == repeat_dim ? repeats : 1));
+      for (int d = row - 1; d >= 0; --d)
+        strides.push_back(own[d] * (d == repeat_dim ? repeats : 1));
       writer.append_operand(operand, own.back(), {strides.begin(), strides.end()});
     }
   }

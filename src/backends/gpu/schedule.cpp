@@ -34,12 +34,12 @@ bool gains_from_tiles(const TiledBox& box, Residues residues, const Options& opt
   const Assignment& part = box.parts[0];
   if (part.inputs.empty()) return false;
   const Operand& lead = leading_operand(part);
-  const bool is_transposed = nearest_first(lead.strides_bytes)[0] + 1 < box.shape.size() &&
-                             lead.strides_bytes.back() != 0;
-  return is_transposed ||
-         box.shape.back() * part.output_bytes() <
-             (has_whole_vectors(box.shape, box.destination, residues) ? options.short_row_bytes
-                                                                      : options.short_ragged_row_bytes);
+  const bool is_transposed =
+      nearest_first(lead.strides_bytes)[0] + 1 < box.shape.size() && lead.strides_bytes.back() != 0;
+  return is_transposed || box.shape.back() * part.output_bytes() <
+                              (has_whole_vectors(box.shape, box.destination, residues)
+                                   ? options.short_row_bytes
+                                   : options.short_ragged_row_bytes);
 }
 
 /// A wide sweep becomes several boxes of about equal width.

@@ -41,8 +41,10 @@ void TableWriter::add_job(uint32_t at, int64_t blocks, int64_t shared_bytes,
 }
 
 Schedule TableWriter::finish(const std::set<Body>& family, const Options& options) {
-  if (std::ranges::all_of(references_, [&](const auto& used) { return family.contains(used.first); })) {
-    const bool is_light = std::ranges::all_of(references_, [](const auto& used) { return used.first.is_light(); });
+  if (std::ranges::all_of(references_,
+                          [&](const auto& used) { return family.contains(used.first); })) {
+    const bool is_light =
+        std::ranges::all_of(references_, [](const auto& used) { return used.first.is_light(); });
     for (const Body& body : family) {
       if (!is_light || body.is_light()) references_[body];
     }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/gpu/row_job.h"
+#include "backends/gpu/tile_levels.h"
 #include "backends/gpu/tile_run.h"
 
 namespace restride::gpu {
@@ -16,56 +17,6 @@ namespace {
 constexpr int64_t kMostImageBytes = 47 * kKiB;
 
 constexpr int64_t kLineBytes = 128;
-
-/// Exact for numbers below 2^16. `size` is at least 2.
-uint32_t reciprocal(int64_t size) { return static_cast<uint32_t>(ceil_div(int64_t{1} << 32, size)); }
-
-/// One digit of an item's number: a dimension of the tile, or steps along the run.
-struct Digit {
-  int64_t size;
-  int dim = -1;
-  int64_t position_stride = 0;
-};
-
-/// The TileLevels of digits that are given innermost first, and the steps for any operand.
-class Levels {
- public:
-  explicit Levels(std::vector<Digit> digits) : digits_(std::move(digits)) {
-    std::erase_if(digits_, [](const Digit& digit) { return digit.size == 1; });
-    if (digits_.empty()) digits_ = {{1}};
-  }
-
-  uint32_t count() const { return static_cast<uint32_t>(digits_.size()); }
-
-  std::vector<int64_t> steps(const Dims& strides) const {
-    return differences([&](const Digit& digit) { return digit.dim < 0 ? 0 : strides[digit.dim]; });
-  }
-
-  std::vector<TileLevel> records(const Dims& image_strides) const {
-    const std::vector<int64_t> image = steps(image_strides);
-    const std::vector<int64_t> position = differences([](const Digit& digit) { return digit.position_stride; });
-    std::vector<TileLevel> levels;
-    int64_t below = 1;
-    for (size_t i = 0; i < digits_.size(); below *= digits_[i++].size) {
-      levels.push_back({i == 0 ? 0 : reciprocal(below), static_cast<uint32_t>(image[i]), static_cast<uint32_t>(position[i])});
-    }
-    return levels;
-  }
-
- private:
-  template <class Stride>
-  std::vector<int64_t> differences(const Stride& stride_of) const {
-    std::vector<int64_t> result;
-    int64_t reached = 0;
-    for (const Digit& digit : digits_) {
-      result.push_back(stride_of(digit) - reached);
-      reached = stride_of(digit) * digit.size;
-    }
-    return result;
-  }
-
-  std::vector<Digit> digits_;
-};
 
 class TileJobWriter {
  public:
@@ -92,26 +43,27 @@ class TileJobWriter {
     // Warps take tasks in turns, so the long ones come first.
     std::ranges::stable_sort(tasks_, std::greater(), &std::pair<int64_t, WarpTask>::first);
     std::vector<WarpTask> tasks;
+    tasks.reserve(tasks_.size());
     for (const auto& [length, task] : tasks_) tasks.push_back(task);
-    const TileJob job{
-        .header = {static_cast<uint32_t>(blocks_), kTiledJob},
-        .grid_rank = static_cast<uint32_t>(grid_.size()),
-        .grid_at = writer_.append(grid_),
-        .num_tasks = static_cast<uint32_t>(tasks.size()),
-        .tasks_at = writer_.append(tasks),
-        .destination_at = write_operand(box_.destination, size_, levels),
-        .runs = static_cast<uint32_t>(runs_),
-        .run_bytes = static_cast<uint32_t>(run_bytes_),
-        .run_vectors = static_cast<uint32_t>(vectors),
-        .levels = levels.count(),
-        .has_partial_vectors =
-            std::min(alignment(box_.destination, rows_), alignment_of(run_bytes_)) < kVectorBytes,
-        .overlaps = overlap_.steps > 0};
-    writer_.add_job(writer_.append(job, levels.records(image_strides_)), blocks_,
-                    runs_ * pitch_ + 2 * kImageMargin + kVectorBytes,
-                    fmt::format("tiles {} of {}: {} parts, {}; runs of {} B, pitch {}{}",
-                                to_string(extents_), to_string(box_.shape), box_.parts.size(), widest_body_,
-                                run_bytes_, pitch_, overlap_.steps > 0 ? ", overlapping" : ""));
+    const TileJob job{.header = {static_cast<uint32_t>(blocks_), kTiledJob},
+                      .grid_rank = static_cast<uint32_t>(grid_.size()),
+                      .grid_at = writer_.append(grid_),
+                      .num_tasks = static_cast<uint32_t>(tasks.size()),
+                      .tasks_at = writer_.append(tasks),
+                      .destination_at = write_operand(box_.destination, size_, levels),
+                      .runs = static_cast<uint32_t>(runs_),
+                      .run_bytes = static_cast<uint32_t>(run_bytes_),
+                      .run_vectors = static_cast<uint32_t>(vectors),
+                      .levels = levels.count(),
+                      .has_partial_vectors = std::min(alignment(box_.destination, rows_),
+                                                      alignment_of(run_bytes_)) < kVectorBytes,
+                      .overlaps = overlap_.steps > 0};
+    writer_.add_job(
+        writer_.append(job, levels.records(image_strides_)), blocks_,
+        runs_ * pitch_ + 2 * kImageMargin + kVectorBytes,
+        fmt::format("tiles {} of {}: {} parts, {}; runs of {} B, pitch {}{}", to_string(extents_),
+                    to_string(box_.shape), box_.parts.size(), widest_body_, run_bytes_, pitch_,
+                    overlap_.steps > 0 ? ", overlapping" : ""));
   }
 
  private:
@@ -125,7 +77,9 @@ class TileJobWriter {
     run_bytes_ = size_;
     for (int d = extents_.size() - 1; d >= 0; --d) {
       if (extents_[d] == 1) continue;
-      const bool ends_here = std::abs(source[d]) < kLineBytes && is_aligned && box_.parts.size() == 1 && run_bytes_ > size_ && run_bytes_ % kVectorBytes == 0;
+      const bool ends_here = std::abs(source[d]) < kLineBytes && is_aligned &&
+                             box_.parts.size() == 1 && run_bytes_ > size_ &&
+                             run_bytes_ % kVectorBytes == 0;
       if (rows_.empty() && destination.strides_bytes[d] == run_bytes_ && !ends_here) {
         run_bytes_ *= extents_[d];
       } else {
@@ -150,8 +104,12 @@ class TileJobWriter {
     const Dims trial = image_strides(kTrialPitch);
     const Dims extents = extents_of(widest_);
     widest_run_ = choose_run(widest_, extents, trial);
-    pitch_ = run_bytes_ + avoid_conflicts(widest_run_, extents, trial, size_, run_bytes_,
-                                          runs_ > 1 ? std::min(runs_ * run_bytes_ * 5 / 4, kMostImageBytes) / runs_ - run_bytes_ : 0);
+    pitch_ =
+        run_bytes_ +
+        avoid_conflicts(
+            widest_run_, extents, trial, size_, run_bytes_,
+            runs_ > 1 ? std::min(runs_ * run_bytes_ * 5 / 4, kMostImageBytes) / runs_ - run_bytes_
+                      : 0);
     image_strides_ = image_strides(pitch_);
     for (int64_t* step : {&widest_run_.inner_step, &widest_run_.outer_step}) {
       *step = *step / kTrialPitch * pitch_ + *step % kTrialPitch;
@@ -171,7 +129,8 @@ class TileJobWriter {
       const int64_t step = extents_[d] - (d == overlap_.dim ? overlap_.steps : 0);
       const int64_t last_start = box_.shape[d] - extents_[d];
       grid_dims_.push_back(d);
-      grid_.push_back({divisor(ceil_div(last_start, step) + 1), static_cast<uint32_t>(step), last_start});
+      grid_.push_back(
+          {divisor(ceil_div(last_start, step) + 1), static_cast<uint32_t>(step), last_start});
       blocks_ *= grid_.back().tiles.size;
     }
   }
@@ -215,15 +174,19 @@ class TileJobWriter {
     std::vector<BodyInput> inputs;
     for (const Operand& input : part.inputs) {
       const int64_t lane_stride = input.strides_bytes[run.lane_dim];
-      const int64_t starts = std::min(alignment(input, run.rows), alignment_of(run.length * lane_stride));
+      const int64_t starts =
+          std::min(alignment(input, run.rows), alignment_of(run.length * lane_stride));
       write_operand(input, lane_stride, levels);
-      inputs.push_back({input.dtype, input_access(input, lane_stride, run.lanes, starts, residues_)});
+      inputs.push_back(
+          {input.dtype, input_access(input, lane_stride, run.lanes, starts, residues_)});
     }
     arguments.constants_at = writer_.append(part.constants());
-    const Body body = Body::of(part, /*is_tiled=*/true, run.lanes, Access::kAligned, std::move(inputs));
+    const Body body =
+        Body::of(part, /*is_tiled=*/true, run.lanes, Access::kAligned, std::move(inputs));
     const bool does_wrap = run.inner < run.length;
     if (&part == &widest_) {
-      widest_body_ = fmt::format("{} along {} elements{}, in groups of {}", to_string(body), run.length, does_wrap ? " that wrap" : "", run.group);
+      widest_body_ = fmt::format("{} along {} elements{}, in groups of {}", to_string(body),
+                                 run.length, does_wrap ? " that wrap" : "", run.group);
     }
 
     const int64_t items = product(extents) / run.length * run.groups() * run.group;
@@ -232,20 +195,20 @@ class TileJobWriter {
     uint32_t wraps = 0;
     for (int64_t bit = 0; bit < 32 && does_wrap; bit += run.inner) wraps |= 1U << bit;
     const int64_t offset = part.outputs[0].offset_bytes - box_.destination.offset_bytes;
-    const uint32_t at =
-        writer_.append(TilePart{.arguments = arguments,
-                                .body = 0,
-                                .threads = static_cast<uint32_t>(warps * kWarpThreads),
-                                .items = static_cast<uint32_t>(items),
-                                .levels = levels.count(),
-                                .last_position = static_cast<uint32_t>(run.length - run.lanes),
-                                .image_offset = static_cast<uint32_t>(kImageMargin + offset),
-                                .lane_step = static_cast<uint32_t>(run.inner_step),
-                                .wrap_step = static_cast<uint32_t>(run.outer_step - run.inner * run.inner_step),
-                                .inner = static_cast<uint32_t>(run.inner),
-                                .inner_reciprocal = does_wrap ? reciprocal(run.inner) : 0,
-                                .wraps = wraps},
-                       levels.records(image_strides_));
+    const uint32_t at = writer_.append(
+        TilePart{.arguments = arguments,
+                 .body = 0,
+                 .threads = static_cast<uint32_t>(warps * kWarpThreads),
+                 .items = static_cast<uint32_t>(items),
+                 .levels = levels.count(),
+                 .last_position = static_cast<uint32_t>(run.length - run.lanes),
+                 .image_offset = static_cast<uint32_t>(kImageMargin + offset),
+                 .lane_step = static_cast<uint32_t>(run.inner_step),
+                 .wrap_step = static_cast<uint32_t>(run.outer_step - run.inner * run.inner_step),
+                 .inner = static_cast<uint32_t>(run.inner),
+                 .inner_reciprocal = does_wrap ? reciprocal(run.inner) : 0,
+                 .wraps = wraps},
+        levels.records(image_strides_));
     writer_.refer_to(body, at + offsetof(TilePart, body));
     for (uint32_t warp = 0; warp < warps; ++warp) {
       tasks_.emplace_back(items / warps, WarpTask{at, warp * kWarpThreads});

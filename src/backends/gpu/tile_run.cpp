@@ -42,7 +42,8 @@ TileRun run_from(int first, const Assignment& part, const std::vector<int>& orde
 }
 
 /// The image offsets of one lane, for the first warp.
-std::vector<int64_t> warp_stores(const TileRun& run, const Dims& extents, const Dims& image_strides, int lane) {
+std::vector<int64_t> warp_stores(const TileRun& run, const Dims& extents, const Dims& image_strides,
+                                 int lane) {
   std::vector<int64_t> offsets;
   for (int64_t thread = 0; thread < kWarpThreads; ++thread) {
     int64_t rest = thread / run.group;
@@ -51,7 +52,9 @@ std::vector<int64_t> warp_stores(const TileRun& run, const Dims& extents, const 
       offset += rest % extents[d] * image_strides[d];
       rest /= extents[d];
     }
-    const int64_t at = std::min((rest * run.group + thread % run.group) * run.lanes, run.length - run.lanes) + lane;
+    const int64_t at =
+        std::min((rest * run.group + thread % run.group) * run.lanes, run.length - run.lanes) +
+        lane;
     offsets.push_back(offset + at / run.inner * run.outer_step + at % run.inner * run.inner_step);
   }
   return offsets;
@@ -81,7 +84,8 @@ TileRun choose_run(const Assignment& part, const Dims& extents, const Dims& imag
   double best_score = 0;
   for (const int first : order) {
     for (const bool may_wrap : {false, true}) {
-      TileRun run = run_from(first, part, order, extents, image_strides, lanes_for(part), may_wrap && lanes_for(part) > 1);
+      TileRun run = run_from(first, part, order, extents, image_strides, lanes_for(part),
+                             may_wrap && lanes_for(part) > 1);
       const int64_t vectors = ceil_div(run.length, run.lanes);
       double score = static_cast<double>(run.length) / static_cast<double>(vectors * run.lanes);
       if (run.inner < run.length) score *= 1 - 0.012 * run.lanes;
@@ -90,7 +94,9 @@ TileRun choose_run(const Assignment& part, const Dims& extents, const Dims& imag
         score *= 0.4;  // lanes are loaded one by one, but neighbouring threads load neighbours
       } else {
         run.group = vectors;
-        if (!part.inputs.empty() && run.lanes > 1 && lead.strides_bytes[first] != itemsize(lead.dtype)) score *= 0.3;
+        if (!part.inputs.empty() && run.lanes > 1 &&
+            lead.strides_bytes[first] != itemsize(lead.dtype))
+          score *= 0.3;
       }
       if (run.length >= run.lanes && score > best_score) {
         best = std::move(run);
@@ -113,9 +119,12 @@ int64_t avoid_conflicts(TileRun& run, const Dims& extents, const Dims& image_str
     if (most_vectors != vectors && (trial.group == vectors || run.rows.empty())) continue;
     const std::vector<int64_t> first = warp_stores(trial, extents, image_strides, 0);
     const std::vector<int64_t> last = warp_stores(trial, extents, image_strides, run.lanes - 1);
-    for (int64_t padding = 0; padding <= std::clamp<int64_t>(most_bytes, 0, 32 * size_bytes); padding += size_bytes) {
+    for (int64_t padding = 0; padding <= std::clamp<int64_t>(most_bytes, 0, 32 * size_bytes);
+         padding += size_bytes) {
       // In cycles for a warp's vectors: their stores, the lines that they load, and all the rest.
-      const int64_t turns = run.lanes * (conflicts(first, run_bytes + padding) + conflicts(last, run_bytes + padding)) / 2;
+      const int64_t turns =
+          run.lanes *
+          (conflicts(first, run_bytes + padding) + conflicts(last, run_bytes + padding)) / 2;
       const int64_t lines = kWarpThreads / std::min<int64_t>(trial.group, kWarpThreads);
       const int64_t cost = (turns + 3 * lines + 60) * trial.group * ceil_div(vectors, trial.group);
       if (cost < least_cost) {

@@ -28,7 +28,8 @@ struct TileRun {
 TileRun choose_run(const Assignment& part, const Dims& extents, const Dims& image_strides);
 
 /// Sets the run's group, and gives the padding for the image's rows, up to `most_bytes`, with which
-/// the part's first warp meets the fewest bank conflicts. The arguments are for rows of kTrialPitch.
+/// the part's first warp meets the fewest bank conflicts. The arguments are for rows of
+/// kTrialPitch.
 inline constexpr int64_t kTrialPitch = 1 << 20;
 int64_t avoid_conflicts(TileRun& run, const Dims& extents, const Dims& image_strides,
                         int64_t size_bytes, int64_t run_bytes, int64_t most_bytes);

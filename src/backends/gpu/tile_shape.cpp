@@ -9,7 +9,8 @@ namespace {
 
 /// What a run's two ends cost, as so many more bytes. Ends inside a sector cost more.
 constexpr double kRunEndBytes = 32;
-constexpr double kRaggedRunEndBytes = 64;
+constexpr double kRaggedLoadEndBytes = 48;
+constexpr double kRaggedStoreEndBytes = 112;
 /// What it costs more to store parts of vectors there.
 constexpr double kPartialVectorBytes = 96;
 /// What a block's own set-up costs.
@@ -43,7 +44,8 @@ class Side {
           add(round_up(even, granule));
           const int64_t shared = may_overlap ? ceil_div(kVectorBytes - size_, inner * size_) : 0;
           if (shared > 0 && shared < wanted) {
-            add(ceil_div(shape_[d] - shared, ceil_div(shape_[d] - shared, wanted - shared)) + shared);
+            add(ceil_div(shape_[d] - shared, ceil_div(shape_[d] - shared, wanted - shared)) +
+                shared);
           }
         }
       }
@@ -55,7 +57,7 @@ class Side {
   }
 
   /// The share that the ends of its runs add. Gaps within a sector do not end a run.
-  double overhead(const Dims& extents) const {
+  double overhead(const Dims& extents, double ragged_end_bytes) const {
     int64_t run = size_;
     int64_t bits = address_;
     bool is_open = true;
@@ -67,7 +69,7 @@ class Side {
       bits |= is_open ? (extent < shape_[d] ? extent * stride : 0) : stride;
       is_open = is_open && extent == shape_[d];
     }
-    return (alignment_of(bits) == kSectorBytes ? kRunEndBytes : kRaggedRunEndBytes) /
+    return (alignment_of(bits) == kSectorBytes ? kRunEndBytes : ragged_end_bytes) /
            static_cast<double>(run);
   }
 
@@ -147,8 +149,8 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
   const int64_t most_elements = std::max(most_bytes / size, least.back());
   if (product(box.shape) <= most_elements && has_small_offsets(box, box.shape)) return box.shape;
 
-  const Assignment& widest =
-      *std::ranges::max_element(box.parts, {}, [](const Assignment& part) { return part.shape.back(); });
+  const Assignment& widest = *std::ranges::max_element(
+      box.parts, {}, [](const Assignment& part) { return part.shape.back(); });
   const Side destination(box.shape, box.destination, residues);
   const Side source(widest.shape, leading_operand(widest), residues);
   const std::vector<Dims> for_source = source.prefixes(most_elements, false);
@@ -162,7 +164,8 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
       if (elements > most_elements) continue;
       const Run run = run_of(box, extents, residues);
       const TileOverlap overlap = overlap_of(box, extents, residues);
-      double ragged_ends = run.has_partial_vectors ? kPartialVectorBytes / static_cast<double>(run.bytes) : 0;
+      double ragged_ends =
+          run.has_partial_vectors ? kPartialVectorBytes / static_cast<double>(run.bytes) : 0;
       double covered = 1;
       for (int d = 0; d < least.size(); ++d) {
         const int64_t shared = d == overlap.dim ? overlap.steps : 0;
@@ -171,7 +174,8 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
         if (shared > 0) ragged_ends /= static_cast<double>(tiles);
       }
       // What two tiles both cover comes from the cache the second time.
-      const double cost = destination.overhead(extents) + source.overhead(extents) + ragged_ends +
+      const double cost = destination.overhead(extents, kRaggedStoreEndBytes) +
+                          source.overhead(extents, kRaggedLoadEndBytes) + ragged_ends +
                           kBlockBytes / static_cast<double>(elements * size) + (covered - 1) / 2;
       if (cost < best_cost && has_small_offsets(box, extents)) {
         best = extents;

@@ -26,7 +26,4 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift % 32));
 }
 
-template <class Format>
-struct NativeCodec : Format {};
-
 }  // namespace restride::gpu

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "core/number_cast.h"
+#include "backends/gpu/kernels/codecs.h"
 
 #define RESTRIDE_UNROLL _Pragma("unroll")
 #define RESTRIDE_UNROLL_BY_4 _Pragma("unroll 4")
@@ -31,25 +31,24 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
   return __funnelshift_r(low, high, shift);
 }
 
-/// The device's own conversions, where they round as the portable ones do.
-template <class Format>
-struct NativeCodec : Format {};
+// These make a pair, because ptxas 13.0 turns a store of a lone half's low byte into a conversion
+// of its value.
 
 template <>
 struct NativeCodec<BFloat16> : BFloat16 {
   static uint16_t encode(float value) {
-    uint16_t bits;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+    return static_cast<uint16_t>(pair);
   }
 };
 
 template <>
 struct NativeCodec<Float16> {
   static uint16_t encode(float value) {
-    uint16_t bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+    return static_cast<uint16_t>(pair);
   }
   static float decode(uint16_t bits) {
     float value;

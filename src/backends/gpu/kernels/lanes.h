@@ -6,8 +6,8 @@
 #include <bit>
 #include <type_traits>
 
+#include "backends/gpu/kernels/codecs.h"
 #include "backends/gpu/kernels/vectors.h"
-#include "core/number_cast.h"
 #include "core/scalar_ops.h"
 
 namespace restride::gpu {

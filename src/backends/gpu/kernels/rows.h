@@ -61,7 +61,8 @@ class RowIo {
 
   /// For an operand with the strides of `like`.
   Cursor beside(const Cursor& like, uint32_t operand) const {
-    return {static_cast<uint64_t>(table_.operand(job_.arguments, operand)[kAddressWord]), like.offset, like.words};
+    return {static_cast<uint64_t>(table_.operand(job_.arguments, operand)[kAddressWord]),
+            like.offset, like.words};
   }
 
   /// `kCount` is 1 for an operand that is the same in every repeat.
@@ -102,7 +103,8 @@ class RowIo {
     if constexpr (Body::kRaggedBytes == 0) {
       return {repeat, column, 0, kLanes, is_wanted};
     } else {
-      const uint32_t start = output_.base + output_.offset + repeat * output_.words[kFirstStrideWord];
+      const uint32_t start =
+          output_.base + output_.offset + repeat * output_.words[kFirstStrideWord];
       const auto phase = static_cast<int32_t>((start & job_.boundary_mask) / Body::kRaggedBytes);
       column -= phase;
       const bool is_inside = column > -kLanes && column < job_.row_length;
@@ -117,7 +119,7 @@ class RowIo {
     int64_t lane_stride = kAccess == Access::kBroadcast ? 0 : kSize;
     if constexpr (kAccess >= Access::kStrided) lane_stride = cursor.words[kLaneStrideWord];
     return {cursor.base + (cursor.offset + item.repeat * cursor.words[kFirstStrideWord] +
-                item.column * lane_stride),
+                           item.column * lane_stride),
             lane_stride, item.first, item.end};
   }
 

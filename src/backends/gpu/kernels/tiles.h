@@ -84,7 +84,8 @@ class TileIo {
   }
 
   Cursor beside(const Cursor& like, uint32_t operand) const {
-    return {static_cast<uint64_t>(tile_.table.operand(part_.arguments, operand)[kAddressWord]), like.offset, like.words};
+    return {static_cast<uint64_t>(tile_.table.operand(part_.arguments, operand)[kAddressWord]),
+            like.offset, like.words};
   }
 
   template <int kSize, Access kAccess>
@@ -95,7 +96,8 @@ class TileIo {
     std::array<Fetched<kSize, kLanes, kAccess>, kUnroll> vectors{};
     RESTRIDE_UNROLL
     for (int u = 0; u < kUnroll; ++u) {
-      const auto offset = static_cast<int32_t>(items_.operand[u] + items_.position[u] * lane_stride);
+      const auto offset =
+          static_cast<int32_t>(items_.operand[u] + items_.position[u] * lane_stride);
       vectors[u].fetch({cursor.base + cursor.offset + offset, lane_stride, 0, kLanes});
     }
     return vectors;
@@ -116,10 +118,12 @@ class TileIo {
   void find_items(const int64_t* words) {
     std::array<uint32_t, kUnroll> numbers{};
     RESTRIDE_UNROLL
-    for (int u = 0; u < kUnroll; ++u) numbers[u] = smaller(item_ + u * part_.threads, part_.items - 1);
+    for (int u = 0; u < kUnroll; ++u)
+      numbers[u] = smaller(item_ + u * part_.threads, part_.items - 1);
     items_ = tile_.places(following<TileLevel>(part_), part_.levels, words, numbers);
     RESTRIDE_UNROLL
-    for (int u = 0; u < kUnroll; ++u) items_.position[u] = smaller(items_.position[u], part_.last_position);
+    for (int u = 0; u < kUnroll; ++u)
+      items_.position[u] = smaller(items_.position[u], part_.last_position);
   }
 
   template <bool kWraps, int kBytes, size_t kCount>
@@ -130,7 +134,8 @@ class TileIo {
       // One lane is stored again instead, or the compiler would move its load behind the branch.
       if (kLanes > 1 && item_ + u * part.threads >= part.items) break;
       const uint32_t position = items_.position[u];
-      uint8_t* at = tile_.shared + (part.image_offset + items_.image[u] + position * part.lane_step);
+      uint8_t* at =
+          tile_.shared + (part.image_offset + items_.image[u] + position * part.lane_step);
       uint32_t wraps = 0;
       if constexpr (kWraps) {
         const uint32_t rows = small_quotient(position, part.inner_reciprocal);
@@ -211,7 +216,8 @@ class TileWriter {
 
   Chunk image_at(uint32_t offset) const {
     const uint8_t* const at = tile_.shared + ((kImageMargin + offset) & ~kMask);
-    return shifted(load_aligned<kVectorBytes>(at), load_aligned<kVectorBytes>(at + kVectorBytes), offset);
+    return shifted(load_aligned<kVectorBytes>(at), load_aligned<kVectorBytes>(at + kVectorBytes),
+                   offset);
   }
 
   const Tile& tile_;

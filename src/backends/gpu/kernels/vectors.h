@@ -1,7 +1,7 @@
 #pragma once
 
-// Loads and stores of vectors, whose elements stay packed in 32-bit words. Every array index here is
-// a constant once loops are unrolled, so the arrays live in registers.
+// Loads and stores of vectors, whose elements stay packed in 32-bit words. Every array index here
+// is a constant once loops are unrolled, so the arrays live in registers.
 
 #include <array>
 #include <bit>
@@ -148,7 +148,8 @@ class Fetched {
     };
     RESTRIDE_UNROLL
     for (int c = 0; c < kBytes / kVectorBytes; ++c) {
-      load(c, span.address + smaller(larger(c * kVectorBytes, span.first * kSize), span.end * kSize - 1));
+      load(c, span.address +
+                  smaller(larger(c * kVectorBytes, span.first * kSize), span.end * kSize - 1));
     }
     load(kBytes / kVectorBytes, last);
   }

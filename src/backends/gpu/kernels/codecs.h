@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/number_cast.h"
+
+namespace restride::gpu {
+
+/// A platform specializes this where its own conversions round as the portable ones do.
+template <class Format>
+struct NativeCodec : Format {};
+
+}  // namespace restride::gpu
