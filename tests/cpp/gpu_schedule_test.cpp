@@ -102,6 +102,11 @@ TEST(GpuSchedule, TransposesMoveWholeVectorsThroughPaddedTiles) {
   EXPECT_TRUE(contains(describe({256, 224, 224, 3}, {0, 3, 1, 2}, kUInt8), "that wrap"));
 }
 
+TEST(GpuSchedule, ShortSourceRowsStayWhole) {
+  const Plan plan = packing(Layout::contiguous({157935, 51}).transpose(0, 1), kFloat32);
+  EXPECT_TRUE(contains(schedule_of(plan).description, "tiles (51, "));
+}
+
 TEST(GpuSchedule, NarrowNeighboursShareTiles) {
   const Layout piece = Layout::contiguous({65536, 17});
   const Layout whole = Layout::contiguous({65536, 60 * 17});

@@ -9,11 +9,14 @@ from restride._bench.measure import Row, Settings, Work, race, torch
 
 DEVICE = "cuda:0"
 HEAD_START_CYCLES = 2_000_000  # about a millisecond
+EVICTING_BYTES = 256 << 20
 
 
 def device_seconds(work: Work) -> float:
-    """The GPU spins while the host enqueues, as it would be busy with earlier work in a model."""
+    """No contender finds its data in the cache from the one before. The GPU then spins while the
+    host enqueues, as it would be busy with earlier work in a model."""
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+    torch.zeros(EVICTING_BYTES, dtype=torch.uint8, device=DEVICE)
     torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
     work()

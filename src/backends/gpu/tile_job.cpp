@@ -45,19 +45,20 @@ class TileJobWriter {
     std::vector<WarpTask> tasks;
     tasks.reserve(tasks_.size());
     for (const auto& [length, task] : tasks_) tasks.push_back(task);
-    const TileJob job{.header = {static_cast<uint32_t>(blocks_), kTiledJob},
-                      .grid_rank = static_cast<uint32_t>(grid_.size()),
-                      .grid_at = writer_.append(grid_),
-                      .num_tasks = static_cast<uint32_t>(tasks.size()),
-                      .tasks_at = writer_.append(tasks),
-                      .destination_at = write_operand(box_.destination, size_, levels),
-                      .runs = static_cast<uint32_t>(runs_),
-                      .run_bytes = static_cast<uint32_t>(run_bytes_),
-                      .run_vectors = static_cast<uint32_t>(vectors),
-                      .levels = levels.count(),
-                      .has_partial_vectors = std::min(alignment(box_.destination, rows_),
-                                                      alignment_of(run_bytes_)) < kVectorBytes,
-                      .overlaps = overlap_.steps > 0};
+    const TileJob job{
+        .header = {static_cast<uint32_t>(blocks_), kTiledJob},
+        .grid_rank = static_cast<uint32_t>(grid_.size()),
+        .grid_at = writer_.append(grid_),
+        .num_tasks = static_cast<uint32_t>(tasks.size()),
+        .tasks_at = writer_.append(tasks),
+        .destination_at = write_operand(box_.destination, size_, levels),
+        .runs = static_cast<uint32_t>(runs_),
+        .run_bytes = static_cast<uint32_t>(run_bytes_),
+        .run_vectors = static_cast<uint32_t>(vectors),
+        .levels = levels.count(),
+        .has_partial_vectors =
+            std::min(alignment(box_.destination, rows_), alignment_of(run_bytes_)) < kVectorBytes,
+        .overlaps = overlap_.steps == 0 ? 0U : (grid_dims_[0] == overlap_.dim ? 1U : 2U)};
     writer_.add_job(
         writer_.append(job, levels.records(image_strides_)), blocks_,
         runs_ * pitch_ + 2 * kImageMargin + kVectorBytes,
@@ -117,11 +118,16 @@ class TileJobWriter {
   }
 
   /// Neighbours in the destination run first, then those in the source, and so on in turns.
+  /// The source's go first if they are few.
   void lay_out_grid() {
     std::array orders = {nearest_first(box_.destination.strides_bytes),
                          nearest_first(leading_operand(widest_).strides_bytes)};
     for (std::vector<int>& order : orders) {
       std::erase_if(order, [&](int d) { return extents_[d] == box_.shape[d]; });
+    }
+    if (!orders[1].empty() &&
+        ceil_div(box_.shape[orders[1][0]], extents_[orders[1][0]]) <= kFewTiles) {
+      std::swap(orders[0], orders[1]);
     }
     for (size_t i = 0; i < 2 * orders[0].size(); ++i) {
       const int d = orders[i % 2][i / 2];

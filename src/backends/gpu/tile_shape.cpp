@@ -11,6 +11,9 @@ namespace {
 constexpr double kRunEndBytes = 32;
 constexpr double kRaggedLoadEndBytes = 48;
 constexpr double kRaggedStoreEndBytes = 112;
+/// A line that two tiles share is read again if more than so many others run between them.
+constexpr double kRereadEndBytes = 128;
+constexpr int64_t kCachedTiles = 256;
 /// What it costs more to store parts of vectors there.
 constexpr double kPartialVectorBytes = 96;
 /// What a block's own set-up costs.
@@ -71,6 +74,12 @@ class Side {
     }
     return (alignment_of(bits) == kSectorBytes ? kRunEndBytes : ragged_end_bytes) /
            static_cast<double>(run);
+  }
+
+  /// Along the nearest dimension that is cut.
+  int64_t tiles(const Dims& extents) const {
+    const auto cut = std::ranges::find_if(order_, [&](int d) { return extents[d] < shape_[d]; });
+    return cut == order_.end() ? 1 : ceil_div(shape_[*cut], extents[*cut]);
   }
 
  private:
@@ -174,9 +183,12 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
         if (shared > 0) ragged_ends /= static_cast<double>(tiles);
       }
       // What two tiles both cover comes from the cache the second time.
+      const bool is_far =
+          source.tiles(extents) > kFewTiles && destination.tiles(extents) > kCachedTiles;
       const double cost = destination.overhead(extents, kRaggedStoreEndBytes) +
-                          source.overhead(extents, kRaggedLoadEndBytes) + ragged_ends +
-                          kBlockBytes / static_cast<double>(elements * size) + (covered - 1) / 2;
+                          source.overhead(extents, is_far ? kRereadEndBytes : kRaggedLoadEndBytes) +
+                          ragged_ends + kBlockBytes / static_cast<double>(elements * size) +
+                          (covered - 1) / 2;
       if (cost < best_cost && has_small_offsets(box, extents)) {
         best = extents;
         best_cost = cost;

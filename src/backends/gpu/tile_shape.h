@@ -7,6 +7,10 @@
 
 namespace restride::gpu {
 
+/// So few tiles along the source's runs can all run before the destination's next, which lets them
+/// share the source's lines at no cost to its own order.
+inline constexpr int64_t kFewTiles = 12;
+
 /// A box of the destination that goes through shared memory. Its parts lie side by side along the
 /// last dimension.
 struct TiledBox {

@@ -155,7 +155,7 @@ struct alignas(8) TileJob {
   uint32_t run_vectors;
   uint32_t levels;
   uint32_t has_partial_vectors;
-  /// Tiles overlap along the first GridDim, so that only its ends have partial vectors.
+  /// If not 0, tiles overlap along GridDim `overlaps - 1`, and only its ends have partial vectors.
   uint32_t overlaps;
 };
 

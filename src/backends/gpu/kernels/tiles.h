@@ -191,8 +191,10 @@ class TileWriter {
     if (job_.has_partial_vectors == 0) return;
     const bool is_tail = thread % 2 == 1;
     if (job_.overlaps != 0) {
-      const Divisor& tiles = tile_.table.at<GridDim>(job_.grid_at)->tiles;
+      const GridDim* const grid = tile_.table.at<GridDim>(job_.grid_at);
+      const Divisor& tiles = grid[job_.overlaps - 1].tiles;
       uint32_t rest = tile_.number;
+      if (job_.overlaps == 2) grid[0].tiles.divide(rest);
       if (tiles.divide(rest) != (is_tail ? tiles.size - 1 : 0)) return;
     }
     RESTRIDE_NO_UNROLL
