@@ -338,6 +338,20 @@ TEST_P(BackendTest, HalvesAtOddAddresses) {
   }
 }
 
+TEST_P(BackendTest, AReductionOfMisalignedSteppedAndBroadcastSources) {
+  const Layout row = Layout::contiguous({100});
+  for (const int64_t stride : {0, 2}) {
+    Scenario scenario(random_, bench_);
+    const Operand dst = scenario.add(row, DType::kInt32, /*slack_bytes=*/0);
+    scenario.moves = {{row.shape(),
+                       dst,
+                       {scenario.add(row, DType::kInt32, /*slack_bytes=*/1),
+                        scenario.add(Layout({100}, {stride}), DType::kInt32, /*slack_bytes=*/0)},
+                       Expr::reduce(ReduceOp::kSum)}};
+    EXPECT_TRUE(scenario.matches_reference());
+  }
+}
+
 TEST_P(BackendTest, AFormulaMayIgnoreSources) {
   Scenario scenario(random_, bench_);
   const Layout row = Layout::contiguous({100});

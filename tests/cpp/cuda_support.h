@@ -20,7 +20,8 @@ inline cuda::BackendOptions real_cuda() {
   const cuda::Driver driver = cuda::load_driver();
   int version = 0;
   driver.version(&version);
-  return {driver, [version] { return cuda::load_nvrtc(version); }, settings().cache_folder};
+  return {driver, [version] { return cuda::load_nvrtc(settings().nvrtc, version); },
+          settings().cache_folder};
 }
 
 /// While it lives, the cuda devices are those of a backend with these options.

@@ -9,6 +9,7 @@
 #include "generators.h"
 #include "plan/tensor_moves.h"
 #include "plan/vector_width.h"
+#include "runtime/library_folders.h"
 
 namespace restride::test {
 namespace {
@@ -146,7 +147,7 @@ class Nvrtc : public testing::Test {
  protected:
   void SetUp() override {
     try {
-      compiler_ = cuda::load_nvrtc(/*driver_version=*/13000);
+      compiler_ = cuda::load_nvrtc(settings().nvrtc, /*driver_version=*/13000);
     } catch (const DeviceError& error) {
       ASSERT_EQ(settings().nvrtc, "") << error.what();
       GTEST_SKIP() << error.what();
@@ -165,6 +166,17 @@ class Nvrtc : public testing::Test {
 
   std::unique_ptr<cuda::Compiler> compiler_;
 };
+
+TEST_F(Nvrtc, IsFoundAmongPythonsPackagesIfTheDriverCanUseIt) {
+  const size_t package = settings().nvrtc.find("/nvidia/cuda_nvrtc/");
+  if (package == std::string::npos)
+    GTEST_SKIP() << "RESTRIDE_NVRTC names no Python package's NVRTC";
+  library_folders() = {"/nowhere", settings().nvrtc.substr(0, package)};
+  EXPECT_EQ(cuda::load_nvrtc("", 12010)->name(), compiler_->name());
+  EXPECT_TRUE(contains(message_of<DeviceError>([] { cuda::load_nvrtc("", 11080); }),
+                       "install restride[cuda]"));
+  library_folders().clear();
+}
 
 TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {
   struct Case {

@@ -223,7 +223,8 @@ std::unique_ptr<Backend> make_cuda_backend() {
   const std::string& wiring = settings().cuda_peer_access;
   return cuda::make_backend(
       {.driver = driver,
-       .load_compiler = [driver] { return cuda::load_nvrtc(cuda::version_of(driver)); },
+       .load_compiler =
+           [driver] { return cuda::load_nvrtc(settings().nvrtc, cuda::version_of(driver)); },
        .cache_folder = settings().cache_folder,
        .devices = static_cast<int>(settings().cuda_devices),
        .peer_access = wiring.empty() ? PeerAccess::kAll

@@ -147,10 +147,10 @@ std::string with_entry_point(std::string_view generated, int64_t inline_bytes) {
                      generated, inline_bytes);
 }
 
-std::unique_ptr<Compiler> load_nvrtc(int driver_version) {
-  if (!settings().nvrtc.empty()) {
+std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version) {
+  if (!path.empty()) {
     try {
-      return std::make_unique<Nvrtc>(settings().nvrtc);
+      return std::make_unique<Nvrtc>(path);
     } catch (const DeviceError& error) {
       fail<DeviceError>("RESTRIDE_NVRTC names no NVRTC that can be loaded ({})", error.what());
     }

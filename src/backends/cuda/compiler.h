@@ -45,7 +45,8 @@ class Compiler {
   virtual std::string compile(const std::string& source, int capability) const = 0;
 };
 
-/// The newest NVRTC whose output a driver of this version (12090 for 12.9) can load.
-std::unique_ptr<Compiler> load_nvrtc(int driver_version);
+/// The one at `path`; or if that is empty, the newest whose output a driver of this version (12090
+/// for 12.9) can load.
+std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version);
 
 }  // namespace restride::cuda

@@ -148,12 +148,12 @@ int lanes_for(const Assignment& assignment) {
 
 Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
                     Residues residues) {
+  if (!has_aligned_elements(input, residues)) return Access::kUnaligned;
   const int64_t vector_bytes = lanes * itemsize(input.dtype);
   if (lane_stride == itemsize(input.dtype)) {
     if (alignment >= vector_bytes) return Access::kAligned;
-    if (vector_bytes >= kVectorBytes && lanes > 1) return Access::kShifted;
+    if (vector_bytes >= kVectorBytes) return Access::kShifted;
   }
-  if (!has_aligned_elements(input, residues)) return Access::kUnaligned;
   return lane_stride == 0 ? Access::kBroadcast : Access::kStrided;
 }
 
