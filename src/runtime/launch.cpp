@@ -41,8 +41,7 @@ void Executor::run(const BoundPlan& bound) {
 
 void Executor::enqueue(const Launch& launch, bool non_blocking) {
   if (!runtime_.is_asynchronous()) {
-    announce_host_access(launch);
-    runtime_.default_stream(0).queue.launch(launch);
+    run_on_host(launch);
   } else if (!launch.compiled->legs.empty()) {
     enqueue_legs(launch, non_blocking);
   } else if (!launch.compiled->program) {

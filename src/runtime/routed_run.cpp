@@ -9,14 +9,11 @@
 #include "runtime/safeguard.h"
 
 namespace restride {
-namespace {
 
 void run_on_host(const Launch& launch) {
   announce_host_access(launch);
   Runtime::cpu().default_stream(0).queue.launch(launch);
 }
-
-}  // namespace
 
 WithScratch::WithScratch(Runtime& runtime, std::span<const Tensor* const> tensors,
                          std::span<std::byte* const> addresses,

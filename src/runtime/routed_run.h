@@ -8,6 +8,9 @@ namespace restride {
 
 class Runtime;
 
+/// Runs a launch that the CPU backend compiled, and returns when it is done.
+void run_on_host(const Launch& launch);
+
 /// A launch's buffers followed by scratch memory. Device memory comes from the current streams, and
 /// may be freed while work is pending because those streams have joined all of it by then.
 class WithScratch {

@@ -27,8 +27,7 @@ class TileJobWriter {
         size_(itemsize(box.destination.dtype)),
         extents_(choose_tile(box, residues, tile_bytes)),
         overlap_(overlap_of(box, extents_, residues)),
-        widest_(*std::ranges::max_element(box.parts, {},
-                                          [](const Assignment& a) { return a.shape.back(); })) {
+        widest_(box.widest()) {
     find_runs();
     lay_out_image();
     lay_out_grid();

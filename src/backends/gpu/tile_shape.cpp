@@ -123,6 +123,11 @@ bool has_small_offsets(const Dims& shape, const Dims& extents, const Operand& op
 
 }  // namespace
 
+const Assignment& TiledBox::widest() const {
+  return *std::ranges::max_element(parts, {},
+                                   [](const Assignment& part) { return part.shape.back(); });
+}
+
 const Operand& leading_operand(const Assignment& assignment) {
   // One that the destination's order does not suit comes first, and then the largest.
   const auto rank = [&](const Operand& input) {
@@ -158,8 +163,7 @@ Dims choose_tile(const TiledBox& box, Residues residues, int64_t most_bytes) {
   const int64_t most_elements = std::max(most_bytes / size, least.back());
   if (product(box.shape) <= most_elements && has_small_offsets(box, box.shape)) return box.shape;
 
-  const Assignment& widest = *std::ranges::max_element(
-      box.parts, {}, [](const Assignment& part) { return part.shape.back(); });
+  const Assignment& widest = box.widest();
   const Side destination(box.shape, box.destination, residues);
   const Side source(widest.shape, leading_operand(widest), residues);
   const std::vector<Dims> for_source = source.prefixes(most_elements, false);

@@ -17,6 +17,9 @@ struct TiledBox {
   Dims shape;
   Operand destination;
   std::vector<Assignment> parts;
+
+  /// The part with the longest rows.
+  const Assignment& widest() const;
 };
 
 /// The input that an assignment's vectors should follow, or its output if it has none.
