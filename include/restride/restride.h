@@ -1,5 +1,6 @@
 #pragma once
 
+#include "restride/comm/group.h"
 #include "restride/core/error.h"
 #include "restride/dist/collectives.h"
 #include "restride/dist/dist_tensor.h"

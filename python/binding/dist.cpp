@@ -4,11 +4,13 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "arguments.h"
 #include "dist/state.h"
 #include "interop.h"
+#include "plan/group_redistribution.h"
 #include "plan/owner_grid.h"
-#include "plan/redistribution.h"
 
 namespace restride::python {
 namespace {
@@ -63,14 +65,16 @@ NamedTensors to_named_tensors(std::string_view op, const nb::dict& tensors) {
 }
 
 PyPlan plan_all(std::string_view op, const nb::dict& tensors, const nb::dict& placements,
-                const std::optional<nb::dict>& out, const std::optional<Mesh>& mesh) {
+                const std::optional<nb::dict>& out, const std::optional<Mesh>& mesh, bool runs) {
   const NamedTensors inputs = to_named_tensors(op, tensors);
   const NamedTensors targets = out ? to_named_tensors(op, *out) : NamedTensors();
   NamedPlacements wanted;
   for (const auto [name, value] : placements)
     wanted.emplace(to_name(op, name), to_placements(op, value));
   PyPlan result{without_gil([&] {
-                  return plan_redistribute(inputs, wanted, {mesh, out ? &targets : nullptr});
+                  const RedistributeAllOptions options{mesh, out ? &targets : nullptr};
+                  return runs ? RedistributePlan({}, redistribute_all(inputs, wanted, options))
+                              : plan_redistribute(inputs, wanted, options);
                 }),
                 {}};
   for (const auto [name, value] : tensors) {
@@ -127,28 +131,33 @@ void bind_placements(nb::module_& module) {
       .def_prop_ro("op", [](const Partial& self) { return to_string(self.op); });
 }
 
+void make_mesh(Mesh* self, nb::handle members, nb::handle shape, nb::handle names, nb::handle ranks) {
+  std::vector<std::string> labels;
+  if (!names.is_none()) {
+    for (const nb::handle item : to_items("Mesh", "names", names)) labels.push_back(to_name("Mesh", item));
+  }
+  const auto sizes = shape.is_none() ? std::nullopt : std::optional(to_dims("Mesh", "the shape", shape));
+  if (nb::isinstance<Group>(members)) {
+    new (self) Mesh(nb::cast<const Group&>(members), sizes, std::move(labels),
+                    ranks.is_none() ? std::nullopt : std::optional(to_ints("Mesh", "ranks", ranks)));
+    return;
+  }
+  RESTRIDE_CHECK(ranks.is_none(), "Mesh: got ranks with a list of devices; they pick from a group");
+  std::vector<Device> devices;
+  for (const nb::handle item : to_items("Mesh", "the list of devices", members)) devices.push_back(to_device(item));
+  new (self) Mesh(std::move(devices), sizes, std::move(labels));
+}
+
 void bind_mesh(nb::module_& module) {
   const auto names_of = [](const Mesh& self) {
     return self.names().empty() ? nb::object(nb::none()) : nb::tuple(nb::cast(self.names()));
   };
-  nb::class_<Mesh>(module, "Mesh", "Devices on a grid, in row-major order. A device may repeat.")
-      .def(
-          "__init__",
-          [](Mesh* self, nb::handle devices_or_group, nb::handle shape, nb::handle names) {
-            std::vector<Device> devices;
-            for (const nb::handle item : to_items("Mesh", "the list of devices", devices_or_group))
-              devices.push_back(to_device(item));
-            std::vector<std::string> labels;
-            if (!names.is_none()) {
-              for (const nb::handle item : to_items("Mesh", "names", names))
-                labels.push_back(to_name("Mesh", item));
-            }
-            new (self) Mesh(
-                std::move(devices),
-                shape.is_none() ? std::nullopt : std::optional(to_dims("Mesh", "the shape", shape)),
-                std::move(labels));
-          },
-          "devices_or_group"_a, "shape"_a = nb::none(), "names"_a = nb::none())
+  nb::class_<Mesh>(module, "Mesh", "Devices, or a group's processes, on a grid in row-major order.")
+      .def("__init__", make_mesh, "devices_or_group"_a, "shape"_a = nb::none(),
+           "names"_a = nb::none(), "ranks"_a = nb::none())
+      .def_prop_ro("group", [](const Mesh& self) { return self.group(); })
+      .def_prop_ro("ranks", &Mesh::ranks)
+      .def_prop_ro("own_rank", &Mesh::own_rank)
       .def_prop_ro("devices",
                    [](const Mesh& self) {
                      nb::list names;
@@ -171,6 +180,9 @@ void bind_mesh(nb::module_& module) {
 
 nb::object local(const PyDistTensor& self, std::optional<int64_t> rank) {
   if (rank) return self.origin.give(self.tensor.local(*rank));
+  if (self.tensor.mesh().group()) {
+    return self.tensor.local().empty() ? nb::none() : self.origin.give(self.tensor.local()[0]);
+  }
   nb::list all;
   for (const Tensor& tensor : self.tensor.local()) all.append(self.origin.give(tensor));
   return all;
@@ -198,7 +210,7 @@ void bind_dist_tensor(nb::module_& module) {
       .def_prop_ro(
           "placements", [](Self self) { return self.tensor.placements(); }, nb::rv_policy::copy)
       .def("local", local, "rank"_a = nb::none(),
-           "What a rank holds, not a copy of it; with no rank, a list for all.")
+           "What a rank holds, not a copy of it; with no rank, a list for all, or over a group this process's tensor.")
       .def(
           "full",
           [](Self self) {
@@ -230,7 +242,7 @@ void bind_dist_tensor(nb::module_& module) {
       .def_prop_ro("outputs", [](const PyPlan& self) { return self.outputs.attr("copy")(); });
 }
 
-/// Plans one rank's share of a change, as a process of a large job would, and counts its moves.
+/// Plans one rank's share of a change, as a process of a large job would, and counts its sends and moves.
 size_t plan_one_rank(nb::handle shape, nb::handle mesh_shape, nb::handle from, nb::handle to,
                      int64_t rank) {
   constexpr std::string_view kOp = "plan_one_rank";
@@ -241,7 +253,17 @@ size_t plan_one_rank(nb::handle shape, nb::handle mesh_shape, nb::handle from, n
   const Sharding target = sharding(to);
   RESTRIDE_CHECK(0 <= rank && rank < target.num_ranks(), "{}: rank {} is outside the mesh", kOp,
                  rank);
-  return plan_rank(sharding(from), target, rank).moves().size();
+  const Sharding source = sharding(from);
+  std::vector<int64_t> processes(target.num_ranks());
+  std::iota(processes.begin(), processes.end(), 0);
+  const Layout output = Layout::contiguous(target.local_shape(rank));
+  const Layout input = Layout::contiguous(source.local_shape(rank));
+  const GroupChange change{{&source, processes, {1, &input}}, {&target, processes, {0, &output}}};
+  size_t count = 0;
+  for (const Phase& phase : plan_group_changes({&change, 1}, std::vector(processes.size(), 0), static_cast<int>(rank))) {
+    count += phase.sends.size() + phase.moves.size();
+  }
+  return count;
 }
 
 void bind_internals(nb::module_& module) {
@@ -280,20 +302,22 @@ void bind_dist(nb::module_& module) {
       "from_local",
       [](nb::handle xs, const Mesh& mesh, nb::handle placements, nb::handle shape) {
         constexpr std::string_view kOp = "from_local";
-        const nb::tuple items =
-            is_tensor(xs) ? nb::make_tuple(xs) : to_items(kOp, "the list of tensors", xs);
-        DistTensor tensor = from_local(
-            to_tensors(kOp, items, Use::kKeep), mesh, to_placements(kOp, placements),
-            shape.is_none() ? std::nullopt : std::optional(to_dims(kOp, "the shape", shape)));
-        return PyDistTensor{std::move(tensor), Origin(items[0])};
+        nb::tuple items = xs.is_none() ? nb::tuple() : nb::make_tuple(xs);
+        if (!xs.is_none() && !is_tensor(xs)) items = to_items(kOp, "the list of tensors", xs);
+        const std::vector<Tensor> locals = to_tensors(kOp, items, Use::kKeep);
+        const Placements wanted = to_placements(kOp, placements);
+        const auto whole =
+            shape.is_none() ? std::nullopt : std::optional(to_dims(kOp, "the shape", shape));
+        DistTensor tensor = without_gil([&] { return from_local(locals, mesh, wanted, whole); });
+        return PyDistTensor{std::move(tensor), locals.empty() ? Origin() : Origin(items[0])};
       },
-      "xs_or_x"_a, "mesh"_a, "placements"_a, "shape"_a = nb::none(),
+      "xs_or_x"_a.none(), "mesh"_a, "placements"_a, "shape"_a = nb::none(),
       "Adopts one tensor per rank, without copying.");
   module.def(
       "plan_redistribute",
       [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
          const std::optional<Mesh>& mesh) {
-        return plan_all("plan_redistribute", to_dict(tensors), to_dict(placements), out, mesh);
+        return plan_all("plan_redistribute", to_dict(tensors), to_dict(placements), out, mesh, /*runs=*/false);
       },
       "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
       "Plans a whole model's change once, to run any number of times.");
@@ -301,10 +325,7 @@ void bind_dist(nb::module_& module) {
       "redistribute_all",
       [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
          const std::optional<Mesh>& mesh) {
-        const PyPlan planned =
-            plan_all("redistribute_all", to_dict(tensors), to_dict(placements), out, mesh);
-        without_gil([&] { planned.plan.run(); });
-        return planned.outputs;
+        return plan_all("redistribute_all", to_dict(tensors), to_dict(placements), out, mesh, /*runs=*/true).outputs;
       },
       "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
       "Redistributes a whole model as one plan.");

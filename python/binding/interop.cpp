@@ -71,6 +71,12 @@ Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
   return from_dlpack_producer(op, object);
 }
 
+Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held) {
+  Tensor tensor = to_tensor(op, object, use);
+  if (is_held && !is_ours(object) && !tensor.storage()->owner) tensor.storage()->owner = hold(object);
+  return tensor;
+}
+
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use) {
   std::vector<Tensor> tensors;
   tensors.reserve(objects.size());

@@ -11,11 +11,14 @@ enum class Use : uint8_t {
   kRead,   // during this call
   kWrite,  // during this call
   kKeep,   // for as long as the Tensor lives
+  kRaw,    // as torch.distributed does: during this call, and unseen by autograd
 };
 
 /// The library that a tensor came from, so that results can go back to it.
 class Origin {
  public:
+  /// restride itself.
+  Origin() = default;
   explicit Origin(nb::handle tensor);
 
   /// Shares the memory. A tensor on a device that the library does not know stays an rs.Tensor.
@@ -34,6 +37,8 @@ class Origin {
 
 /// Views an rs.Tensor, a NumPy array, a PyTorch tensor or any DLPack producer.
 Tensor to_tensor(std::string_view op, nb::handle object, Use use);
+/// The same for a call that may go on in the background.
+Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held);
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use);
 bool is_tensor(nb::handle object);
 /// The items of a list of tensors. Refuses one tensor, which is iterable too.

@@ -15,13 +15,20 @@ void raise(PyObject* type, const std::exception& error) {
   PyErr_SetObject(type, to_python(error.what()).ptr());
 }
 
+/// The reference is kept for the life of the process.
+PyObject* add_error(nb::module_& module, const char* name, PyObject* base) {
+  PyObject* const type = PyErr_NewException(fmt::format("restride.{}", name).c_str(), base, nullptr);
+  module.attr(name) = nb::handle(type);
+  return type;
+}
+
 void bind_errors(nb::module_& module) {
-  static PyObject* const kError = PyErr_NewException("restride.Error", PyExc_RuntimeError, nullptr);
-  static PyObject* const kDeviceError = PyErr_NewException("restride.DeviceError", kError, nullptr);
-  static PyObject* const kRaceError = PyErr_NewException("restride.RaceError", kError, nullptr);
-  module.attr("RaceError") = nb::handle(kRaceError);
-  module.attr("Error") = nb::handle(kError);
-  module.attr("DeviceError") = nb::handle(kDeviceError);
+  static PyObject* const kError = add_error(module, "Error", PyExc_RuntimeError);
+  static PyObject* const kDeviceError = add_error(module, "DeviceError", kError);
+  static PyObject* const kRaceError = add_error(module, "RaceError", kError);
+  static PyObject* const kMismatchError = add_error(module, "MismatchError", kError);
+  static PyObject* const kPeerLostError = add_error(module, "PeerLostError", kError);
+  static PyObject* const kTimeoutError = add_error(module, "TimeoutError", kError);
   nb::register_exception_translator([](const std::exception_ptr& pointer, void* /*payload*/) {
     try {
       std::rethrow_exception(pointer);
@@ -37,6 +44,12 @@ void bind_errors(nb::module_& module) {
       raise(kDeviceError, error);
     } catch (const RaceError& error) {
       raise(kRaceError, error);
+    } catch (const MismatchError& error) {
+      raise(kMismatchError, error);
+    } catch (const PeerLostError& error) {
+      raise(kPeerLostError, error);
+    } catch (const TimeoutError& error) {
+      raise(kTimeoutError, error);
     } catch (const Error& error) {
       raise(kError, error);
     }
@@ -81,6 +94,9 @@ NB_MODULE(_core, module) {
   python::bind_ops(module);
   python::bind_math(module);
   python::bind_fuse(module);
+  python::bind_group(module);
+  python::bind_launching(module);
+  python::bind_c10d(module);
   python::bind_dist(module);
   python::bind_collectives(module);
   python::bind_checkpoints(module);

@@ -76,7 +76,7 @@ class AcquireGil {
 };
 
 /// With the GIL. Safe also on a thread of ours that is still in the call when Python shuts down.
-void call_on_any_thread(nb::handle function, const nb::tuple& arguments);
+nb::object call_on_any_thread(nb::handle function, const nb::tuple& arguments);
 
 void bind_devices(nb::module_& module);
 void bind_streams(nb::module_& module);
@@ -85,6 +85,9 @@ void bind_tensor(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_math(nb::module_& module);
 void bind_fuse(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_launching(nb::module_& module);
+void bind_c10d(nb::module_& module);
 void bind_dist(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 

@@ -106,7 +106,7 @@ bool torch_has_cuda() {
 
 Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
-  RESTRIDE_CHECK(!requires_grad(object) || !torch_records_gradients(),
+  RESTRIDE_CHECK(use == Use::kRaw || !requires_grad(object) || !torch_records_gradients(),
                  "{}: the tensor requires a gradient, and restride would cut its graph; pass "
                  "x.detach(), or call under torch.no_grad()",
                  op);

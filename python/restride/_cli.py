@@ -20,6 +20,9 @@ BENCH_SUITES = (
     "redistribute",
     "devices",
     "checkpoints",
+    "collectives",
+    "backend",
+    "dtensor",
 )
 CUDA_BENCH_SUITES = ("moves", "permutations", "fusion", "devices")
 

@@ -1,5 +1,6 @@
 #include "core/settings.h"
 
+#include <array>
 #include <cstdlib>
 
 #include "core/check.h"
@@ -8,20 +9,27 @@
 
 namespace restride {
 
+namespace {
+
+std::string_view variable(FunctionRef<const char*(const char*)> lookup, const char* name) {
+  const char* value = lookup(name);
+  return trim(value != nullptr ? value : "");
+}
+
+}  // namespace
+
 Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
-  const auto text = [&](const char* name) {
-    const char* value = lookup(name);
-    return trim(value != nullptr ? value : "");
-  };
+  const auto text = [&](const char* name) { return variable(lookup, name); };
   // These variables belong to other programs, so a value we cannot read is not our error.
   const auto count = [&](const char* name) {
-    const std::optional<int64_t> value = parse_int(trim(split(text(name), ',').front()));
+    const std::string_view list = text(name);  // such as "4,2", or Slurm's "4(x3),2"
+    const std::optional<int64_t> value = parse_int(trim(list.substr(0, list.find_first_of(",("))));
     return value > 0 ? value : std::nullopt;
   };
 
   Settings result;
   result.num_threads = count("OMP_NUM_THREADS");
-  for (const char* name : {"MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
+  for (const char* name : {"SLURM_STEP_TASKS_PER_NODE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
     result.ranks_on_host = count(name).value_or(result.ranks_on_host);
   }
   result.simd = text("RESTRIDE_SIMD");
@@ -46,7 +54,57 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
                    "RESTRIDE_CUDA_DEVICES: {} is not a number from 1 to 64", quote(number));
   }
   result.cuda_peer_access = text("RESTRIDE_CUDA_PEER_ACCESS");
+  result.mpi = text("RESTRIDE_MPI");
+  result.nccl = text("RESTRIDE_NCCL");
+  const std::string_view single_copy = text("RESTRIDE_SINGLE_COPY");
+  RESTRIDE_CHECK(single_copy.empty() || single_copy == "0" || single_copy == "1",
+                 "RESTRIDE_SINGLE_COPY: {} is neither 0 nor 1", quote(single_copy));
+  result.single_copy = single_copy != "0";
   return result;
+}
+
+LaunchedJob parse_launched_job(FunctionRef<const char*(const char*)> lookup) {
+  struct Variables {
+    LaunchedJob::Launcher launcher;
+    const char* rank;
+    const char* size;
+    const char* size_on_host;
+  };
+  // The innermost launcher comes first: torchrun is often started by one of the others.
+  constexpr std::array<Variables, 4> kLaunchers = {{
+      {LaunchedJob::Launcher::kTorchrun, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
+      {LaunchedJob::Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+       "OMPI_COMM_WORLD_LOCAL_SIZE"},
+      {LaunchedJob::Launcher::kMpich, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+      {LaunchedJob::Launcher::kSlurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""},
+  }};
+  const auto text = [&](const char* name) { return variable(lookup, name); };
+  for (const Variables& names : kLaunchers) {
+    if (text(names.rank).empty() || text(names.size).empty()) continue;
+    // srun sets these too when it serves PMI.
+    if (names.launcher == LaunchedJob::Launcher::kMpich && text(names.size_on_host).empty() &&
+        !text("SLURM_STEP_NUM_TASKS").empty()) {
+      continue;
+    }
+    const int64_t rank = parse_int(text(names.rank)).value_or(-1);
+    const int64_t size = parse_int(text(names.size)).value_or(0);
+    RESTRIDE_CHECK(0 <= rank && rank < size, "init: {} is {} and {} is {}; a rank is in [0, size)",
+                   names.rank, quote(text(names.rank)), names.size, quote(text(names.size)));
+    LaunchedJob job{names.launcher, rank, size, {}, {}};
+    if (const auto here = parse_int(text(names.size_on_host))) job.spans_hosts = *here < size;
+    if (names.launcher == LaunchedJob::Launcher::kSlurm) {
+      job.spans_hosts = parse_int(text("SLURM_STEP_NUM_NODES")) > 1;
+      job.name = fmt::format("slurm {} {}", text("SLURM_JOB_ID"), text("SLURM_STEP_ID"));
+    } else if (names.launcher == LaunchedJob::Launcher::kTorchrun) {
+      RESTRIDE_CHECK(size == 1 || !text("MASTER_PORT").empty(),
+                     "init: RANK and WORLD_SIZE are set, but MASTER_PORT is not; it tells this job "
+                     "from others");
+      job.name = fmt::format("torchrun {} {} {}", text("MASTER_PORT"), text("TORCHELASTIC_RUN_ID"),
+                             text("TORCHELASTIC_RESTART_COUNT"));
+    }
+    return job;
+  }
+  return {};
 }
 
 const Settings& settings() {

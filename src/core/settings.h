@@ -12,7 +12,7 @@ namespace restride {
 struct Settings {
   /// OMP_NUM_THREADS.
   std::optional<int64_t> num_threads;
-  /// From the launcher: LOCAL_WORLD_SIZE, OMPI_COMM_WORLD_LOCAL_SIZE or MPI_LOCALNRANKS.
+  /// From the launcher: LOCAL_WORLD_SIZE and its like.
   int64_t ranks_on_host = 1;
   /// RESTRIDE_SIMD: a Highway target name, or empty for the best one.
   std::string simd;
@@ -28,7 +28,27 @@ struct Settings {
   int64_t cuda_devices = 0;
   /// RESTRIDE_CUDA_PEER_ACCESS: the name of a PeerAccess, or empty.
   std::string cuda_peer_access;
+  /// RESTRIDE_MPI and RESTRIDE_NCCL: those libraries' paths, or empty to look for them.
+  std::string mpi;
+  std::string nccl;
+  /// RESTRIDE_SINGLE_COPY=0 keeps ranks from reading each other's tensors.
+  bool single_copy = true;
 };
+
+/// What a launcher has told this process. docs/collectives.md lists the variables.
+struct LaunchedJob {
+  enum class Launcher : uint8_t { kNone, kTorchrun, kOpenMpi, kMpich, kSlurm };
+
+  Launcher launcher = Launcher::kNone;
+  int64_t rank = 0;
+  int64_t size = 1;
+  /// The same on all its ranks, and different from that of any other job on the host.
+  std::string name;
+  /// Nothing where the launcher does not say.
+  std::optional<bool> spans_hosts;
+};
+
+LaunchedJob parse_launched_job(FunctionRef<const char*(const char*)> lookup);
 
 Settings parse_settings(FunctionRef<const char*(const char*)> lookup);
 

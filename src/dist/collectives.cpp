@@ -43,6 +43,7 @@ std::vector<Group> groups_of(std::string_view op, const std::vector<Tensor>& xs,
   int64_t size = std::ssize(xs);
   int64_t stride = 1;
   if (const std::optional<Mesh>& mesh = options.mesh) {
+    RESTRIDE_CHECK(!mesh->group(), "{}: the mesh is over a group; call the group's own {}", op, op);
     RESTRIDE_CHECK(size == mesh->size(),
                    "{}: got {} tensors for a mesh of {} ranks; give one per rank", op, size,
                    mesh->size());

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/text.h"
+#include "dist/group_redistribution.h"
 #include "dist/state.h"
 #include "plan/redistribution.h"
 #include "runtime/call_site.h"
@@ -13,16 +14,15 @@ namespace {
 
 using Access = DistTensorAccess;
 
-struct Change {
-  DistTensor from;
-  DistTensor to;
-};
-
 /// Allocates the result of a redistribution, or checks the one given.
 DistTensor make_target(std::string_view op, const DistTensor& from, const Placements& placements,
                        const RedistributeOptions& options) {
   const DistTensor* out = options.out;
   const Mesh mesh = options.mesh.value_or(out != nullptr ? out->mesh() : from.mesh());
+  RESTRIDE_CHECK(mesh.group() == from.mesh().group(),
+                 "{}: the meshes must both be over devices, or over one group; pick its ranks with "
+                 "Mesh(group, ranks=...)",
+                 op);
   Sharding sharding(op, from.shape(), from.dtype(), mesh.shape(), placements);
   if (out != nullptr) {
     RESTRIDE_CHECK(
@@ -34,29 +34,17 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
         to_string(sharding.placements()), to_string(mesh.shape()));
     return *out;
   }
+  const Tensor& like = Access::like(from);
   std::vector<Tensor> locals;
-  locals.reserve(mesh.size());
-  for (int64_t rank = 0; rank < mesh.size(); ++rank) {
-    locals.push_back(new_result(op, sharding.local_shape(rank), from.dtype(), mesh.devices()[rank],
-                                from.local()[0]));
-  }
-  return Access::make(mesh, std::move(sharding), std::move(locals));
-}
-
-void add_to_key(PlanKey& key, const DistTensor& tensor) {
-  key.add(tensor.shape()).add(tensor.mesh().shape());
-  for (const Placement& placement : tensor.placements()) {
-    key.add(static_cast<int64_t>(placement.index())).add(cut_dim(placement).value_or(0));
-    if (const auto* shard = std::get_if<Shard>(&placement)) {
-      key.add(std::ssize(shard->sizes));
-      for (const int64_t size : shard->sizes) key.add(size);
-    } else if (const auto* strided = std::get_if<StridedShard>(&placement)) {
-      key.add(strided->split_factor);
-    } else if (const auto* partial = std::get_if<Partial>(&placement)) {
-      key.add(static_cast<int64_t>(partial->op));
-    }
-  }
-  for (const Tensor& local : tensor.local()) key.add(local.layout(), local.dtype());
+  const auto allocate = [&](int64_t rank, Device device) {
+    locals.push_back(new_result(op, sharding.local_shape(rank), from.dtype(), device, like));
+  };
+  if (const std::optional<int64_t> own = mesh.own_rank()) allocate(*own, like.device());
+  locals.reserve(mesh.devices().size());
+  for (int64_t rank = 0; const Device device : mesh.devices()) allocate(rank++, device);
+  // A process that holds nothing must not keep the source alive.
+  return Access::make(mesh, std::move(sharding), locals,
+                      locals.empty() ? new_result(op, {0}, from.dtype(), like.device(), like) : like);
 }
 
 /// Buffers are every change's outputs, rank by rank, and then every change's inputs.
@@ -70,12 +58,12 @@ Plan plan_changes(std::span<const Change> changes, int num_outputs) {
     const auto source_of = [&](int64_t rank) {
       return LocalBuffer{first_input + static_cast<int>(rank), &change.from.local()[rank].layout()};
     };
+    const auto distance = [&](int64_t source, int64_t target) -> int64_t {
+      return change.from.mesh().devices()[source] == change.to.mesh().devices()[target] ? 0 : 1;
+    };
     for (int64_t rank = 0; rank < change.to.mesh().size(); ++rank) {
-      const auto is_near = [&](int64_t source) {
-        return change.from.mesh().devices()[source] == change.to.mesh().devices()[rank];
-      };
       redistribution.append_moves(rank, {output++, &change.to.local()[rank].layout()}, source_of,
-                                  is_near, moves);
+                                  distance, moves);
     }
     first_input += static_cast<int>(change.from.mesh().size());
   }
@@ -96,15 +84,31 @@ std::shared_ptr<const BoundPlan> bind_changes(std::string_view op,
     add_to_key(key, change.from);
     add_to_key(key, change.to);
   }
+  for (const Tensor* tensor : tensors) key.add(tensor->layout(), tensor->dtype());
   const Crossing direct;
   return bind_plan({op, {tensors, num_outputs}, &direct}, key,
                    [&] { return plan_changes(changes, static_cast<int>(num_outputs)); });
 }
 
+/// Runs `work`. If that fails for a tensor on a group, the other ranks are told.
+template <class Work>
+auto or_refuse(std::string_view op, const Mesh& mesh, const Work& work) {
+  try {
+    return work();
+  } catch (...) {
+    if (!mesh.group()) throw;
+    refuse_group_changes(op, *mesh.group());
+  }
+}
+
 DistTensor run_change(std::string_view op, const DistTensor& from, const Placements& placements,
                       const RedistributeOptions& options) {
-  const Change change{from, make_target(op, from, placements, options)};
-  execute(*bind_changes(op, {&change, 1}));
+  const Change change{from, or_refuse(op, from.mesh(), [&] { return make_target(op, from, placements, options); })};
+  if (from.mesh().group()) {
+    GroupRedistribution(op, {change}).run();
+  } else {
+    execute(*bind_changes(op, {&change, 1}));
+  }
   return change.to;
 }
 
@@ -130,10 +134,18 @@ RedistributePlan plan_all(std::string_view op, const NamedTensors& tensors,
   for (const auto& [name, tensor] : tensors) {
     const DistTensor* out = options.out != nullptr ? &options.out->at(name) : nullptr;
     changes.push_back({tensor, make_target(fmt::format("{}: tensor {}", op, quote(name)), tensor,
-                                           placements.at(name), {options.mesh, out})});
+                                           placements.at(name), {options.mesh, out}), quote(name)});
+    RESTRIDE_CHECK(tensor.mesh().group() == changes[0].from.mesh().group(),
+                   "{}: tensors {} and {} are not on one group; all must be, or none", op,
+                   changes[0].name, quote(name));
     outputs.emplace(name, changes.back().to);
   }
-  return {changes.empty() ? nullptr : bind_changes(op, changes), std::move(outputs)};
+  if (changes.empty()) return {[] {}, {}};
+  if (!changes[0].from.mesh().group()) {
+    return {[bound = bind_changes(op, changes)] { execute(*bound); }, std::move(outputs)};
+  }
+  return {[bound = std::make_shared<GroupRedistribution>(op, std::move(changes))] { bound->run(); },
+          std::move(outputs)};
 }
 
 }  // namespace
@@ -146,19 +158,26 @@ DistTensor DistTensor::redistribute(const Placements& placements,
 
 Tensor DistTensor::full(Where where) const {
   const CallScope scope(where);
-  return run_change("full", *this, {Replicate()}, {.mesh = Mesh({mesh().devices()[0]})}).local(0);
+  Mesh target = mesh().group() ? Mesh(*mesh().group()) : Mesh({mesh().devices()[0]});
+  // On its own mesh, ranks read their own replicas and share their reductions.
+  if (mesh().group() && target.size() == mesh().size()) target = mesh();
+  return run_change("full", *this, Placements(target.ndim(), Replicate()), {.mesh = target}).local()[0];
 }
 
 DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements,
                       Where where) {
   const CallScope scope(where);
-  return run_change("distribute", from_local({x}, Mesh({x.device()}), {Replicate()}), placements,
-                    {.mesh = mesh});
+  const Mesh first = mesh.group() ? Mesh(*mesh.group(), std::nullopt, {}, {{mesh.ranks()[0]}})
+                                  : Mesh({x.device()});
+  const DistTensor whole =
+      Access::make(first, Sharding("distribute", x.shape(), x.dtype(), {1}, {Replicate()}),
+                   std::vector(!first.group() || first.own_rank() ? 1 : 0, x), x);
+  return run_change("distribute", whole, placements, {.mesh = mesh});
 }
 
 void RedistributePlan::run(Where where) const {
   const CallScope scope(where);
-  if (bound_) execute(*bound_);
+  run_();
 }
 
 RedistributePlan plan_redistribute(const NamedTensors& tensors, const NamedPlacements& placements,
@@ -169,7 +188,10 @@ RedistributePlan plan_redistribute(const NamedTensors& tensors, const NamedPlace
 NamedTensors redistribute_all(const NamedTensors& tensors, const NamedPlacements& placements,
                               const RedistributeAllOptions& options, Where where) {
   const CallScope scope(where);
-  const RedistributePlan plan = plan_all("redistribute_all", tensors, placements, options);
+  constexpr std::string_view kOp = "redistribute_all";
+  const auto make_plan = [&] { return plan_all(kOp, tensors, placements, options); };
+  const RedistributePlan plan =
+      tensors.empty() ? make_plan() : or_refuse(kOp, tensors.begin()->second.mesh(), make_plan);
   plan.run();
   return plan.outputs();
 }

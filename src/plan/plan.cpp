@@ -6,7 +6,8 @@
 
 namespace restride {
 
-Plan::Plan(std::vector<Move> moves) : moves_(std::move(moves)) {
+Plan::Plan(std::vector<Move> moves, std::optional<Context> context)
+    : moves_(std::move(moves)), context_(context) {
   std::erase_if(moves_, [](const Move& move) { return product(move.shape) == 0; });
   for (Move& move : moves_) {
     canonicalize(move);

@@ -1,5 +1,6 @@
 #include "plan/redistribution.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <utility>
@@ -81,6 +82,9 @@ Redistribution::Redistribution(const Sharding& from, const Sharding& to, bool sa
       op = partial->op;
       if (op == ReduceOp::kAvg) divisor *= from.mesh_shape()[axis];
       add_axis(summand_offsets_, from.mesh_shape()[axis], rank_strides_[axis]);
+      if (same_mesh && std::holds_alternative<Replicate>(to.placements()[axis])) {
+        shared_axes_.push_back(axis);
+      }
     } else if (cut_dim(placement)) {
       continue;
     } else if (same_mesh) {
@@ -102,25 +106,81 @@ Redistribution::Redistribution(const Sharding& from, const Sharding& to, bool sa
     }
   }
   expr_ = Expr::reduce(op, divisor);
+  if (!owner_axes_.empty()) shared_axes_.clear();
 }
 
-void Redistribution::find_holders(int dim, int axis, const IndexSet& held, int64_t rank_offset,
-                                  const Wanted& wanted, std::vector<Holder>& holders) const {
+int64_t Redistribution::num_sharers() const { return std::ssize(sharers_of(0)); }
+
+std::vector<int64_t> Redistribution::sharers_of(int64_t rank) const {
+  const Dims& mesh = to_.mesh_shape();
+  const Dims coordinate = unravel(rank, mesh);
+  for (const int axis : shared_axes_) rank -= coordinate[axis] * rank_strides_[axis];
+  std::vector<int64_t> ranks = {rank};
+  for (const int axis : shared_axes_) add_axis(ranks, mesh[axis], rank_strides_[axis]);
+  return ranks;
+}
+
+void Redistribution::find_holders(const Sharding& sharding, int dim, int axis, const IndexSet& held,
+                                  int64_t rank_offset, const Wanted& wanted,
+                                  std::vector<Holder>& holders) {
   std::vector<SharedRun> runs = runs_within(held, wanted.region, wanted.owned);
   if (runs.empty()) return;
-  const Dims& mesh = from_.mesh_shape();
-  while (axis < mesh.size() && cut_dim(from_.placements()[axis]) != dim) ++axis;
+  const Dims& mesh = sharding.mesh_shape();
+  while (axis < mesh.size() && cut_dim(sharding.placements()[axis]) != dim) ++axis;
   if (axis == mesh.size()) {
     holders.push_back({rank_offset, std::move(runs)});
     return;
   }
+  const int64_t stride = Layout::contiguous(mesh).strides()[axis];
   for (int64_t i = 0; i < mesh[axis]; ++i) {
-    find_holders(dim, axis + 1, cut(held, from_.placements()[axis], mesh[axis], i),
-                 rank_offset + i * rank_strides_[axis], wanted, holders);
+    find_holders(sharding, dim, axis + 1, cut(held, sharding.placements()[axis], mesh[axis], i),
+                 rank_offset + i * stride, wanted, holders);
   }
 }
 
+void Redistribution::for_each_holder(const Sharding& sharding, const Region& region,
+                                     const Region& owned, HolderVisitor visit) {
+  const int ndim = sharding.shape().size();
+  std::array<std::vector<Holder>, kMaxDims> holders;
+  Dims counts;
+  for (int d = 0; d < ndim; ++d) {
+    find_holders(sharding, d, 0, IndexSet({0, sharding.shape()[d]}), 0, {region[d], owned[d]},
+                 holders[d]);
+    counts.push_back(std::ssize(holders[d]));
+  }
+  if (product(counts) == 0) return;
+  Dims index = Dims::filled(ndim, 0);
+  do {
+    int64_t rank_offset = 0;
+    std::array<const std::vector<SharedRun>*, kMaxDims> runs{};
+    for (int d = 0; d < ndim; ++d) {
+      rank_offset += holders[d][index[d]].rank_offset;
+      runs[d] = &holders[d][index[d]].runs;
+    }
+    visit(rank_offset, std::span(runs.data(), ndim));
+  } while (next_index(index, counts));
+}
+
+int64_t Redistribution::first_source(int64_t holder_offset, int64_t target,
+                                     Distance distance) const {
+  for (const int axis : aligned_axes_) {
+    holder_offset += target / rank_strides_[axis] % from_.mesh_shape()[axis] * rank_strides_[axis];
+  }
+  return holder_offset + std::ranges::min(replica_offsets_, {}, [&](int64_t offset) {
+           return distance(holder_offset + offset, target);
+         });
+}
+
 std::optional<Region> Redistribution::owned_part(Region region, const Dims& coordinate) const {
+  if (piece_dim_) {
+    int64_t pieces = 1;
+    int64_t piece = 0;
+    for (const int axis : shared_axes_) {
+      pieces *= to_.mesh_shape()[axis];
+      piece = piece * to_.mesh_shape()[axis] + coordinate[axis];
+    }
+    region[*piece_dim_] = cut(region[*piece_dim_], Shard(), pieces, piece);
+  }
   for (const int axis : owner_axes_) {
     const std::optional<int64_t> dim =
         same_mesh_ ? cut_dim(from_.placements()[axis]) : std::nullopt;
@@ -143,7 +203,7 @@ std::optional<Region> Redistribution::owned_part(Region region, const Dims& coor
 
 void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
                                   FunctionRef<LocalBuffer(int64_t)> source_of,
-                                  FunctionRef<bool(int64_t)> is_near,
+                                  Distance distance,
                                   std::vector<Move>& moves) const {
   const DType dtype = to_.dtype();
   const Dims coordinate = unravel(rank, to_.mesh_shape());
@@ -158,31 +218,9 @@ void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
   }
   if (!owner_axes_.empty()) append_fills(region, *owned, dtype, dst, identity_, moves);
 
-  const int ndim = to_.shape().size();
-  std::array<std::vector<Holder>, kMaxDims> holders;
-  Dims counts;
-  for (int d = 0; d < ndim; ++d) {
-    find_holders(d, 0, IndexSet({0, to_.shape()[d]}), 0, {region[d], (*owned)[d]}, holders[d]);
-    counts.push_back(std::ssize(holders[d]));
-  }
-  if (product(counts) == 0) return;
-  if (moves.empty()) moves.reserve(product(counts));
-
-  int64_t aligned_rank = 0;
-  for (const int axis : aligned_axes_) aligned_rank += coordinate[axis] * rank_strides_[axis];
-  Dims index = Dims::filled(ndim, 0);
-  do {
-    int64_t first_rank = aligned_rank;
-    std::array<const std::vector<SharedRun>*, kMaxDims> runs{};
-    for (int d = 0; d < ndim; ++d) {
-      first_rank += holders[d][index[d]].rank_offset;
-      runs[d] = &holders[d][index[d]].runs;
-    }
-    const auto replica = std::ranges::find_if(
-        replica_offsets_, [&](int64_t offset) { return is_near(first_rank + offset); });
-    if (replica != replica_offsets_.end()) first_rank += *replica;
-    for_each_shared_box(std::span(runs.data(), ndim), [&](const Dims& shape, const Dims& in_src,
-                                                          const Dims& in_dst) {
+  for_each_holder(from_, region, *owned, [&](int64_t holder_offset, auto runs) {
+    const int64_t first_rank = first_source(holder_offset, rank, distance);
+    for_each_shared_box(runs, [&](const Dims& shape, const Dims& in_src, const Dims& in_dst) {
       Move& move = moves.emplace_back(
           Move{shape, Operand::of(dst.buffer, dtype, *dst.layout, in_dst), {}, expr_});
       move.sources.reserve(summand_offsets_.size());
@@ -191,21 +229,53 @@ void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
         move.sources.push_back(Operand::of(source.buffer, from_.dtype(), *source.layout, in_src));
       }
     });
-  } while (next_index(index, counts));
+  });
 }
 
-Plan plan_rank(const Sharding& from, const Sharding& to, int64_t rank) {
-  const Layout output = Layout::contiguous(to.local_shape(rank));
-  Layout input;  // of the rank last asked for
-  const auto source_of = [&](int64_t source) {
-    input = Layout::contiguous(from.local_shape(source));
-    return LocalBuffer{1 + static_cast<int>(source), &input};
-  };
-  std::vector<Move> moves;
-  Redistribution(from, to, from.mesh_shape() == to.mesh_shape())
-      .append_moves(
-          rank, {0, &output}, source_of, [&](int64_t source) { return source == rank; }, moves);
-  return Plan(std::move(moves));
+void Redistribution::for_each_read(int64_t source, Distance distance, ReadVisitor visit) const {
+  const Dims coordinate = unravel(source, from_.mesh_shape());
+  int64_t holder_offset = 0;
+  int64_t first_summand = source;
+  for (int axis = 0; axis < coordinate.size(); ++axis) {
+    const int64_t share = coordinate[axis] * rank_strides_[axis];
+    if (cut_dim(from_.placements()[axis])) holder_offset += share;
+    if (std::ranges::binary_search(summand_offsets_, share)) first_summand -= share;
+  }
+  const Dims& mesh = to_.mesh_shape();
+  std::vector<int64_t> replicas = {0};
+  for (int axis = 0; axis < mesh.size(); ++axis) {
+    if (cut_dim(to_.placements()[axis])) continue;
+    add_axis(replicas, mesh[axis], Layout::contiguous(mesh).strides()[axis]);
+  }
+  const Region held = from_.region(source);
+  for_each_holder(to_, held, held, [&](int64_t target_offset, auto runs) {
+    for (const int64_t replica : replicas) {
+      const int64_t target = target_offset + replica;
+      if (first_source(holder_offset, target, distance) != first_summand) continue;
+      if (piece_dim_ || !owner_axes_.empty()) {
+        visit_owned(held, target, visit);
+        continue;
+      }
+      for_each_shared_box(runs, [&](const Dims& shape, const Dims&, const Dims& in_src) {
+        visit(target, shape, in_src);
+      });
+    }
+  });
+}
+
+/// For a target that takes only a part of its shard from the source.
+void Redistribution::visit_owned(const Region& held, int64_t target, ReadVisitor visit) const {
+  const Region region = to_.region(target);
+  const std::optional<Region> owned = owned_part(region, unravel(target, to_.mesh_shape()));
+  if (!owned) return;
+  std::array<std::vector<SharedRun>, kMaxDims> runs;
+  std::array<const std::vector<SharedRun>*, kMaxDims> pointers{};
+  for (size_t d = 0; d < held.size(); ++d) {
+    pointers[d] = &(runs[d] = runs_within(held[d], region[d], (*owned)[d]));
+  }
+  for_each_shared_box(
+      std::span(pointers.data(), held.size()),
+      [&](const Dims& shape, const Dims& in_src, const Dims&) { visit(target, shape, in_src); });
 }
 
 }  // namespace restride

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/function_ref.h"
 #include "restride/runtime/stream.h"
 #include "runtime/compiled_plan.h"
 #include "runtime/storage.h"
@@ -77,6 +78,8 @@ class Backend {
   virtual bool can_access_peer(int device, int peer) const = 0;
   /// The number by which other libraries know the device. Several may share a piece of hardware.
   virtual int hardware_device(int device) const { return device; }
+  /// Calls another library, such as NCCL, which works on the thread's current device.
+  virtual void call_on(int /*device*/, FunctionRef<void()> function) { function(); }
 
   /// Aligned to 64 bytes at least. Throws MemoryError.
   virtual std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) = 0;

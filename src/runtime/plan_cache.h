@@ -21,6 +21,7 @@ enum class PlanKind : uint8_t {
   kReduceAmong,
   kExchange,
   kTraced,
+  kCollective,
 };
 
 /// Everything that a plan depends on, as a string of words.

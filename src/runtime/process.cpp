@@ -38,7 +38,7 @@ std::map<std::string, std::string> config() {
       {"version", RESTRIDE_VERSION},
       {"compiler", RESTRIDE_COMPILER},
       {"threads", std::to_string(get_num_threads())},
-      {"transports", "none; this build works inside one process"},
+      {"transports", "shared memory; MPI, Gloo and NCCL load when a group needs them"},
   };
   for (const DeviceType type : kDeviceTypes) {
     const std::shared_ptr<Runtime> runtime = Runtime::find(type);

@@ -111,19 +111,12 @@ class ThreadPool {
 
   void grow(int64_t workers) {
     if (workers_ >= workers) return;
-    // Workers inherit a mask that leaves Ctrl-C and the like to the application's own threads.
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_BLOCK, &blocked, &previous);
     try {
       for (; workers_ < workers; ++workers_) {
-        std::thread(&ThreadPool::serve, this, workers_ + 1, round_.word.load()).detach();
+        start_thread([this, worker = workers_ + 1, round = round_.word.load()] { serve(worker, round); });
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads still finish
     }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
   std::atomic<bool> busy_{false};
@@ -146,6 +139,17 @@ ThreadPool& pool() {
 }
 
 }  // namespace
+
+void start_thread(std::function<void()> work) {
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restored(&previous, restore);
+  std::thread(std::move(work)).detach();
+}
 
 void run_on_pool(int64_t threads, FunctionRef<void(int64_t)> work) {
   if (threads <= 1) {

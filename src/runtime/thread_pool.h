@@ -2,12 +2,16 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "core/box.h"
 #include "core/function_ref.h"
 
 namespace restride {
+
+/// A detached thread, which leaves Ctrl-C and the like to the application's own.
+void start_thread(std::function<void()> work);
 
 /// Calls `work(i)` on the calling thread with i = 0, and on up to `threads - 1` of the process's
 /// pool with distinct i below `threads`. A worker that wakes after the caller's call has returned

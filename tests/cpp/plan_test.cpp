@@ -154,7 +154,14 @@ TEST(Redistribution, ARankPlansOnlyTheBoxesThatItNeeds) {
     const auto sharding = [](const Placements& p) {
       return Sharding("test", {8192, 8192}, kF32, {64, 64}, p);
     };
-    return plan_rank(sharding(from), sharding(to), 64 * 3 + 5).moves();
+    const Layout any = Layout::contiguous({8192, 8192});
+    std::vector<Move> planned;
+    Redistribution(sharding(from), sharding(to), /*same_mesh=*/true)
+        .append_moves(
+            64 * 3 + 5, {0, &any},
+            [&](int64_t rank) { return LocalBuffer{1 + static_cast<int>(rank), &any}; },
+            [](int64_t, int64_t) { return 0; }, planned);
+    return planned;
   };
   const std::vector<Move> swapped = moves({Shard{0}, Shard{1}}, {Shard{1}, Shard{0}});
   ASSERT_EQ(swapped.size(), 1);

@@ -56,4 +56,21 @@ class RESTRIDE_API RaceError : public Error {
   using Error::Error;
 };
 
+/// The ranks of a group did not make the same call. Nothing was written, and the group still works.
+class RESTRIDE_API MismatchError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A rank that the call needs has ended, or has left the group.
+class RESTRIDE_API PeerLostError : public Error {
+ public:
+  using Error::Error;
+};
+
+class RESTRIDE_API TimeoutError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace restride

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -13,7 +14,6 @@
 namespace restride {
 
 class DistTensor;
-struct BoundPlan;
 
 struct RedistributeOptions {
   /// The result's mesh. By default that of `out`, or else the source's.
@@ -24,6 +24,7 @@ struct RedistributeOptions {
 
 /// One tensor, held as a local tensor on each rank of a mesh. Copies share those tensors.
 /// Between devices, and between them and the host, its ops are ordered as a blocking `copy` is.
+/// On a mesh over a group, a process has only its own, and the ops are collectives of the group.
 class RESTRIDE_API DistTensor {
  public:
   const Dims& shape() const;
@@ -32,11 +33,11 @@ class RESTRIDE_API DistTensor {
   /// With negative dimensions wrapped.
   const Placements& placements() const;
 
-  /// What the ranks hold, not copies of it.
+  /// What the ranks hold, not copies of it. Over a group, this process's tensor or none.
   const std::vector<Tensor>& local() const;
   const Tensor& local(int64_t rank) const;
 
-  /// The whole tensor, in new memory on the first rank's device.
+  /// The whole tensor, in new memory on the first rank's device; over a group, in every process.
   Tensor full(Where where = Where::current()) const;
 
   /// The same tensor under other placements, in new memory unless `out` is given.
@@ -51,11 +52,13 @@ class RESTRIDE_API DistTensor {
   std::shared_ptr<const State> state_;
 };
 
-/// Copies each rank's part out of `x`.
+/// Copies each rank's part out of `x`. Over a group, it is the `x` of the mesh's first rank.
 RESTRIDE_API DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements,
                                    Where where = Where::current());
 
 /// Adopts one tensor per rank, without copying. `shape` is worked out from theirs if absent.
+/// Over a group, a process gives its own tensor, or none if it is outside the mesh. That is a
+/// collective, unless there is a shape and the mesh has all the group's ranks.
 RESTRIDE_API DistTensor from_local(std::vector<Tensor> xs, const Mesh& mesh,
                                    const Placements& placements,
                                    const std::optional<Dims>& shape = std::nullopt);
@@ -71,15 +74,15 @@ struct RedistributeAllOptions {
 /// A redistribution bound to its buffers, which it keeps alive.
 class RESTRIDE_API RedistributePlan {
  public:
-  RedistributePlan(std::shared_ptr<const BoundPlan> bound, NamedTensors outputs)
-      : bound_(std::move(bound)), outputs_(std::move(outputs)) {}
+  RedistributePlan(std::function<void()> run, NamedTensors outputs)
+      : run_(std::move(run)), outputs_(std::move(outputs)) {}
 
   /// Writes the outputs from what the inputs hold now.
   void run(Where where = Where::current()) const;
   const NamedTensors& outputs() const { return outputs_; }
 
  private:
-  std::shared_ptr<const BoundPlan> bound_;
+  std::function<void()> run_;
   NamedTensors outputs_;
 };
 

@@ -20,7 +20,7 @@ def _format_seconds(seconds: float) -> str:
 
 
 def _worst(rows: Sequence[Row]) -> Sequence[Row]:
-    if len(rows) <= MOST_ROWS:
+    if len(rows) <= MOST_ROWS or not rows[0].baseline:
         return rows
     return sorted(rows, key=lambda row: row.ratio("restride"))[-WORST_ROWS:]
 
@@ -79,6 +79,7 @@ def save_chart(path: str, title: str, results: Results) -> None:
     charted = {
         suite: [row for row in _worst(rows) if row.baseline] for suite, rows in results.items()
     }
+    charted = {suite: rows for suite, rows in charted.items() if rows} or charted
     heights = [1 + 0.17 * len(rows) * (1 + len(_contenders(rows))) for rows in charted.values()]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     figure.suptitle(title)

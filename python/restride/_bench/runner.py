@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,14 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
     return {
         name: getattr(cuda_devices if name == "devices" else cuda_moves, name) for name in suites
     }
+
+
+def _find_suite(name: str) -> Any:
+    if name in ("backend", "dtensor"):
+        from restride._bench.collectives import beside_torch
+
+        return partial(beside_torch, name)
+    return importlib.import_module(f"restride._bench.{name}").run
 
 
 def run(
@@ -86,10 +95,10 @@ def run(
     print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
     results = {}
     for suite in suites:
-        if suite == "fusion" and torch is None:
-            print("\nfusion: skipped, because its functions are written for PyTorch")
+        if suite in ("fusion", "backend", "dtensor") and torch is None:
+            print(f"\n{suite}: skipped, because it is written for PyTorch")
             continue
-        measure = on_cuda.get(suite) or importlib.import_module(f"restride._bench.{suite}").run
+        measure = on_cuda.get(suite) or _find_suite(suite)
         results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
     if json_path:

@@ -21,6 +21,8 @@ struct Options {
   int64_t search_bytes = 2 * kKiB;
   /// The least work, in bytes read and written, that repays waking a thread.
   int64_t grain_bytes = 256 * kKiB;
+  /// A step of an exchange that writes no more than this needs neither tiles nor threads.
+  int64_t flat_bytes = 4 * kMiB;
 
   /// Memory gives its full speed only to runs of several cache lines.
   int64_t dst_run_bytes = 512;

@@ -11,8 +11,13 @@ namespace restride::cpu {
 CpuProgram::CpuProgram(const Plan& plan, const Options& options)
     : starts_{0}, grain_bytes_(options.grain_bytes), kernels_(options.kernels) {
   const int64_t written = plan.bytes_written();
-  const Traffic traffic{.streams = written >= options.streaming_bytes,
-                        .prefetches = written >= options.prefetching_bytes};
+  const Context whole = plan.context().value_or(Context{written, written});
+  const Traffic traffic{.streams = whole.bytes_written >= options.streaming_bytes,
+                        .prefetches = whole.bytes_read >= options.prefetching_bytes};
+  if (plan.context() && written <= options.flat_bytes && FlatMoves::suit(plan)) {
+    flat_.emplace(plan, *kernels_, traffic.streams);
+    return;
+  }
   const SweepLimits limits{.narrow_bytes = written >= options.search_bytes ? kKiB : 0,
                            .wide_bytes = 4 * kKiB,
                            .max_row_bytes = options.max_tile_bytes};
@@ -66,6 +71,7 @@ void CpuProgram::Team::run(std::span<std::byte* const> addresses, Interval turns
 }
 
 void CpuProgram::run(std::span<std::byte* const> addresses) const {
+  if (flat_) return flat_->run(addresses);
   parallel_for(starts_.back(), grain_bytes_, [&](RangeSource& ranges) {
     Worker worker(*kernels_, scratch_bytes_);
     // A range of the axis owns the turns that start in it.
@@ -86,7 +92,7 @@ void CpuProgram::run(std::span<std::byte* const> addresses) const {
 }
 
 std::string CpuProgram::describe() const {
-  std::string text;
+  std::string text = flat_ ? flat_->describe() + "\n" : "";
   for (const Team& team : teams_) {
     for (const Job& job : team.jobs)
       text += (&job == team.jobs.data() ? "" : "  and ") + job.describe() + "\n";
@@ -95,7 +101,7 @@ std::string CpuProgram::describe() const {
 }
 
 int64_t CpuProgram::size_bytes() const {
-  int64_t bytes = sizeof(CpuProgram);
+  int64_t bytes = sizeof(CpuProgram) + (flat_ ? flat_->size_bytes() : 0);
   for (const Team& team : teams_) {
     for (const Job& job : team.jobs) bytes += job.size_bytes();
   }

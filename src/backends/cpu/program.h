@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backends/cpu/flat_moves.h"
 #include "backends/cpu/job.h"
 #include "runtime/compiled_plan.h"
 
@@ -29,6 +30,7 @@ class CpuProgram final : public Program {
     int64_t turn_cost = 0;
   };
 
+  std::optional<FlatMoves> flat_;  // in place of the teams
   std::vector<Team> teams_;
   std::vector<int64_t> starts_;  // of each team on that axis, then its end
   int64_t grain_bytes_;

@@ -57,6 +57,10 @@ class CudaBackend final : public Backend {
   int device_count() const override { return device_count_; }
   int hardware_device(int device) const override { return device % static_cast<int>(gpus_.size()); }
   bool is_discrete() const override { return true; }
+  void call_on(int device, FunctionRef<void()> function) override {
+    const OnGpu on(gpu_of(device));
+    function();
+  }
 
   std::string describe() const override {
     std::string text;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/driver.h"
-#include "backends/cuda/shared_library.h"
+#include "core/shared_library.h"
 #include "core/hash.h"
 #include "core/settings.h"
 #include "runtime/library_folders.h"

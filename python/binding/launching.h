@@ -1,0 +1,11 @@
+#pragma once
+
+#include "restride/comm/group.h"
+
+namespace restride::python {
+
+/// With the GIL. Python need not destroy its objects at exit, and a rank that never said goodbye
+/// looks to the others as if it had been killed.
+Group closed_at_exit(Group group);
+
+}  // namespace restride::python

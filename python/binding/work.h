@@ -1,0 +1,16 @@
+#pragma once
+
+#include "interop.h"
+#include "restride/comm/group.h"
+
+namespace restride::python {
+
+/// A Work, and the Python object for its result.
+struct PyWork {
+  Work work;
+  Origin origin{};
+  /// The caller's own `out`, or a new result once it has been handed out.
+  nb::object result{};
+};
+
+}  // namespace restride::python

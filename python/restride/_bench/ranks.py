@@ -1,0 +1,112 @@
+"""One rank of the collectives' benchmark."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+import restride as rs
+from restride._bench.measure import Row, Timing, Work, race
+from restride._text import format_bytes
+
+SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 64 << 20)
+OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+
+
+def race_together(g: rs.Group, contenders: Mapping[str, Work], repeats: int, rounds: int) -> dict[str, Timing]:
+    """A sample is the slowest rank's time for one call."""
+
+    def timer(work: Work) -> float:
+        g.barrier()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        seconds = (time.perf_counter() - start) / repeats
+        return float(g.all_reduce(np.array(seconds), "max"))
+
+    return race(contenders, rounds, timer)
+
+
+def values(rank: int, count: int) -> Any:
+    """Small whole numbers, whose sums are exact in any order."""
+    return (np.arange(rank, rank + count, dtype=np.int32) % 251).astype(np.float32)
+
+
+def expected(op: str, rank: int, size: int, piece: int) -> Any:
+    own = slice(rank * piece, (rank + 1) * piece)
+    if op == "all_gather":
+        return np.concatenate([values(other, piece) for other in range(size)])
+    if op == "all_to_all":
+        return np.concatenate([values(other + own.start, piece) for other in range(size)])
+    if op == "reduce_scatter":
+        return sum(values(other + own.start, piece) for other in range(size))
+    return sum(values(other, piece * size) for other in range(size))
+
+
+def measure_ops(
+    g: rs.Group,
+    quick: bool,
+    allocate: Callable[[int], Any],
+    contenders: Callable[[Any, Any, Any], dict[str, dict[str, Work]]],
+    most_repeats: int,
+) -> list[Row]:
+    """`contenders(x, y, piece)` gives each one's calls by op."""
+    rows = []
+    for size in SIZES[:3] if quick else SIZES:
+        count = max(size // 4 // g.size, 1)
+        x, y, piece = (allocate(n) for n in (count * g.size, count * g.size, count))
+        calls = contenders(x, y, piece)
+        results = {"all_reduce": x, "reduce_scatter": piece, "all_gather": y, "all_to_all": y}
+        for op in OPS:
+            works = {name: by_op[op] for name, by_op in calls.items()}
+            for name, work in works.items():
+                rs.copy(x, values(g.rank, len(x)))
+                rs.copy(piece, values(g.rank, count))
+                work()
+                if not np.array_equal(results[op], expected(op, g.rank, g.size, count)):
+                    raise rs.Error(f"bench: {name}'s {op} of {size} bytes is wrong")
+            if size >= 256 << 10:
+                works["copy by restride"] = lambda x=x, y=y: rs.copy(y, x)  # type: ignore[misc]
+                works["copy by numpy"] = lambda x=np.asarray(x), y=np.asarray(y): np.copyto(y, x)  # type: ignore[misc]
+            repeats = 2 if quick else max(min((16 << 20) // size, most_repeats), 1)
+            timings = race_together(g, works, repeats, 3 if quick else 9)
+            rows.append(Row(f"{op}, {format_bytes(size)}", timings, baseline=None))
+    return rows
+
+
+def beside_mpi(mpi: Any, quick: bool, g: rs.Group) -> list[Row]:
+    rs.set_num_threads(1)
+
+    def contenders(x: Any, y: Any, piece: Any) -> dict[str, dict[str, Work]]:
+        calls: dict[str, dict[str, Work]] = {
+            "restride": {
+                "all_reduce": lambda: g.all_reduce(x, out=x),
+                "reduce_scatter": lambda: g.reduce_scatter(x, out=piece),
+                "all_gather": lambda: g.all_gather(piece, out=y),
+                "all_to_all": lambda: g.all_to_all(x, 0, 0, out=y),
+            }
+        }
+        if mpi is not None:
+            world, in_place = mpi.COMM_WORLD, mpi.IN_PLACE
+            calls[mpi.get_vendor()[0]] = {
+                "all_reduce": lambda: world.Allreduce(in_place, x),
+                "reduce_scatter": lambda: world.Reduce_scatter_block(x, piece),
+                "all_gather": lambda: world.Allgather(piece, y),
+                "all_to_all": lambda: world.Alltoall(x, y),
+            }
+        return calls
+
+    return measure_ops(g, quick, lambda count: np.zeros(count, np.float32), contenders, 500)
+
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    group = rs.init()
+    measured = beside_mpi(MPI, sys.argv[1] == "quick", group)
+    if group.rank == 0:
+        print(json.dumps([asdict(row) for row in measured]))

@@ -1,0 +1,101 @@
+"""restride's handles as PyTorch's."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from restride import _core
+
+
+class InvalidArgument(RuntimeError, ValueError):
+    """PyTorch's backends raise either, depending on the check and the version."""
+
+
+class _Completer:
+    """The thread that completes futures, in order, and so runs their callbacks."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, future: Any) -> None:
+        # A callback may wait for a collective of its own, as PowerSGD's does.
+        if threading.current_thread() is self._thread:
+            future.set_result(None)
+            return
+        with self._lock:
+            self._queue.put(future)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, daemon=True)
+                self._thread.start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._queue.get(timeout=1).set_result(None)
+            except queue.Empty:
+                with self._lock:
+                    if self._queue.empty():
+                        self._thread = None
+                        return
+
+
+_completer = _Completer()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    def __init__(self, pending: Sequence[_core.Work], outputs: list[Any]) -> None:
+        super().__init__()
+        self._pending = pending
+        self._outputs = outputs
+        self._future: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._pending:
+            try:
+                work.wait(timeout.total_seconds() if timeout else None)
+            except (ValueError, IndexError) as error:
+                raise InvalidArgument(*error.args) from None
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._pending)
+
+    def exception(self) -> RuntimeError | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except RuntimeError as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            start = torch.futures.Future()
+            # An error that a callback raises reaches C++ as one; set_exception's does not.
+            self._future = start.then(lambda _: self.result())
+            complete: Callable[[Any], None] = _completer.add if self._pending else _complete
+            complete(start)
+        return self._future
+
+    def _source_rank(self) -> int | None:
+        return self._pending[0].source
+
+    source_rank = _source_rank
+
+
+def _complete(future: Any) -> None:
+    future.set_result(None)

@@ -1,0 +1,44 @@
+#pragma once
+
+// The ways in which ranks find each other.
+
+#include <string>
+#include <vector>
+
+#include "comm/peers.h"
+#include "core/settings.h"
+
+namespace restride {
+
+struct Membership {
+  int64_t rank = 0;
+  int64_t size = 1;
+  Seconds timeout{600};
+  GroupTuning tuning{};
+};
+
+/// For ranks that are all on this host, and have `name` in common.
+Group connect_by_name(std::string name, const Membership& membership);
+
+/// Gives every rank's text, which is short and printable.
+using GatherText = FunctionRef<std::vector<std::string>(const std::string& own)>;
+
+/// Two ranks share a host if one can reach the other's socket. `make_transport` is called, on all
+/// ranks, only if there are several hosts.
+Group connect_by_gathering(const Membership& membership, GatherText gather,
+                           FunctionRef<std::shared_ptr<Transport>()> make_transport);
+
+Group connect_by_transport(const std::shared_ptr<Transport>& transport, Seconds timeout,
+                           const GroupTuning& tuning = {});
+
+/// Group::split, in the caller's turn.
+std::optional<Group> connect_part(Communicator& parent, std::optional<int64_t> color, int64_t key);
+
+void check_spawn(int64_t count, Seconds timeout);
+std::string random_name();
+LaunchedJob launched_job();
+
+/// Loads MPI and starts it, unless the program has.
+std::shared_ptr<Transport> mpi_transport(LaunchedJob::Launcher launcher);
+
+}  // namespace restride
