@@ -122,6 +122,7 @@ PreparedCall Communicator::prepare(Terms terms, const Exchange& exchange, int nu
     options.is_direct = true;
   } else {
     options.ranks_on_host = std::ssize(peers_.members());
+    options.least_streamed_bytes = tuning.least_cell_bytes;
     if (peers_.has_single_copy()) options.single_copy_bytes = tuning.single_copy_bytes;
   }
   return {std::move(terms), stamp, uses_fabric,

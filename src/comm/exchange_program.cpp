@@ -74,10 +74,15 @@ class PhaseCompiler {
   CompiledStep compile(ExchangeStep step) {
     size_bytes_ += static_cast<int64_t>(sizeof(CompiledStep) +
                                         (step.sends.size() + step.receives.size()) * sizeof(Stretch));
-    const int64_t written = written_ * options_.ranks_on_host;
-    return {batches_of(std::move(step.pack), {sent_, 0}), std::move(step.sends),
-            std::move(step.receives),
-            batches_of(std::move(step.unpack), {written_, phase_.is_in_place ? 0 : written})};
+    const int64_t written = phase_.is_in_place ? 0 : written_ * options_.ranks_on_host;
+    CompiledStep result{batches_of(step.pack, {sent_, 0}), std::move(step.sends),
+                        std::move(step.receives),
+                        batches_of(std::move(step.unpack), {written_, written})};
+    for (const Move& move : step.pack) result.packed_bytes += bytes_of(move.shape, move.dst);
+    if (result.packed_bytes >= options_.least_streamed_bytes) {
+      result.streamed_pack = batches_of(std::move(step.pack), {sent_, INT64_MAX});
+    }
+    return result;
   }
 
   /// Boxes of one tensor and shape advance together from step to step.

@@ -27,6 +27,9 @@ struct CompiledStep {
   std::vector<Stretch> sends;
   std::vector<Stretch> receives;
   std::vector<Batch> unpack;
+  /// `pack` with stores that bypass the cache, if it is large enough for that to matter.
+  std::vector<Batch> streamed_pack{};
+  int64_t packed_bytes = 0;
 };
 
 struct CompiledPhase {
@@ -44,6 +47,7 @@ struct ProgramOptions {
   int64_t shared_cell_bytes = 0;
   bool is_direct = false;
   std::optional<int64_t> single_copy_bytes{};
+  int64_t least_streamed_bytes = INT64_MAX;
   /// They share a cache.
   int64_t ranks_on_host = 1;
 };

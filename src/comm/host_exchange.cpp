@@ -56,7 +56,12 @@ class HostExchange::Run {
     for (size_t i = 0;;) {
       const CompiledStep& step = i < phase.steps.size() ? phase.steps[i] : kNoStep;
       ++owner_.step_;
-      launch(step.pack);
+      if (step.streamed_pack.empty()) {
+        launch(step.pack);
+      } else {
+        owner_.stores_.run(step.packed_bytes,
+                           [&](bool streams) { launch(streams ? step.streamed_pack : step.pack); });
+      }
       const Verdict verdict = meet(step, i + 1 < phase.steps.size() ? Stamp::kHasMore : 0U);
       if (!agrees_) return false;
       // Another rank hoped for a single copy, and packed nothing.

@@ -5,6 +5,7 @@
 
 #include "comm/exchange_program.h"
 #include "comm/peers.h"
+#include "comm/store_choice.h"
 
 namespace restride {
 
@@ -29,6 +30,7 @@ class HostExchange {
   Peers& peers_;
   Queue& queue_;
   uint32_t step_ = 0;
+  StoreChoice stores_;
   /// By rank, made on first use. Each starts with a stamp.
   std::vector<std::optional<Tensor>> outboxes_;
   std::vector<std::optional<Tensor>> inboxes_;

@@ -19,13 +19,13 @@ inline constexpr int64_t kMaxRanksOnHost = 512;
 /// The same on all ranks. Tests shrink it so that tiny tensors take every path.
 struct GroupTuning {
   /// What a rank sends in a step. Two of these, and what it reads, fit its L2 cache.
-  int64_t slot_bytes = 256 * kKiB;
+  int64_t slot_bytes = 512 * kKiB;
   /// Between hosts a step costs far more.
   int64_t network_slot_bytes = 8 * kMiB;
   int64_t device_slot_bytes = 128 * kMiB;
   int64_t least_cell_bytes = 16 * kKiB;
   /// From here on a system call per piece beats copying it twice.
-  int64_t single_copy_bytes = 64 * kKiB;
+  int64_t single_copy_bytes = 32 * kKiB;
   int64_t fragment_bytes = 64 * kKiB;
   /// In place of NCCL, for tensors on the CPU.
   std::function<std::unique_ptr<Fabric>(int rank)> make_test_fabric{};

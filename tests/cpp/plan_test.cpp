@@ -67,7 +67,7 @@ TEST(Sweeps, ReplicasShareOneRead) {
         .append_moves(
             rank, {rank, &whole},
             [&](int64_t r) { return LocalBuffer{4 + static_cast<int>(r), &part}; },
-            [](int64_t) { return false; }, moves);
+            [](int64_t, int64_t) { return 0; }, moves);
   }
   const std::vector<Sweep> sweeps = group_into_sweeps(Plan(moves), kLimits);
   ASSERT_EQ(sweeps.size(), 4);

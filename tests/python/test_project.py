@@ -176,6 +176,9 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
         "redistribute",
         "devices",
         "checkpoints",
+        "collectives",
+        "backend",
+        "dtensor",
     ]
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])

@@ -40,7 +40,7 @@ struct Evaluator::Workspace {
   alignas(kLineBytes) std::array<Buffer, 2> temporaries;
 };
 
-Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels)
+Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels, bool fetches_ahead)
     : from_bytes_(itemsize(from)),
       to_bytes_(itemsize(to)),
       parts_(is_complex(from) ? 2 : 1),
@@ -49,6 +49,7 @@ Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kern
   if (expr.kind == Expr::Kind::kReduce) {
     combine_ = kernels.find_combine(real_dtype(from), expr.op);
     combine_widens_ = combine_ != nullptr && factor_ == 1;
+    if (fetches_ahead && expr.op == ReduceOp::kSum && factor_ == 1) sum_ = kernels.find_sum(real_dtype(from));
     if (is_minifloat(from)) {
       widen_ = kernels.find_cast(from, DType::kFloat32);
       from = DType::kFloat32;
@@ -77,6 +78,11 @@ const std::byte* Evaluator::reduce(std::byte* out, std::span<const std::byte* co
                                    Pump& pump) const {
   std::byte* const accumulator = workspace.accumulator.data();
   std::byte* const result = casts_.empty() ? out : accumulator;
+  if (sum_ != nullptr) {
+    sum_(result, sources, offset, count * parts_);
+    if (divide_ != nullptr) divide_(result, result, divisor_, count * parts_);
+    return result;
+  }
   const bool only_multiplies = sources.size() == 1 && divide_ == nullptr;
   const std::byte* sum = term(only_multiplies ? result : accumulator, sources[0] + offset, count);
   for (size_t i = 1; i < sources.size(); ++i) {

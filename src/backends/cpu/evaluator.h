@@ -18,7 +18,8 @@ std::vector<CastStep> plan_casts(DType from, DType to, const Kernels& kernels);
 /// Computes a cast or a reduction over dense arrays, in chunks that stay in the L1 cache.
 class Evaluator {
  public:
-  Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels);
+  /// With `fetches_ahead`, for a caller whose pump is idle, a sum reads all its sources at once.
+  Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels, bool fetches_ahead = false);
 
   /// `out` may be exactly one of the sources. Advances the pump by the bytes it reads.
   void run(std::byte* out, std::span<const std::byte* const> sources, int64_t count,
@@ -39,6 +40,7 @@ class Evaluator {
   CastFn widen_ = nullptr;  // a minifloat to the accumulator
   bool combine_widens_ = false;
   CombineFn combine_ = nullptr;
+  SumFn sum_ = nullptr;
   DivideFn divide_ = nullptr;
   MultiplyFn multiply_ = nullptr;
   std::vector<CastStep> casts_;  // from the source or the accumulator to the result

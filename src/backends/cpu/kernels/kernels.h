@@ -74,6 +74,8 @@ struct Shuffle {
 /// Element-wise loops over dense arrays. The output may be exactly one of the inputs.
 using CastFn = void (*)(std::byte* out, const std::byte* in, int64_t count);
 using CombineFn = void (*)(std::byte* out, const std::byte* a, const std::byte* b, int64_t count);
+using SumFn = void (*)(std::byte* out, std::span<const std::byte* const> in, int64_t offset_bytes,
+                       int64_t count);
 using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, int64_t count);
 using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
 using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
@@ -101,6 +103,9 @@ struct Kernels {
   /// `b` has `dtype`, which is real. So have `a` and the result, but float32 for bfloat16. Null for
   /// the other minifloats, which cost less to widen first.
   CombineFn (*find_combine)(DType dtype, ReduceOp op) = nullptr;
+  /// Adds any number of arrays in order, into float32, and fetches ahead in each. Null unless `dtype`
+  /// is float32 or bfloat16.
+  SumFn (*find_sum)(DType dtype) = nullptr;
   DivideFn (*find_divide)(DType dtype) = nullptr;
   MultiplyFn (*find_multiply)(DType dtype) = nullptr;
   /// For an Instruction's op and the dtype of its operands, which is not bool.

@@ -1,5 +1,6 @@
 // The steps of reductions. The loops are plain: the compiler vectorizes them for each target.
 
+#include <cstring>
 #include <type_traits>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -116,6 +117,39 @@ CombineFn find_combine(DType dtype, ReduceOp op) {
   });
 }
 
+template <class Codec, int64_t kCount>
+HWY_INLINE void sum_block(std::byte* out, std::span<const std::byte* const> in, int64_t offset) {
+  using Bits = Codec::Bits;
+  // The processor's own prefetcher stops at each page, and a line from another core is slow to come.
+  constexpr int64_t kAheadBytes = 1024;
+  std::array<float, kCount> total;  // NOLINT(*-member-init)
+  const auto read = [&](const std::byte* source, const auto& combine) {
+    for (size_t at = 0; kCount > 1 && at < kCount * sizeof(Bits); at += kLineBytes) {
+      __builtin_prefetch(source + offset + at + kAheadBytes, 0, 2);
+    }
+    for (int64_t i = 0; i < kCount; ++i) {
+      combine(total[i], Codec::decode(load_unaligned<Bits>(source + offset + i * sizeof(Bits))));
+    }
+  };
+  read(in[0], [](float& sum, float value) { sum = value; });
+  for (const std::byte* source : in.subspan(1)) read(source, [](float& sum, float value) { sum += value; });
+  std::memcpy(out, total.data(), sizeof(total));
+}
+
+template <class Codec>
+void sum(std::byte* out, std::span<const std::byte* const> in, int64_t offset, int64_t count) {
+  constexpr int64_t kBlock = 32;
+  constexpr int64_t kSize = sizeof(typename Codec::Bits);
+  int64_t i = 0;
+  for (; i + kBlock <= count; i += kBlock) sum_block<Codec, kBlock>(out + i * 4, in, offset + i * kSize);
+  for (; i < count; ++i) sum_block<Codec, 1>(out + i * 4, in, offset + i * kSize);
+}
+
+SumFn find_sum(DType dtype) {
+  if (dtype == DType::kBFloat16) return sum<BFloat16>;
+  return dtype == DType::kFloat32 ? sum<Native<float>> : nullptr;
+}
+
 template <class T>
 void divide(std::byte* out, const std::byte* in, int64_t divisor, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
@@ -143,6 +177,7 @@ MultiplyFn find_multiply(DType dtype) {
 void add_kernels(Kernels& kernels) {
   kernels.find_multiply = find_multiply;
   kernels.find_combine = find_combine;
+  kernels.find_sum = find_sum;
   kernels.find_divide = find_divide;
 }
 
