@@ -1,10 +1,10 @@
 """Runs the distributed tests that ship inside PyTorch against the restride backend, on the CPU.
 
-usage: torch_suite.py [BACKEND] [WORLD_SIZE] [PATTERN]
+usage: torch_suite.py [BACKEND] [NAME] [PATTERN]
 
-The stock driver takes only built-in backends. Many of the tests ask for Gloo or NCCL by name, so
-here restride answers to Gloo's: they run on it, whatever they call it. Ranks are forked, because
-importing PyTorch would take most of the time.
+The tests choose by a backend's name what they run, and skip nearly everything for one that they do
+not know. So they are told that it is NAME: "gloo", or "mpi" for the all_to_all tests. BACKEND is
+what runs, "restride" or "gloo". Ranks are forked, because importing PyTorch takes so long.
 """
 
 import collections
@@ -18,14 +18,16 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-SECONDS_PER_TEST = 90
+RANKS = 4
+SECONDS_PER_TEST = 120
 
 
 def serve_as_gloo() -> None:
     from torch.distributed import distributed_c10d as c10d
 
-    import restride.torch  # noqa: F401
+    from restride.torch import _profile
 
+    _profile.PREFIX = "gloo"
     create = c10d._new_process_group_helper
 
     def create_ours(size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +40,10 @@ def serve_as_gloo() -> None:
 
 
 def run_rank(case: Any, name: str, rank: int, folder: str) -> None:
-    sys.stdout = sys.stderr = open(Path(folder, f"{rank}.log"), "w", buffering=1)  # noqa: SIM115
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    from torch.testing._internal.common_distributed import TEST_SKIPS
+
     outcome = ["passed", ""]
 
     def run_test(self: Any, name: str, pipe: Any) -> None:
@@ -47,7 +52,7 @@ def run_rank(case: Any, name: str, rank: int, folder: str) -> None:
         except unittest.SkipTest as skip:
             outcome[:] = "skipped", str(skip)
         except SystemExit as exit:
-            outcome[:] = "skipped", f"exit code {exit.code}: needs GPUs or more ranks"
+            outcome[:] = "skipped", next(skip.message for skip in TEST_SKIPS.values() if skip.exit_code == exit.code)
         except Exception as error:
             outcome[:] = "failed", f"{type(error).__name__}: {error}"
         Path(folder, f"{rank}.json").write_text(json.dumps(outcome))
@@ -78,21 +83,24 @@ def run_case(case: Any, name: str, size: int) -> list[str]:
     return next((outcome for outcome in outcomes if outcome[0] != "passed"), outcomes[0])
 
 
-def main(backend: str = "restride", size: str = "3", pattern: str = "") -> None:
-    os.environ.update(BACKEND="gloo", WORLD_SIZE=size, TEMP_DIR=tempfile.gettempdir(), OMP_NUM_THREADS="1")
+def main(backend: str = "restride", alias: str = "gloo", pattern: str = "") -> None:
+    os.environ.update(BACKEND=alias, WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
+    os.environ["TEMP_DIR"] = tempfile.gettempdir()
     import torch._dynamo
-    from torch.testing._internal.distributed.distributed_test import DistributedTest, TestDistBackend
+    from torch.testing._internal.distributed import distributed_test as suite
 
+    # The skips are settled by now.
+    suite.BACKEND = os.environ["BACKEND"] = "gloo"
     if backend == "restride":
         serve_as_gloo()
-    case = type("Suite", (TestDistBackend, DistributedTest._DistTestBase), {})
+    case = type("Suite", (suite.TestDistBackend, suite.DistributedTest._DistTestBase), {})
     counts: collections.Counter[str] = collections.Counter()
     for name in dir(case):
         if name.startswith("test_") and re.search(pattern, name):
-            outcome, reason = run_case(case, name, int(size))
+            outcome, reason = run_case(case, name, RANKS)
             counts[outcome] += 1
             print(outcome, name, " ".join(reason.split())[:300], flush=True)
-    print(f"PyTorch {torch.__version__}, {backend}, {size} ranks: {dict(counts)}")
+    print(f"PyTorch {torch.__version__}, {backend} as {alias}: {dict(counts)}")
 
 
 if __name__ == "__main__":

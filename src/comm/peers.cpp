@@ -99,7 +99,7 @@ void Peers::lose(std::string_view op, int gone) {
 void Peers::time_out(std::string_view op, std::span<const int> missing) {
   give_up<TimeoutError>(
       op, missing[0],
-      fmt::format("{} did not arrive within {} s", name_ranks(missing), timeout().count()));
+      fmt::format("{} did not arrive before the timeout of {} s", name_ranks(missing), timeout().count()));
 }
 
 void Peers::abandon(std::string_view op) {

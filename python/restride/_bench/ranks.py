@@ -62,7 +62,7 @@ def measure_ops(
         calls = contenders(x, y, piece)
         results = {"all_reduce": x, "reduce_scatter": piece, "all_gather": y, "all_to_all": y}
         for op in OPS:
-            works = {name: by_op[op] for name, by_op in calls.items()}
+            works = {name: by_op[op] for name, by_op in calls.items() if op in by_op}
             for name, work in works.items():
                 rs.copy(x, values(g.rank, len(x)))
                 rs.copy(piece, values(g.rank, count))

@@ -1,5 +1,7 @@
 """One rank of the benchmarks beside Gloo and DTensor."""
 
+import importlib.util
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,20 @@ from restride._bench.measure import Row, Work, check_equal
 from restride._bench.ranks import measure_ops, race_together
 
 
+def _load_deepspeed(g: rs.Group) -> Any:
+    """Its shared-memory all-reduce, if it is installed. It compiles on first use."""
+    if not importlib.util.find_spec("deepspeed"):
+        return None
+    job = str(g.broadcast(np.array(os.getpid()), 0))
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(g.size), MASTER_ADDR="restride", MASTER_PORT=job)
+    builder = importlib.import_module("deepspeed.ops.op_builder.cpu").ShareMemCommBuilder()
+    builder.load(verbose=False).initialize(g.size, g.rank)
+    g.barrier()
+    for left_behind in Path("/dev/shm").glob(f"deepspeed_*_restride_{job}_{g.rank}"):
+        left_behind.unlink()
+    return torch.ops.deepspeed.inference_all_reduce_
+
+
 def _collectives(g: rs.Group, quick: bool) -> list[Row]:
     groups = {"restride": dist.new_group(backend="restride"), "Gloo": dist.group.WORLD}
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -28,13 +44,12 @@ def _collectives(g: rs.Group, quick: bool) -> list[Row]:
             "all_to_all": lambda: dist.all_to_all_single(y, x, group=group),
         }
 
-    return measure_ops(
-        g,
-        quick,
-        torch.zeros,
-        lambda *tensors: {name: calls(group, *tensors) for name, group in groups.items()},
-        most_repeats=20,
-    )
+    def contenders(x: Any, y: Any, piece: Any) -> dict[str, dict[str, Work]]:
+        by_name = {name: calls(group, x, y, piece) for name, group in groups.items()}
+        return by_name | ({"DeepSpeed": {"all_reduce": lambda: deepspeed(x)}} if deepspeed else {})
+
+    deepspeed = _load_deepspeed(g)
+    return measure_ops(g, quick, torch.zeros, contenders, most_repeats=50)
 
 
 def _by_hand(local: Any, source: Any, target: Any, size: int) -> Any:

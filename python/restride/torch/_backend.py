@@ -4,10 +4,12 @@ It is a Python subclass of ProcessGroup, which needs no compiler and no build fo
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from restride import _core, _gloo
 from restride.torch._collectives import Collectives
@@ -36,6 +38,25 @@ class _NoBackend:
         return NAME
 
 
+@functools.cache
+def _serve_all_gather_out() -> Any:
+    """Without a backend, this one functional collective would miss a group's own methods."""
+    op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+
+    def serve(original: Any, keys: Any, x: Any, size: int, name: Any, *, out: Any) -> Any:
+        group = distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+        if not isinstance(group, ProcessGroup):
+            return original.call_boxed(keys, x, size, name, out=out)
+        group.all_gather_single(out, x).wait()
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for key in ("CPU", "CUDA"):
+        kernel = functools.partial(serve, torch.library.get_kernel(op, key))
+        library.impl(op, kernel, key, with_keyset=True)
+    return library
+
+
 class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, options: Any, backend_options: Any = None) -> None:
         store, rank, size = options.store, options.group_rank, options.group_size
@@ -54,6 +75,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
             self._set_default_backend(self.BackendType.CUSTOM)
             for device in self._devices:
                 self._register_backend(device, self.BackendType.CUSTOM, self._backend)
+        else:
+            _serve_all_gather_out()
 
     def getBackendName(self) -> str:
         return NAME

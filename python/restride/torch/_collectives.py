@@ -1,20 +1,24 @@
 """The methods of a process group, which PyTorch's two kinds of Python backend have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 
 import restride as rs
 from restride import _core
+from restride.torch import _profile
 from restride.torch._work import InvalidArgument, Work
 
 _OPS = {
     getattr(dist.ReduceOp, name.upper()).value: name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
+# PyTorch only waits for a synchronous call's Work, and making one costs as much as a small call.
+_DONE = Work((), [])
 _Call = tuple[Any, ...]
 
 
@@ -55,13 +59,22 @@ class Collectives:
     _c10d: _core.C10d
     _size: int
 
-    def _run(self, method: Callable[..., Any], calls: Iterable[_Call], outputs: Any, opts: Any) -> Work:
+    def _run(self, method: Callable[..., Any], calls: Sequence[_Call], outputs: Any, opts: Any) -> Work:
         is_async = getattr(opts, "asyncOp", True)
+        span = None
+        if profiler._is_profiler_enabled:
+            span = _profile.begin(method.__name__, calls)
         try:
             pending = [method(*arguments, is_async) for arguments in calls]
         except (ValueError, IndexError) as error:
             raise InvalidArgument(*error.args) from None
-        return Work(pending if is_async else (), outputs)
+        if span is None:
+            return Work(pending, outputs) if is_async else _DONE
+        pending = pending if is_async else []
+        work = Work(pending, outputs, _profile.end_after(span, pending))
+        if not is_async:
+            work.wait()
+        return work
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensor = _only("all_reduce", tensors)
@@ -114,7 +127,7 @@ class Collectives:
         return self._run(self._c10d.all_gather_single, [(output, input)], [output], opts)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        calls = zip(outputs, inputs, strict=True)
+        calls = list(zip(outputs, inputs, strict=True))
         return self._run(self._c10d.all_gather_single, calls, outputs, opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -157,7 +170,7 @@ class Collectives:
         timeout = getattr(opts, "timeout", timedelta())
         if timeout > timedelta() and not opts.asyncOp:
             self.monitored_barrier(timeout)
-            return Work((), [])
+            return _DONE
         return self._run(self._c10d.barrier, [()], [], opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -50,10 +50,11 @@ _completer = _Completer()
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, pending: Sequence[_core.Work], outputs: list[Any]) -> None:
+    def __init__(self, pending: Sequence[_core.Work], outputs: list[Any], watcher: threading.Thread | None = None) -> None:
         super().__init__()
         self._pending = pending
         self._outputs = outputs
+        self._watcher = watcher
         self._future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -62,6 +63,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 work.wait(timeout.total_seconds() if timeout else None)
             except (ValueError, IndexError) as error:
                 raise InvalidArgument(*error.args) from None
+        if self._watcher is not None:
+            self._watcher.join()
         return True
 
     def is_completed(self) -> bool:
@@ -87,15 +90,13 @@ class Work(dist.Work):  # type: ignore[misc]
             start = torch.futures.Future()
             # An error that a callback raises reaches C++ as one; set_exception's does not.
             self._future = start.then(lambda _: self.result())
-            complete: Callable[[Any], None] = _completer.add if self._pending else _complete
-            complete(start)
+            if self._pending:
+                _completer.add(start)
+            else:
+                start.set_result(None)
         return self._future
 
     def _source_rank(self) -> int | None:
         return self._pending[0].source
 
     source_rank = _source_rank
-
-
-def _complete(future: Any) -> None:
-    future.set_result(None)

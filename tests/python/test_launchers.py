@@ -1,0 +1,153 @@
+"""rs.init under each launcher, on one host and across network namespaces."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+PROGRAM = [sys.executable, str(Path(__file__).with_name("rank_programs.py"))]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+
+
+def run_together(*commands):
+    """The lines that they print."""
+    processes = [subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for c in commands]
+    try:
+        outputs = [process.communicate(timeout=300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [p.returncode for p in processes] == [0] * len(processes), outputs
+    return sorted(line for out, _ in outputs for line in out.splitlines() if line.startswith("rank"))
+
+
+def assert_ran(lines, size, between_hosts=""):
+    found = [line.replace(", single copy", "") for line in lines]
+    assert found == [f"rank {r} of {size}: shared memory{between_hosts}" for r in range(size)]
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node=2"], id="torchrun"),
+        pytest.param([*OPEN_MPI, "-n", "2"], id="openmpi", marks=needs("mpirun.openmpi")),
+        pytest.param(["mpirun.mpich", "-n", "2"], id="mpich", marks=needs("mpirun.mpich")),
+    ],
+)
+def test_one_host(launcher):
+    assert_ran(run_together([*launcher, *PROGRAM]), 2)
+
+
+def test_two_steps_with_the_variables_that_srun_sets():
+    def task(step, rank):
+        names = f"JOB_ID={os.getpid()} STEP_ID={step} PROCID={rank} STEP_NUM_TASKS=2 STEP_NUM_NODES=1"
+        return ["env", *(f"SLURM_{name}" for name in names.split()), *PROGRAM]
+
+    lines = run_together(*(task(step, rank) for step in (0, 1) for rank in (0, 1)))
+    assert_ran(lines[::2], 2)
+    assert_ran(lines[1::2], 2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={pid}", "rank 1 did not join within 0.2 s"),
+        ("RANK=2 WORLD_SIZE=2", "RANK is '2' and WORLD_SIZE is '2'"),
+        ("RANK=0 WORLD_SIZE=2", "MASTER_PORT is not"),
+        ("PMI_RANK=0 PMI_SIZE=2 RESTRIDE_MPI=/nowhere.so", "init: MPI is missing"),
+    ],
+)
+def test_a_launch_that_cannot_work_says_why(variables, message):
+    code = "import restride; restride.init(timeout=0.2)"
+    command = ["env", *variables.format(pid=os.getpid()).split(), sys.executable, "-c", code]
+    assert message in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_gets_nothing_from_a_group_that_is_forming():
+    job = ["env", "WORLD_SIZE=2", "LOCAL_WORLD_SIZE=2", f"MASTER_PORT={os.getpid()}"]
+    code = "import restride; print('rank', restride.init(timeout=60).rank)"
+    with subprocess.Popen([*job, "RANK=0", sys.executable, "-c", code], stdout=subprocess.PIPE) as first:
+        names = []
+        while not names and first.poll() is None:
+            time.sleep(0.05)
+            owned = [os.path.realpath(path) for path in Path(f"/proc/{first.pid}/fd").iterdir()]
+            rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
+            names = [row[7] for row in rows if len(row) > 7 and any(f"[{row[6]}]" in fd for fd in owned)]
+        stranger = f"""if True:
+            import os, socket
+            os.setuid(65534)
+            connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            connection.connect("\\0{names[0][1:]}")
+            print("rank of a stranger:", socket.recv_fds(connection, 4, 1)[:2])
+        """
+        assert run_together([sys.executable, "-c", stranger]) == ["rank of a stranger: (b'', [])"]
+        assert run_together([*job, "RANK=1", sys.executable, "-c", code]) == ["rank 1"]
+        assert first.stdout.read() == b"rank 0\n"
+
+
+ADDRESSES = ["10.231.0.1", "10.231.0.2"]
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Two network namespaces joined by a cable, as the commands that enter them."""
+    names = [f"restride-{os.getpid()}-{number}" for number in (0, 1)]
+    steps = [f"netns add {name}" for name in names]
+    steps.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+    for name, address in zip(names, ADDRESSES, strict=True):
+        steps += [f"-n {name} address add {address}/24 dev cable"]
+        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+    if not shutil.which("ip"):
+        pytest.skip("iproute2 is not installed")
+    try:
+        for step in steps:
+            done = subprocess.run(["ip", *step.split()], capture_output=True, text=True)
+            if done.returncode != 0:
+                pytest.skip(f"cannot make network namespaces: {done.stderr.strip()}")
+        yield [["ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=cable"] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_gloo_between_two_hosts(hosts):
+    options = ["--nnodes=2", "--nproc-per-node=2", f"--master-addr={ADDRESSES[0]}"]
+    commands = [[*host, *TORCHRUN, *options, f"--node-rank={n}", *PROGRAM] for n, host in enumerate(hosts)]
+    assert_ran(run_together(*commands), 4, ", Gloo")
+
+
+def test_a_death_on_another_host_is_an_error(hosts):
+    code = """if True:
+        import os, restride as rs, restride.torch, torch, torch.distributed as dist
+        dist.init_process_group("restride")
+        dist.all_reduce(x := torch.ones(1))
+        if dist.get_rank() == 1:
+            os._exit(0)
+        try:
+            dist.all_reduce(x)
+        except rs.PeerLostError as error:
+            print("rank 0 has", x.item(), error)
+    """
+    job = [f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29501", "WORLD_SIZE=2"]
+    (line,) = run_together(*([*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts)))
+    assert line.startswith("rank 0 has 2.0 all_reduce: rank 1 is lost (Gloo: ")
+
+
+@needs("mpirun.openmpi")
+def test_mpi_between_two_hosts(hosts, tmp_path):
+    shell = tmp_path / "remote-shell"
+    shell.write_text(f'#!/bin/sh\nshift\nTMPDIR={tmp_path} exec {" ".join(hosts[1])} sh -c "$*"\n')
+    shell.chmod(0o755)
+    options = ["--mca", "plm_rsh_agent", str(shell), "--mca", "btl", "self,tcp", "--mca", "pml", "ob1"]
+    options += ["--host", ",".join(f"{address}:2" for address in ADDRESSES), "-n", "4"]
+    assert_ran(run_together([*hosts[0], *OPEN_MPI, *options, *PROGRAM]), 4, ", Open MPI")
