@@ -17,7 +17,7 @@ WITH_NVRTC = RESTRIDE_NVRTC=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/c
 SHARED_KERNELS := -DRESTRIDE_EMULATED_KERNELS=$(CURDIR)/$(BUILD)/tests/cpp/kernels
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 
-.PHONY: example install develop test test-cuda test-sanitize test-threads test-package fuzz lint format wheel bench clean
+.PHONY: example install develop test test-cuda test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
@@ -40,6 +40,11 @@ test: develop .venv/.test
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test
 	$(WITH_NVRTC) scripts/test-cuda.sh $(BUILD)/tests/cpp/restride_tests $(BIN)/python
+
+# PyTorch's own distributed tests, on the restride backend. It reports, and does not fail.
+test-torch-suite: develop .venv/.test
+	$(BIN)/python scripts/torch_suite.py restride gloo
+	$(BIN)/python scripts/torch_suite.py restride mpi all_to_all
 
 test-sanitize:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)

@@ -1,4 +1,4 @@
-"""Runs GPT-2 tensor-parallel from the output of `restride reshard`, and checks it against transformers.
+"""Runs GPT-2 tensor-parallel from the output of `restride reshard`, and checks its logits.
 
 usage: restride reshard openai-community/gpt2 out/gpt2-tp2 --to tp=2
        torchrun --nproc-per-node 2 gpt2_tensor_parallel.py out/gpt2-tp2 openai-community/gpt2
@@ -82,4 +82,6 @@ def main(folder: str, model: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 3 else __doc__)
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -30,8 +30,12 @@ def serve_as_gloo() -> None:
     _profile.PREFIX = "gloo"
     create = c10d._new_process_group_helper
 
-    def create_ours(size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:
-        group, store = create(size, rank, ranks, "restride" if backend == "gloo" else backend, *args, **kwargs)
+    def create_ours(
+        size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        group, store = create(
+            size, rank, ranks, "restride" if backend == "gloo" else backend, *args, **kwargs
+        )
         if store is not None:
             c10d._world.pg_map[group] = (backend, store)
         return group, store
@@ -52,7 +56,10 @@ def run_rank(case: Any, name: str, rank: int, folder: str) -> None:
         except unittest.SkipTest as skip:
             outcome[:] = "skipped", str(skip)
         except SystemExit as exit:
-            outcome[:] = "skipped", next(skip.message for skip in TEST_SKIPS.values() if skip.exit_code == exit.code)
+            outcome[:] = (
+                "skipped",
+                next(skip.message for skip in TEST_SKIPS.values() if skip.exit_code == exit.code),
+            )
         except Exception as error:
             outcome[:] = "failed", f"{type(error).__name__}: {error}"
         Path(folder, f"{rank}.json").write_text(json.dumps(outcome))

@@ -29,13 +29,17 @@ class C10d {
 
   nb::object reduce(handle tensor, handle op, int64_t root, bool is_async) const {
     const Tensor x = view("reduce", tensor, is_async);
-    return run({Kind::kReduce, {&x, 1}, {&x, is_own(root) ? 1U : 0U}, to_reduction("reduce", op), root},
-               is_async);
+    return run(
+        {Kind::kReduce, {&x, 1}, {&x, is_own(root) ? 1U : 0U}, to_reduction("reduce", op), root},
+        is_async);
   }
 
   nb::object broadcast(handle tensor, int64_t root, bool is_async) const {
     const Tensor x = view("broadcast", tensor, is_async);
-    return run({.kind = Kind::kBroadcast, .inputs = {&x, 1}, .outputs = {&x, is_own(root) ? 0U : 1U}, .root = root},
+    return run({.kind = Kind::kBroadcast,
+                .inputs = {&x, 1},
+                .outputs = {&x, is_own(root) ? 0U : 1U},
+                .root = root},
                is_async);
   }
 
@@ -50,14 +54,19 @@ class C10d {
     Tensor x = view("gather", input, is_async).unsqueeze(0);
     Tensor out = is_own(root) ? view("gather", output, is_async) : x;
     if (is_own(root)) reshape_to_pieces(out, x);
-    return run({.kind = Kind::kGather, .inputs = {&x, 1}, .outputs = {&out, is_own(root) ? 1U : 0U}, .root = root}, is_async);
+    return run({.kind = Kind::kGather,
+                .inputs = {&x, 1},
+                .outputs = {&out, is_own(root) ? 1U : 0U},
+                .root = root},
+               is_async);
   }
 
   nb::object reduce_scatter_single(handle output, handle input, handle op, bool is_async) const {
     Tensor out = view("reduce_scatter", output, is_async);
     Tensor x = view("reduce_scatter", input, is_async);
     line_up(x, out);
-    return run({Kind::kReduceScatter, {&x, 1}, {&out, 1}, to_reduction("reduce_scatter", op)}, is_async);
+    return run({Kind::kReduceScatter, {&x, 1}, {&out, 1}, to_reduction("reduce_scatter", op)},
+               is_async);
   }
 
   nb::object all_to_all_single(handle output, handle input, std::vector<int64_t> received,
@@ -84,17 +93,24 @@ class C10d {
     const std::string_view name = Collective{kind}.name();
     const auto views = [&](handle list) {
       std::vector<Tensor> tensors;
-      for (const handle item : to_items(name, "the list", list)) tensors.push_back(view(name, item, is_async));
+      for (const handle item : to_items(name, "the list", list))
+        tensors.push_back(view(name, item, is_async));
       return tensors;
     };
     const std::vector<Tensor> outs = views(outputs);
     const std::vector<Tensor> xs = views(inputs);
     const bool has_outputs = kind != Kind::kGather || is_own(root);
     const bool has_inputs = kind != Kind::kScatter || is_own(root);
-    RESTRIDE_CHECK(outs.empty() != has_outputs && xs.empty() != has_inputs,
-                   "{}: got {} inputs and {} outputs; the root alone has a list, and it is not empty",
-                   name, xs.size(), outs.size());
-    return run({.kind = kind, .inputs = xs, .outputs = outs, .op = to_reduction(name, op), .root = root, .form = Form::kLists},
+    RESTRIDE_CHECK(
+        outs.empty() != has_outputs && xs.empty() != has_inputs,
+        "{}: got {} inputs and {} outputs; the root alone has a list, and it is not empty", name,
+        xs.size(), outs.size());
+    return run({.kind = kind,
+                .inputs = xs,
+                .outputs = outs,
+                .op = to_reduction(name, op),
+                .root = root,
+                .form = Form::kLists},
                is_async);
   }
 
@@ -114,9 +130,11 @@ class C10d {
   }
 
   /// PyTorch waits for its messages itself, so they are always asynchronous.
-  PyWork post(bool is_send, handle tensor, std::optional<int64_t> peer, int64_t tag, bool is_async) const {
+  PyWork post(bool is_send, handle tensor, std::optional<int64_t> peer, int64_t tag,
+              bool is_async) const {
     const Tensor x = view(is_send ? "send" : "recv", tensor, is_async);
-    return {without_gil([&] { return start(communicator_, Message{is_send, x, peer, tag, true}); })};
+    return {
+        without_gil([&] { return start(communicator_, Message{is_send, x, peer, tag, true}); })};
   }
 
  private:
@@ -172,12 +190,17 @@ void bind_c10d(nb::module_& module) {
       .def("all_to_all_single", &C10d::all_to_all_single)
       .def("barrier", &C10d::barrier)
       .def("post", &C10d::post, "is_send"_a, "tensor"_a, "peer"_a.none(), "tag"_a, "is_async"_a)
-      .def("gather_single", &C10d::gather_single, "output"_a.none(), "input"_a, "root"_a, "is_async"_a)
+      .def("gather_single", &C10d::gather_single, "output"_a.none(), "input"_a, "root"_a,
+           "is_async"_a)
       .def("after_earlier_calls", &C10d::after_earlier_calls)
       .def_prop_rw("timeout", &C10d::timeout, &C10d::set_timeout);
-  for (const Kind kind : {Kind::kAllGather, Kind::kGather, Kind::kReduceScatter, Kind::kScatter, Kind::kAllToAll}) {
-    c10d.def(Collective{kind}.name().data(),  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal
-             [kind](const C10d& self, handle outputs, handle inputs, handle op, int64_t root, bool is_async) {
+  for (const Kind kind :
+       {Kind::kAllGather, Kind::kGather, Kind::kReduceScatter, Kind::kScatter, Kind::kAllToAll}) {
+    c10d.def(Collective{kind}
+                 .name()
+                 .data(),  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal
+             [kind](const C10d& self, handle outputs, handle inputs, handle op, int64_t root,
+                    bool is_async) {
                return self.with_lists(kind, outputs, inputs, op, root, is_async);
              });
   }

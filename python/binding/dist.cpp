@@ -131,20 +131,25 @@ void bind_placements(nb::module_& module) {
       .def_prop_ro("op", [](const Partial& self) { return to_string(self.op); });
 }
 
-void make_mesh(Mesh* self, nb::handle members, nb::handle shape, nb::handle names, nb::handle ranks) {
+void make_mesh(Mesh* self, nb::handle members, nb::handle shape, nb::handle names,
+               nb::handle ranks) {
   std::vector<std::string> labels;
   if (!names.is_none()) {
-    for (const nb::handle item : to_items("Mesh", "names", names)) labels.push_back(to_name("Mesh", item));
+    for (const nb::handle item : to_items("Mesh", "names", names))
+      labels.push_back(to_name("Mesh", item));
   }
-  const auto sizes = shape.is_none() ? std::nullopt : std::optional(to_dims("Mesh", "the shape", shape));
+  const auto sizes =
+      shape.is_none() ? std::nullopt : std::optional(to_dims("Mesh", "the shape", shape));
   if (nb::isinstance<Group>(members)) {
-    new (self) Mesh(nb::cast<const Group&>(members), sizes, std::move(labels),
-                    ranks.is_none() ? std::nullopt : std::optional(to_ints("Mesh", "ranks", ranks)));
+    new (self)
+        Mesh(nb::cast<const Group&>(members), sizes, std::move(labels),
+             ranks.is_none() ? std::nullopt : std::optional(to_ints("Mesh", "ranks", ranks)));
     return;
   }
   RESTRIDE_CHECK(ranks.is_none(), "Mesh: got ranks with a list of devices; they pick from a group");
   std::vector<Device> devices;
-  for (const nb::handle item : to_items("Mesh", "the list of devices", members)) devices.push_back(to_device(item));
+  for (const nb::handle item : to_items("Mesh", "the list of devices", members))
+    devices.push_back(to_device(item));
   new (self) Mesh(std::move(devices), sizes, std::move(labels));
 }
 
@@ -210,7 +215,8 @@ void bind_dist_tensor(nb::module_& module) {
       .def_prop_ro(
           "placements", [](Self self) { return self.tensor.placements(); }, nb::rv_policy::copy)
       .def("local", local, "rank"_a = nb::none(),
-           "What a rank holds, not a copy of it; with no rank, a list for all, or over a group this process's tensor.")
+           "What a rank holds, not a copy of it; with no rank, a list for all, or over a group "
+           "this process's tensor.")
       .def(
           "full",
           [](Self self) {
@@ -242,7 +248,8 @@ void bind_dist_tensor(nb::module_& module) {
       .def_prop_ro("outputs", [](const PyPlan& self) { return self.outputs.attr("copy")(); });
 }
 
-/// Plans one rank's share of a change, as a process of a large job would, and counts its sends and moves.
+/// Plans one rank's share of a change, as a process of a large job would, and counts its sends and
+/// moves.
 size_t plan_one_rank(nb::handle shape, nb::handle mesh_shape, nb::handle from, nb::handle to,
                      int64_t rank) {
   constexpr std::string_view kOp = "plan_one_rank";
@@ -260,7 +267,8 @@ size_t plan_one_rank(nb::handle shape, nb::handle mesh_shape, nb::handle from, n
   const Layout input = Layout::contiguous(source.local_shape(rank));
   const GroupChange change{{&source, processes, {1, &input}}, {&target, processes, {0, &output}}};
   size_t count = 0;
-  for (const Phase& phase : plan_group_changes({&change, 1}, std::vector(processes.size(), 0), static_cast<int>(rank))) {
+  for (const Phase& phase :
+       plan_group_changes({&change, 1}, std::vector(processes.size(), 0), static_cast<int>(rank))) {
     count += phase.sends.size() + phase.moves.size();
   }
   return count;
@@ -317,7 +325,8 @@ void bind_dist(nb::module_& module) {
       "plan_redistribute",
       [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
          const std::optional<Mesh>& mesh) {
-        return plan_all("plan_redistribute", to_dict(tensors), to_dict(placements), out, mesh, /*runs=*/false);
+        return plan_all("plan_redistribute", to_dict(tensors), to_dict(placements), out, mesh,
+                        /*runs=*/false);
       },
       "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
       "Plans a whole model's change once, to run any number of times.");
@@ -325,7 +334,9 @@ void bind_dist(nb::module_& module) {
       "redistribute_all",
       [](nb::handle tensors, nb::handle placements, const std::optional<nb::dict>& out,
          const std::optional<Mesh>& mesh) {
-        return plan_all("redistribute_all", to_dict(tensors), to_dict(placements), out, mesh, /*runs=*/true).outputs;
+        return plan_all("redistribute_all", to_dict(tensors), to_dict(placements), out, mesh,
+                        /*runs=*/true)
+            .outputs;
       },
       "tensors"_a, "placements"_a, "out"_a = nb::none(), "mesh"_a = nb::none(),
       "Redistributes a whole model as one plan.");

@@ -41,7 +41,8 @@ class Arguments {
     if (!returned.is_valid()) returned = out_object_;
     const Origin origin = returned.is_none() && x_ ? Origin(x_object_) : Origin();
     if (is_async_) {
-      return nb::cast(PyWork{without_gil([&] { return call(group.async()); }), origin, nb::borrow(returned)});
+      return nb::cast(
+          PyWork{without_gil([&] { return call(group.async()); }), origin, nb::borrow(returned)});
     }
     return to_result(without_gil([&] { return call(group); }), origin, returned);
   }
@@ -86,7 +87,8 @@ nb::object reduce_scatter(Self self, handle x, int64_t dim, handle op, handle ou
   const Arguments a("reduce_scatter", x, out, async_op);
   const Reduction reduction = reduction_or_sum("reduce_scatter", op);
   const PieceOptions options = a.pieces(sizes);
-  return a.run(self, [&](const auto& g) { return g.reduce_scatter(a.x(), dim, reduction, options); });
+  return a.run(self,
+               [&](const auto& g) { return g.reduce_scatter(a.x(), dim, reduction, options); });
 }
 
 nb::object all_gather(Self self, handle x, int64_t dim, handle out, handle sizes, bool async_op) {
@@ -113,7 +115,8 @@ nb::object all_to_all(Self self, handle x, int64_t split_dim, int64_t concat_dim
                       handle sizes, bool async_op) {
   const Arguments a("all_to_all", x, out, async_op);
   const PieceOptions options = a.pieces(sizes);
-  return a.run(self, [&](const auto& g) { return g.all_to_all(a.x(), split_dim, concat_dim, options); });
+  return a.run(self,
+               [&](const auto& g) { return g.all_to_all(a.x(), split_dim, concat_dim, options); });
 }
 
 nb::object broadcast(Self self, handle x, int64_t root, handle out, bool async_op) {
@@ -149,8 +152,9 @@ void bind_group(nb::module_& module) {
       .def("wait", wait, "timeout"_a = nb::none(), "Gives its result, or raises its error.")
       .def("is_completed",
            [](const PyWork& self) { return without_gil([&] { return self.work.is_completed(); }); })
-      .def_prop_ro("source", [](const PyWork& self) { return self.work.source(); },
-                   "The sender, for a receive that is complete.");
+      .def_prop_ro(
+          "source", [](const PyWork& self) { return self.work.source(); },
+          "The sender, for a receive that is complete.");
 
   // None stands for "sum", which would take a small call a tenth of its time to parse.
   const auto op = "op"_a.sig("'sum'") = nb::none();
@@ -189,10 +193,13 @@ void bind_group(nb::module_& module) {
           },
           "color"_a.none(), "key"_a = 0, "Ranks with one color form a group, ordered by key.")
       .def("close", &Group::close, "Leaves the group now.")
-      .def("__eq__", [](Self self, Self other) { return self == other; }, nb::is_operator())
-      .def("__hash__", [](Self self) { return reinterpret_cast<intptr_t>(self.communicator().get()); })
-      .def("__repr__",
-           [](Self self) { return fmt::format("Group(rank={}, size={})", self.rank(), self.size()); });
+      .def(
+          "__eq__", [](Self self, Self other) { return self == other; }, nb::is_operator())
+      .def("__hash__",
+           [](Self self) { return reinterpret_cast<intptr_t>(self.communicator().get()); })
+      .def("__repr__", [](Self self) {
+        return fmt::format("Group(rank={}, size={})", self.rank(), self.size());
+      });
 }
 
 }  // namespace restride::python

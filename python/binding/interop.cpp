@@ -73,7 +73,8 @@ Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
 
 Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held) {
   Tensor tensor = to_tensor(op, object, use);
-  if (is_held && !is_ours(object) && !tensor.storage()->owner) tensor.storage()->owner = hold(object);
+  if (is_held && !is_ours(object) && !tensor.storage()->owner)
+    tensor.storage()->owner = hold(object);
   return tensor;
 }
 

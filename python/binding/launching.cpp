@@ -25,7 +25,9 @@ void close_groups() {
   }
 }
 
-nb::handle object_of(const std::shared_ptr<void>& held) { return static_cast<PyObject*>(held.get()); }
+nb::handle object_of(const std::shared_ptr<void>& held) {
+  return static_cast<PyObject*>(held.get());
+}
 
 /// An object with `name`, `send` and `recv`, whose results have `wait(seconds)`.
 class PythonTransport final : public Transport {
@@ -54,7 +56,8 @@ class PythonTransport final : public Transport {
     bool wait(Seconds timeout) override {
       const AcquireGil acquired;
       try {
-        return nb::cast<bool>(call_on_any_thread(object_of(object_).attr("wait"), nb::make_tuple(timeout.count())));
+        return nb::cast<bool>(
+            call_on_any_thread(object_of(object_).attr("wait"), nb::make_tuple(timeout.count())));
       } catch (const nb::python_error& error) {
         if (!error.matches(PyExc_ConnectionError)) throw;
         throw PeerLostError(escape(nb::str(error.value()).c_str()));
@@ -65,10 +68,12 @@ class PythonTransport final : public Transport {
     std::shared_ptr<void> object_;
   };
 
-  std::unique_ptr<Request> post(const char* method, const Tensor& buffer, int64_t peer, int64_t tag) {
+  std::unique_ptr<Request> post(const char* method, const Tensor& buffer, int64_t peer,
+                                int64_t tag) {
     const AcquireGil acquired;
-    return std::make_unique<PythonRequest>(call_on_any_thread(
-        object_of(object_).attr(method), nb::make_tuple(nb::cast(buffer, nb::rv_policy::copy), peer, tag)));
+    return std::make_unique<PythonRequest>(
+        call_on_any_thread(object_of(object_).attr(method),
+                           nb::make_tuple(nb::cast(buffer, nb::rv_policy::copy), peer, tag)));
   }
 
   std::shared_ptr<void> object_;
@@ -111,11 +116,14 @@ void bind_launching(nb::module_& module) {
   module.def("connect_launched", [](double timeout) {
     return closed_at_exit(without_gil([&] { return init({.timeout = Seconds(timeout)}); }));
   });
-  module.def("connect_by_name", [](const std::string& name, int64_t rank, int64_t size, double timeout) {
-    return closed_at_exit(without_gil([&] { return connect_by_name(name, {rank, size, Seconds(timeout)}); }));
-  });
+  module.def(
+      "connect_by_name", [](const std::string& name, int64_t rank, int64_t size, double timeout) {
+        return closed_at_exit(
+            without_gil([&] { return connect_by_name(name, {rank, size, Seconds(timeout)}); }));
+      });
   module.def("connect_by_gathering", gather_and_connect);
-  module.def("check_spawn", [](int64_t count, double timeout) { check_spawn(count, Seconds(timeout)); });
+  module.def("check_spawn",
+             [](int64_t count, double timeout) { check_spawn(count, Seconds(timeout)); });
   module.def("check_init", [](double timeout) { check_timeout("init", Seconds(timeout)); });
 }
 

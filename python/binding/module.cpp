@@ -17,7 +17,8 @@ void raise(PyObject* type, const std::exception& error) {
 
 /// The reference is kept for the life of the process.
 PyObject* add_error(nb::module_& module, const char* name, PyObject* base) {
-  PyObject* const type = PyErr_NewException(fmt::format("restride.{}", name).c_str(), base, nullptr);
+  PyObject* const type =
+      PyErr_NewException(fmt::format("restride.{}", name).c_str(), base, nullptr);
   module.attr(name) = nb::handle(type);
   return type;
 }

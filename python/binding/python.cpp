@@ -46,7 +46,8 @@ CallSite ReleaseGil::calling_line() {
 AcquireGil::AcquireGil() : state_(acquire_or_sleep(PyGILState_Ensure)) {}
 
 nb::object call_on_any_thread(nb::handle function, const nb::tuple& arguments) {
-  return own(acquire_or_sleep([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); }));
+  return own(
+      acquire_or_sleep([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); }));
 }
 
 std::shared_ptr<void> hold(nb::handle object) {

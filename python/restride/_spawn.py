@@ -1,4 +1,4 @@
-"""Both ends of rs.spawn. Ranks are fresh interpreters, because OpenMP and CUDA do not survive a fork."""
+"""Both ends of rs.spawn. Ranks are fresh interpreters: OpenMP and CUDA do not survive a fork."""
 
 import contextlib
 import io
@@ -97,7 +97,13 @@ class _Rank:
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", START, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))],
+                [
+                    sys.executable,
+                    "-c",
+                    START,
+                    str(theirs.fileno()),
+                    json.dumps(list(map(str, sys.path))),
+                ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"LOCAL_RANK": str(number), "LOCAL_WORLD_SIZE": str(size)},

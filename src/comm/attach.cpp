@@ -75,10 +75,10 @@ class Meeting {
   void wait_on(std::span<const int> ranks) {
     if (!patience_.has_run_out()) return;
     const bool is_relayed = options_.own != 0 && sockets_[0];
-    fail<TimeoutError>("{}: {} did not join within {} s", options_.op,
-                       is_relayed ? fmt::format("a rank that rank {} waits for", ranks[0])
-                                  : name_ranks(ranks),
-                       options_.timeout.count());
+    fail<TimeoutError>(
+        "{}: {} did not join within {} s", options_.op,
+        is_relayed ? fmt::format("a rank that rank {} waits for", ranks[0]) : name_ranks(ranks),
+        options_.timeout.count());
   }
 
   int32_t receive_from(int member, Descriptor* attached = nullptr) {

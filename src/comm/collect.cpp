@@ -62,7 +62,8 @@ std::shared_ptr<const PreparedCall> prepared(Communicator& communicator, const C
   if (call.has_own_shapes()) terms.add_streams(plan.exchange, peers.size());
   const bool is_native = uses_fabric && DeviceExchange::is_native(call, peers.size());
   // A fabric would write a piece that it is still sending.
-  plan.needs_copy_of_input |= uses_fabric && call.kind == Kind::kAllToAll && plan.exchange[0].is_in_place;
+  plan.needs_copy_of_input |=
+      uses_fabric && call.kind == Kind::kAllToAll && plan.exchange[0].is_in_place;
   if (is_native || plan.needs_copy_of_input) plan.exchange.clear();
   const size_t num_tensors = call.inputs.size() + call.outputs.size() + (plan.new_result ? 1 : 0);
   auto result = std::make_shared<PreparedCall>(communicator.prepare(
@@ -120,13 +121,14 @@ Tensor scatter_after_preface(Communicator& communicator, Collective call,
   std::vector<int64_t> rows;
   std::array<int64_t, kShapeWords> row{};
   const Tensor own = Tensor::wrap(row.data(), {kShapeWords}, DType::kInt64);
-  Collective preface{.kind = call.kind, .outputs = {&own, 1}, .root = call.root, .form = Form::kPreface};
+  Collective preface{
+      .kind = call.kind, .outputs = {&own, 1}, .root = call.root, .form = Form::kPreface};
   std::optional<Tensor> table;
   if (call.root == communicator.peers().rank()) {
     for (const Parcel& piece :
          or_refuse(communicator, preface, false, [&] { return split_input(call, size); })) {
-      row = {static_cast<int64_t>(piece.at.dtype), static_cast<int64_t>(call.sample().device().type),
-             piece.shape.size()};
+      row = {static_cast<int64_t>(piece.at.dtype),
+             static_cast<int64_t>(call.sample().device().type), piece.shape.size()};
       std::ranges::copy(piece.shape, row.begin() + 3);
       rows.insert(rows.end(), row.begin(), row.end());
     }
@@ -183,7 +185,7 @@ Tensor collect_now(Communicator& communicator, const Collective& call) {
   Collective in_reach = call;
   in_reach.inputs = copies.inputs();
   in_reach.outputs = copies.outputs();
-  const Tensor result = collect_in_reach(communicator, in_reach, uses_fabric);
+  Tensor result = collect_in_reach(communicator, in_reach, uses_fabric);
   copies.finish();
   if (!call.outputs.empty()) return call.outputs[0];
   if (call.inputs.empty()) return result;

@@ -35,7 +35,8 @@ int64_t total_of(std::string_view op, std::span<const int64_t> sizes, int ranks)
   int64_t total = 0;
   for (const int64_t size : sizes) {
     RESTRIDE_CHECK(0 <= size && size <= kMaxElements - total,
-                   "{}: got size {}; sizes are not negative and add up to less than 2^58", op, size);
+                   "{}: got size {}; sizes are not negative and add up to less than 2^58", op,
+                   size);
     total += size;
   }
   return total;
@@ -62,8 +63,8 @@ class CollectivePlanner {
     switch (call_.kind) {
       case Kind::kAllReduce: {
         const Parcel out = output(input().shape);
-        plan_.exchange = plan_all_reduce(hosts_, team_.own, input(), out, call_.op,
-                                         is_in_place(input(), out));
+        plan_.exchange =
+            plan_all_reduce(hosts_, team_.own, input(), out, call_.op, is_in_place(input(), out));
         break;
       }
       case Kind::kReduce: {
@@ -113,7 +114,9 @@ class CollectivePlanner {
   }
 
   Expr expr() const { return Expr::over(team_.size(), call_.op); }
-  size_t first_input() const { return std::max<size_t>(call_.outputs.size(), gets_result_ ? 1 : 0); }
+  size_t first_input() const {
+    return std::max<size_t>(call_.outputs.size(), gets_result_ ? 1 : 0);
+  }
   Parcel input() const { return parcel_of(first_input(), dtype_, call_.inputs[0].layout()); }
   Parcel nothing() const { return parcel_of(0, dtype_, Layout::contiguous({0})); }
 
@@ -160,7 +163,8 @@ class CollectivePlanner {
     RESTRIDE_CHECK(sizes[team_.own] == own.shape[dim],
                    "{}: the sizes give rank {} an extent of {}, but its piece has shape {}", op_,
                    team_.own, sizes[team_.own], to_string(own.shape));
-    return gets_result_ ? cut_parcel(output(shape), dim, team_.size(), sizes) : std::vector<Parcel>();
+    return gets_result_ ? cut_parcel(output(shape), dim, team_.size(), sizes)
+                        : std::vector<Parcel>();
   }
 
   bool is_same_memory(const Parcel& in, const Parcel& out) const {
@@ -193,7 +197,8 @@ class CollectivePlanner {
 
   Phase gather(std::span<const int> readers) {
     const bool knows_pieces = gets_result_ || call_.form != Form::kLists;
-    const std::vector<Parcel> outputs = knows_pieces ? output_pieces(input()) : std::vector<Parcel>();
+    const std::vector<Parcel> outputs =
+        knows_pieces ? output_pieces(input()) : std::vector<Parcel>();
     return gather_phase(team_, readers, input(), outputs,
                         gets_result_ && is_in_place(input(), outputs[team_.own]));
   }
@@ -211,7 +216,8 @@ class CollectivePlanner {
     const std::vector<Parcel> inputs = input_pieces();
     const std::vector<Parcel> outputs = output_pieces(inputs[team_.own]);
     const bool in_place = std::ranges::equal(
-        inputs, outputs, [&](const Parcel& in, const Parcel& out) { return is_same_memory(in, out); });
+        inputs, outputs,
+        [&](const Parcel& in, const Parcel& out) { return is_same_memory(in, out); });
     if (in_place) plan_.needs_copy_of_input = false;
     return exchange_phase(team_, inputs, outputs, in_place);
   }
@@ -228,9 +234,9 @@ class CollectivePlanner {
 }  // namespace
 
 std::string_view Collective::name() const {
-  constexpr std::array<std::string_view, 9> kNames = {
-      "barrier", "all_reduce",     "reduce",  "broadcast", "all_gather",
-      "gather",  "reduce_scatter", "scatter", "all_to_all"};
+  constexpr std::array<std::string_view, 9> kNames = {"barrier",        "all_reduce", "reduce",
+                                                      "broadcast",      "all_gather", "gather",
+                                                      "reduce_scatter", "scatter",    "all_to_all"};
   return kNames[static_cast<size_t>(kind)];
 }
 
@@ -257,7 +263,8 @@ std::string Collective::describe() const {
   const int64_t dim = wrapped(gathers ? concat_dim : split_dim);
   if (form == Form::kWhole) {
     const std::span<const int64_t> sizes = gathers ? concat_sizes : split_sizes;
-    if (gathers && !sizes.empty() && 0 <= dim && dim < shape.size()) shape[static_cast<int>(dim)] = -1;
+    if (gathers && !sizes.empty() && 0 <= dim && dim < shape.size())
+      shape[static_cast<int>(dim)] = -1;
     text += " " + to_string(shape);
     if (!sizes.empty()) text += fmt::format(" in sizes [{}]", fmt::join(sizes, ", "));
   }
@@ -269,7 +276,8 @@ std::string Collective::describe() const {
 }
 
 CollectivePlan plan_collective(const Collective& call, std::span<const int> hosts, int rank) {
-  return call.kind == Kind::kBarrier ? CollectivePlan() : CollectivePlanner(call, hosts, rank).plan();
+  return call.kind == Kind::kBarrier ? CollectivePlan()
+                                     : CollectivePlanner(call, hosts, rank).plan();
 }
 
 std::vector<Parcel> split_input(const Collective& call, int size) {
@@ -286,7 +294,8 @@ std::vector<Parcel> split_input(const Collective& call, int size) {
 }
 
 void check_rank(std::string_view op, std::string_view what, int64_t rank, int64_t size) {
-  if (rank < 0 || rank >= size) fail<IndexError>("{}: {} {} is outside [0, {})", op, what, rank, size);
+  if (rank < 0 || rank >= size)
+    fail<IndexError>("{}: {} {} is outside [0, {})", op, what, rank, size);
 }
 
 }  // namespace restride

@@ -68,7 +68,8 @@ bool Communicator::reaches_by_fabric(std::string_view op, std::span<const Tensor
   const Device device = first.storage()->device;
   if (device.type != DeviceType::kCuda && !peers_.roster().tuning.make_test_fabric) return false;
   const auto is_there = [&](const Tensor& tensor) { return tensor.device() == device; };
-  if (!std::ranges::all_of(inputs, is_there) || !std::ranges::all_of(outputs, is_there)) return false;
+  if (!std::ranges::all_of(inputs, is_there) || !std::ranges::all_of(outputs, is_there))
+    return false;
   if (working_stream(first).state()->queue.is_capturing()) {
     fail<DeviceError>("{}: a graph cannot capture a collective between processes", op);
   }
@@ -95,8 +96,8 @@ void Communicator::connect_fabric(std::string_view op, Device device) {
                               : start_nccl(id, peers_.rank(), peers_.size());
     };
     try {
-      failure = first_failure(
-          failure_of([&] { device_ = std::make_unique<DeviceExchange>(op, peers_, device, start); }));
+      failure = first_failure(failure_of(
+          [&] { device_ = std::make_unique<DeviceExchange>(op, peers_, device, start); }));
     } catch (...) {
       peers_.abandon(op);
       throw;
@@ -105,7 +106,8 @@ void Communicator::connect_fabric(std::string_view op, Device device) {
   has_tried_fabric_ = true;
   if (!failure.empty()) device_.reset();
   const std::scoped_lock lock(mutex_);
-  fabric_note_ = device_ ? ", " + device_->name() : fmt::format(", GPUs through the host ({})", failure);
+  fabric_note_ =
+      device_ ? ", " + device_->name() : fmt::format(", GPUs through the host ({})", failure);
 }
 
 PreparedCall Communicator::prepare(Terms terms, const Exchange& exchange, int num_tensors,

@@ -24,7 +24,8 @@ int64_t reserve_tags() {
 
 void check(const Membership& membership) {
   RESTRIDE_CHECK(1 <= membership.size && membership.size <= kMaxRanks,
-                 "init: the group has {} ranks; it must have from 1 to {}", membership.size, kMaxRanks);
+                 "init: the group has {} ranks; it must have from 1 to {}", membership.size,
+                 kMaxRanks);
   check_rank(kInit, "rank", membership.rank, membership.size);
   check_timeout(kInit, membership.timeout);
 }
@@ -45,16 +46,20 @@ int64_t field_of(const std::string& text, size_t field) {
   return parse_int(split(text, ' ').at(field)).value();
 }
 
-std::vector<std::string> gather_over(Transport& transport, const std::string& own, Seconds timeout) {
+std::vector<std::string> gather_over(Transport& transport, const std::string& own,
+                                     Seconds timeout) {
   constexpr int64_t kMostBytes = 64;
   const Tensor texts = zeros({transport.size(), kMostBytes}, DType::kUInt8);
-  const auto text_of = [&](int64_t rank) { return static_cast<char*>(texts.select(0, rank).data_ptr()); };
+  const auto text_of = [&](int64_t rank) {
+    return static_cast<char*>(texts.select(0, rank).data_ptr());
+  };
   own.copy(text_of(transport.rank()), kMostBytes - 1);
   std::vector<std::pair<int, std::unique_ptr<Transport::Request>>> requests;
   for (int peer = 0; peer < transport.size(); ++peer) {
     if (peer == transport.rank()) continue;
     requests.emplace_back(peer, transport.recv(texts.select(0, peer), peer, kGatherTag));
-    requests.emplace_back(peer, transport.send(texts.select(0, transport.rank()), peer, kGatherTag));
+    requests.emplace_back(peer,
+                          transport.send(texts.select(0, transport.rank()), peer, kGatherTag));
   }
   Patience patience(timeout);
   for (const auto& [peer, request] : requests) {
@@ -118,7 +123,8 @@ std::optional<Group> connect_part(Communicator& parent, std::optional<int64_t> c
   Peers& peers = parent.peers();
   const Roster& whole = peers.roster();
   const std::vector<std::string> choices = parent.share(
-      kOp, "split", color ? fmt::format("{} {} {} {}", *color, key, reserve_tags(), random_name()) : "");
+      kOp, "split",
+      color ? fmt::format("{} {} {} {}", *color, key, reserve_tags(), random_name()) : "");
   if (!color) return std::nullopt;
   std::vector<int> ranks;
   for (int rank = 0; rank < peers.size(); ++rank) {
@@ -126,9 +132,9 @@ std::optional<Group> connect_part(Communicator& parent, std::optional<int64_t> c
   }
   std::ranges::stable_sort(ranks, {}, [&](int rank) { return field_of(choices[rank], 1); });
 
-  Roster roster = roster_of(
-      fmt::format("{} {}", choices[ranks[0]], whole.hosts[whole.rank]),
-      {std::ranges::find(ranks, whole.rank) - ranks.begin(), std::ssize(ranks), whole.timeout, whole.tuning});
+  Roster roster = roster_of(fmt::format("{} {}", choices[ranks[0]], whole.hosts[whole.rank]),
+                            {std::ranges::find(ranks, whole.rank) - ranks.begin(),
+                             std::ssize(ranks), whole.timeout, whole.tuning});
   roster.transport = whole.transport;
   for (size_t i = 0; i < ranks.size(); ++i) {
     roster.hosts[i] = whole.hosts[ranks[i]];
@@ -148,10 +154,12 @@ Group init(const InitOptions& options) {
   if (job.size == 1) return connect_by_name(random_name(), {.timeout = options.timeout});
   if (!job.name.empty() && !job.spans_hosts.value_or(false)) {
     static constinit std::atomic<int64_t> count{0};
-    return connect_by_name(fmt::format("{} {}", job.name, count++), {job.rank, job.size, options.timeout});
+    return connect_by_name(fmt::format("{} {}", job.name, count++),
+                           {job.rank, job.size, options.timeout});
   }
   RESTRIDE_CHECK(job.launcher != Launcher::kTorchrun,
-                 "init: torchrun has put the {} ranks on several hosts; give a transport", job.size);
+                 "init: torchrun has put the {} ranks on several hosts; give a transport",
+                 job.size);
   const std::shared_ptr<Transport> mpi = mpi_transport(job.launcher);
   if (mpi->size() != job.size) {
     fail<Error>(

@@ -70,12 +70,14 @@ void DeviceExchange::run_step(std::string_view op, const CompiledPhase& phase,
   std::map<int, int64_t> extents;
   for (const std::vector<Stretch>* stretches : {&step.sends, &step.receives}) {
     for (const Stretch& last : *stretches) {
-      if (last.buffer >= std::ssize(tensors)) extents[last.buffer] = last.offset_bytes + last.size_bytes;
+      if (last.buffer >= std::ssize(tensors))
+        extents[last.buffer] = last.offset_bytes + last.size_bytes;
     }
   }
   // They return to this stream, so the next step can have them.
   std::map<int, Tensor> cells;
-  for (const auto& [buffer, size] : extents) cells.emplace(buffer, empty({size}, DType::kUInt8, device_));
+  for (const auto& [buffer, size] : extents)
+    cells.emplace(buffer, empty({size}, DType::kUInt8, device_));
   const auto tensor_of = [&](int buffer) {
     return buffer < std::ssize(tensors) ? tensors[buffer] : &cells.at(buffer);
   };
@@ -101,6 +103,7 @@ void DeviceExchange::run_step(std::string_view op, const CompiledPhase& phase,
       sends.push_back({peer, address_of(send.buffer, send.offset_bytes), send.size_bytes});
     }
   }
+  receives.reserve(step.receives.size());
   for (const Stretch& from : step.receives) {
     receives.push_back({from.peer, address_of(from.buffer, from.offset_bytes), from.size_bytes});
   }
@@ -122,12 +125,14 @@ void DeviceExchange::run_native(const Collective& call, const Tensor* out) {
     if (is_read && !in.is_contiguous()) in = contiguous(in);
     Tensor target = out != nullptr ? *out : in;
     if (call.kind == Kind::kAllGather) target = by_rank(target, call.concat_dim, size);
-    const Tensor result =
-        target.is_contiguous() ? target : new_result(call.name(), target.shape(), x.dtype(), device_, x);
+    const Tensor result = target.is_contiguous()
+                              ? target
+                              : new_result(call.name(), target.shape(), x.dtype(), device_, x);
 
     const bool copies = call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast;
     const DType dtype = copies ? DType::kUInt8 : real_dtype(x.dtype());
-    const int64_t count = x.nbytes() / itemsize(dtype) / (call.kind == Kind::kReduceScatter ? size : 1);
+    const int64_t count =
+        x.nbytes() / itemsize(dtype) / (call.kind == Kind::kReduceScatter ? size : 1);
     submit(call.name(), [&] {
       fabric_->run({call.kind, (is_read ? in : result).data_ptr(), result.data_ptr(), count, dtype,
                     call.op.op(), static_cast<int>(call.root)},

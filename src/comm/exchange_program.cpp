@@ -6,7 +6,9 @@
 namespace restride {
 namespace {
 
-int64_t bytes_of(const Dims& shape, const Operand& at) { return product(shape) * itemsize(at.dtype); }
+int64_t bytes_of(const Dims& shape, const Operand& at) {
+  return product(shape) * itemsize(at.dtype);
+}
 
 std::vector<Stretch> whole_cells(const std::vector<Stretch>& stretches) {
   std::map<int, Stretch> cells;
@@ -23,7 +25,8 @@ class PhaseCompiler {
  public:
   PhaseCompiler(const Phase& phase, const ProgramOptions& options, Executor& executor)
       : phase_(phase), options_(options), executor_(executor) {
-    for (const Phase::Send& send : phase.sends) sent_ += bytes_of(send.parcel.shape, send.parcel.at);
+    for (const Phase::Send& send : phase.sends)
+      sent_ += bytes_of(send.parcel.shape, send.parcel.at);
     for (const Move& move : phase.moves) written_ += bytes_of(move.shape, move.dst);
   }
 
@@ -72,8 +75,8 @@ class PhaseCompiler {
   }
 
   CompiledStep compile(ExchangeStep step) {
-    size_bytes_ += static_cast<int64_t>(sizeof(CompiledStep) +
-                                        (step.sends.size() + step.receives.size()) * sizeof(Stretch));
+    size_bytes_ += static_cast<int64_t>(
+        sizeof(CompiledStep) + (step.sends.size() + step.receives.size()) * sizeof(Stretch));
     const int64_t written = phase_.is_in_place ? 0 : written_ * options_.ranks_on_host;
     CompiledStep result{batches_of(step.pack, {sent_, 0}), std::move(step.sends),
                         std::move(step.receives),

@@ -10,7 +10,9 @@ namespace {
 
 using Kind = Collective::Kind;
 
-std::span<const Tensor> one_or_none(const Tensor* tensor) { return {tensor, tensor != nullptr ? 1U : 0U}; }
+std::span<const Tensor> one_or_none(const Tensor* tensor) {
+  return {tensor, tensor != nullptr ? 1U : 0U};
+}
 
 template <class Result, class Collect = decltype(&collect_now)>
 Result call(const std::shared_ptr<Communicator>& communicator, const Collective& collective,
@@ -99,8 +101,9 @@ Result Collectives<Result>::all_to_all(const Tensor& x, int64_t split_dim, int64
                        .concat_dim = concat_dim,
                        .split_sizes = options.sizes},
                       [](Communicator& group, const Collective& collective) {
-                        return collective.split_sizes.empty() ? collect_now(group, collective)
-                                                              : collect_after_preface(group, collective);
+                        return collective.split_sizes.empty()
+                                   ? collect_now(group, collective)
+                                   : collect_after_preface(group, collective);
                       });
 }
 

@@ -62,7 +62,7 @@ class HostExchange::Run {
         owner_.stores_.run(step.packed_bytes,
                            [&](bool streams) { launch(streams ? step.streamed_pack : step.pack); });
       }
-      const Verdict verdict = meet(step, i + 1 < phase.steps.size() ? Stamp::kHasMore : 0U);
+      const Verdict verdict = meet(step, i + 1 < phase.steps.size() ? Stamp::kHasMore : Stamp::kNone);
       if (!agrees_) return false;
       // Another rank hoped for a single copy, and packed nothing.
       if (verdict.any(Stamp::kOffersAddresses)) continue;
@@ -122,21 +122,23 @@ class HostExchange::Run {
 
   /// False on all ranks if one could not: the probe does not speak for pages that a driver maps.
   bool read_directly(const CompiledStep& step) {
+    // First, because it leaves this rank's input in the cache for those that read it too.
+    launch(step.unpack);
     // Each rank starts with its neighbour, so that they do not all lock one's page tables.
     const auto first = std::ranges::find_if(
         step.receives, [&](const Stretch& from) { return from.peer > peers_.rank(); });
     bool has_read = true;
     for (size_t i = 0; i < step.receives.size(); ++i) {
-      const Stretch& from = step.receives[(first - step.receives.begin() + i) % step.receives.size()];
+      const Stretch& from =
+          step.receives[(first - step.receives.begin() + i) % step.receives.size()];
       uint64_t address = 0;
       std::memcpy(&address, cell_from(from.peer), sizeof(address));
       has_read &= segment_.read(peers_.member_of(from.peer), address,
                                 tensors_[from.buffer] + from.offset_bytes, from.size_bytes);
     }
-    launch(step.unpack);
     // Nobody may change its input before this. It also shows that no sender had given up.
     ++owner_.step_;
-    if (meet(kNoStep, has_read ? 0U : Stamp::kRefuses).any(Stamp::kRefuses)) return false;
+    if (meet(kNoStep, has_read ? Stamp::kNone : Stamp::kRefuses).any(Stamp::kRefuses)) return false;
     ++owner_.num_single_copies_;
     return true;
   }
@@ -204,11 +206,13 @@ class HostExchange::Run {
     constexpr auto kChannel = Peers::Channel::kCollectives;
     for (int peer = 0; peer < peers_.size(); ++peer) {
       if (peers_.member_of(peer) >= 0) continue;
-      if (hears[peer]) flights.push_back({peer, peers_.recv(box(owner_.inboxes_, peer), peer, kChannel)});
+      if (hears[peer])
+        flights.push_back({peer, peers_.recv(box(owner_.inboxes_, peer), peer, kChannel)});
       if (sent[peer] == 0 && !is_first_) continue;
       const Tensor& outbox = box(owner_.outboxes_, phase_->is_shared ? peers_.rank() : peer);
       if (!phase_->is_shared) std::memcpy(bytes_of(outbox), &stamp, sizeof(stamp));
-      flights.push_back({peer, peers_.send(outbox.slice(0, 0, kStampBytes + sent[peer]), peer, kChannel)});
+      flights.push_back(
+          {peer, peers_.send(outbox.slice(0, 0, kStampBytes + sent[peer]), peer, kChannel)});
     }
     land(flights);
     for (int peer = 0; is_first_ && peer < peers_.size(); ++peer) {

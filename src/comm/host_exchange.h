@@ -18,8 +18,8 @@ class HostExchange {
   explicit HostExchange(Peers& peers);
 
   /// False, on all ranks and before anything is written, if the stamps disagree or one refuses.
-  bool run(std::string_view op, const ExchangeProgram& program,
-           std::span<std::byte* const> tensors, Stamp stamp);
+  bool run(std::string_view op, const ExchangeProgram& program, std::span<std::byte* const> tensors,
+           Stamp stamp);
 
   /// How many phases went by single copy.
   int64_t num_single_copies() const { return num_single_copies_; }

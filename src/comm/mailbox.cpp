@@ -31,7 +31,8 @@ void for_each_box(const Tensor& tensor, Interval range, FunctionRef<void(const T
   const int64_t first = ceil_div(range.begin, inner);
   const int64_t last = range.end / inner;
   const auto within = [&](int64_t row) {
-    const Interval part = intersect({0, inner}, {range.begin - row * inner, range.end - row * inner});
+    const Interval part =
+        intersect({0, inner}, {range.begin - row * inner, range.end - row * inner});
     if (!part.empty()) for_each_box(tensor.select(0, row), part, visit);
   };
   if (first > last) return within(last);
@@ -178,9 +179,10 @@ bool Mailbox::move_out(Link& link) {
 
 /// Asking another host for a fragment cannot be taken back, so it waits until one is due.
 bool Mailbox::is_awaited(int peer, const Link& link) const {
-  return num_pending_ > 0 &&
-         (peers_.member_of(peer) >= 0 || link.arriving ||
-          std::ranges::any_of(receives_, [&](const auto& r) { return asks_for(*r, peer, r->tag); }));
+  return num_pending_ > 0 && (peers_.member_of(peer) >= 0 || link.arriving ||
+                              std::ranges::any_of(receives_, [&](const auto& r) {
+                                return asks_for(*r, peer, r->tag);
+                              }));
 }
 
 bool Mailbox::move_in(int peer, Link& link) {
@@ -223,15 +225,17 @@ void Mailbox::match(Arrival& arrival, const std::shared_ptr<Letter>& letter) {
   letter->peer = arrival.peer;
   letter->has_begun = true;
   if (out.dtype() == arrival.dtype &&
-      (letter->takes_any_shape ? out.numel() == product(arrival.shape) : out.shape() == arrival.shape)) {
+      (letter->takes_any_shape ? out.numel() == product(arrival.shape)
+                               : out.shape() == arrival.shape)) {
     arrival.receiver = letter;
     return;
   }
   arrival.aside.reset();
-  finish(*letter, std::make_exception_ptr(MismatchError(fmt::format(
-                      "recv: the ranks disagree: rank {} sent {} {} with tag {}; rank {} expects {} {}",
-                      arrival.peer, to_string(arrival.dtype), to_string(arrival.shape), arrival.tag,
-                      peers_.rank(), to_string(out.dtype()), to_string(out.shape())))));
+  finish(*letter,
+         std::make_exception_ptr(MismatchError(fmt::format(
+             "recv: the ranks disagree: rank {} sent {} {} with tag {}; rank {} expects {} {}",
+             arrival.peer, to_string(arrival.dtype), to_string(arrival.shape), arrival.tag,
+             peers_.rank(), to_string(out.dtype()), to_string(out.shape())))));
 }
 
 /// Hands over what was set aside, so that the rest goes straight to the receiver.
@@ -257,8 +261,9 @@ void Mailbox::check_peers() {
     for (const int peer : gone) {
       const Link& link = link_to(peer);
       const bool could_be_any = !peers_.has_closed(peer) || std::ssize(gone) == peers_.size() - 1;
-      const bool is_needed = std::ranges::any_of(
-          receives_, [&](const auto& letter) { return letter->peer ? letter->peer == peer : could_be_any; });
+      const bool is_needed = std::ranges::any_of(receives_, [&](const auto& letter) {
+        return letter->peer ? letter->peer == peer : could_be_any;
+      });
       if (!link.sends.empty()) peers_.lose("send", peer);
       if (is_needed || (link.arriving && link.arriving->receiver)) peers_.lose("recv", peer);
     }

@@ -46,7 +46,9 @@ class PendingMessage final : public PendingCall {
   Letter& letter() { return *letter_; }
 
  private:
-  static std::string_view op_of(const Message& message) { return message.is_send ? "send" : "recv"; }
+  static std::string_view op_of(const Message& message) {
+    return message.is_send ? "send" : "recv";
+  }
 
   std::shared_ptr<void> owner_;
   Communicator& communicator_;

@@ -6,7 +6,7 @@ namespace restride {
 
 /// One rank's arguments to a send or a receive, not yet validated.
 struct Message {
-  bool is_send;
+  bool is_send = false;
   const Tensor& tensor;
   /// None for a receive from any rank.
   std::optional<int64_t> peer;

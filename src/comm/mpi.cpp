@@ -1,5 +1,6 @@
 // MPI as a Transport. It is loaded on first use, so both of its binary interfaces are declared
-// here: Open MPI's handles are the addresses of symbols, and those of MPICH and its kin are numbers.
+// here: Open MPI's handles are the addresses of symbols, and those of MPICH and its kin are
+// numbers.
 
 #include <array>
 #include <cstdlib>
@@ -31,7 +32,8 @@ SharedLibrary open_mpi(Launcher launcher) {
       if (first_error.empty()) first_error = error.what();
     }
   }
-  fail<Error>("MPI is missing: install it, or set RESTRIDE_MPI to its library's path ({})", first_error);
+  fail<Error>("MPI is missing: install it, or set RESTRIDE_MPI to its library's path ({})",
+              first_error);
 }
 
 std::string name_of(const SharedLibrary& library) {
@@ -72,7 +74,8 @@ class Mpi final : public Transport {
     }
     call("MPI_Query_thread", &level);
     if (level < kThreadSerialized) {
-      fail<Error>("init: MPI was started with thread level {}; it needs MPI_THREAD_SERIALIZED", level);
+      fail<Error>("init: MPI was started with thread level {}; it needs MPI_THREAD_SERIALIZED",
+                  level);
     }
     call("MPI_Comm_dup", constants.world, &communicator_);
     call("MPI_Comm_set_errhandler", communicator_, constants.errors_return);
@@ -184,7 +187,8 @@ Transport* start_mpi(Launcher launcher) {
   const SharedLibrary library = open_mpi(launcher);
   // A program that links MPI may hold the only copies of these that the library uses.
   const auto symbol = [](const char* name) { return dlsym(RTLD_DEFAULT, name); };
-  if (name_of(library) == "MPICH") return new Mpi<int>(library, {0x44000000, 0x4c00010d, 0x54000001});
+  if (name_of(library) == "MPICH")
+    return new Mpi<int>(library, {0x44000000, 0x4c00010d, 0x54000001});
   return new Mpi<void*>(library, {symbol("ompi_mpi_comm_world"), symbol("ompi_mpi_byte"),
                                   symbol("ompi_mpi_errors_return")});
 }

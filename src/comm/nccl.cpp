@@ -75,7 +75,8 @@ struct Nccl {
   }
   void check(int result) const {
     if (result == 0 || result == kInProgress) return;
-    fail<DeviceError>("{} failed: {} ({})", name(), error_text(result), escape(last_error(nullptr)));
+    fail<DeviceError>("{} failed: {} ({})", name(), error_text(result),
+                      escape(last_error(nullptr)));
   }
 
   int version = 0;

@@ -17,8 +17,8 @@ Peers::Peers(std::string_view op, Roster roster, FunctionRef<void(int rank)> che
     members_.push_back(i);
   }
   const int count = static_cast<int>(members_.size());
-  RESTRIDE_CHECK(count <= kMaxRanksOnHost, "{}: {} ranks are on one host; the most is {}", op, count,
-                 kMaxRanksOnHost);
+  RESTRIDE_CHECK(count <= kMaxRanksOnHost, "{}: {} ranks are on one host; the most is {}", op,
+                 count, kMaxRanksOnHost);
   const GroupTuning& tuning = roster_.tuning;
   const int64_t slot_bytes = spans_hosts() ? tuning.network_slot_bytes : tuning.slot_bytes;
   const auto share = std::bit_floor(static_cast<uint64_t>(slot_bytes / std::max(size() - 1, 1)));
@@ -82,9 +82,10 @@ void Peers::lose(std::string_view op, int gone) {
   const State state = member.state;
   const int culprit = member.culprit;
   if (state == State::kTimedOut && culprit != rank()) {
-    give_up<TimeoutError>(op, culprit,
-                          fmt::format("rank {} did not arrive, and rank {} gave up on it after {} s",
-                                      culprit, gone, timeout().count()));
+    give_up<TimeoutError>(
+        op, culprit,
+        fmt::format("rank {} did not arrive, and rank {} gave up on it after {} s", culprit, gone,
+                    timeout().count()));
   }
   if (state == State::kLostPeer && culprit != rank()) {
     give_up<PeerLostError>(op, culprit,
@@ -97,9 +98,9 @@ void Peers::lose(std::string_view op, int gone) {
 }
 
 void Peers::time_out(std::string_view op, std::span<const int> missing) {
-  give_up<TimeoutError>(
-      op, missing[0],
-      fmt::format("{} did not arrive before the timeout of {} s", name_ranks(missing), timeout().count()));
+  give_up<TimeoutError>(op, missing[0],
+                        fmt::format("{} did not arrive before the timeout of {} s",
+                                    name_ranks(missing), timeout().count()));
 }
 
 void Peers::abandon(std::string_view op) {

@@ -18,8 +18,8 @@ inline constexpr int64_t kMaxRanksOnHost = 512;
 
 /// The same on all ranks. Tests shrink it so that tiny tensors take every path.
 struct GroupTuning {
-  /// What a rank sends in a step. Two of these, and what it reads, fit its L2 cache.
-  int64_t slot_bytes = 512 * kKiB;
+  /// What a rank sends in a step. It stays in the cache; a quarter of this was a tenth slower.
+  int64_t slot_bytes = 1 * kMiB;
   /// Between hosts a step costs far more.
   int64_t network_slot_bytes = 8 * kMiB;
   int64_t device_slot_bytes = 128 * kMiB;

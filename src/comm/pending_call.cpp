@@ -20,7 +20,8 @@ class PendingCollective final : public PendingCall {
     Patience patience(timeout.value_or(Seconds::max()));
     while (!is_completed()) {
       if (fork_.has_forked()) fail<Error>("{}: the call belongs to the parent of this fork", op_);
-      if (result_.wait_for(std::min(kNap, timeout.value_or(kNap))) == std::future_status::ready) break;
+      if (result_.wait_for(std::min(kNap, timeout.value_or(kNap))) == std::future_status::ready)
+        break;
       if (patience.has_run_out()) {
         fail<TimeoutError>("{}: it is still under way after {} s", op_, timeout->count());
       }

@@ -16,7 +16,7 @@ namespace {
 /// Each member locks one byte. The kernel drops such a lock however the process ends, and a forked
 /// child, which would keep a socket or a pipe open, does not inherit it.
 struct flock lock_of(int member) {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_start = member;
   lock.l_len = 1;
@@ -52,7 +52,7 @@ Descriptor Segment::create(const Sizes& sizes) {
 
 Segment::Segment(Descriptor file, const Sizes& sizes, int own)
     : file_(std::move(file)), sizes_(sizes), at_(sizes) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file_.get(), &status) != 0) cannot("receive shared memory");
   if (status.st_size != at_.end) {
     fail<MismatchError>("init: the ranks disagree on the size of the group");
@@ -73,7 +73,8 @@ Segment::Segment(Descriptor file, const Sizes& sizes, int own)
 Segment::~Segment() { munmap(base_, at_.end); }
 
 std::byte* Segment::fragment(int from, int to, uint64_t number) const {
-  const auto index = (from * sizes_.members + to) * kFragments + static_cast<int>(number % kFragments);
+  const auto index =
+      (from * sizes_.members + to) * kFragments + static_cast<int>(number % kFragments);
   return base_ + at_.fragments + index * sizes_.fragment_bytes;
 }
 

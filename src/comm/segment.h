@@ -11,7 +11,7 @@ namespace restride {
 
 /// What a rank says at each step of an exchange.
 struct Stamp {
-  enum Flag : uint32_t { kHasMore = 1, kRefuses = 2, kOffersAddresses = 4 };
+  enum Flag : uint8_t { kNone = 0, kHasMore = 1, kRefuses = 2, kOffersAddresses = 4 };
 
   /// Equal on all ranks, if they make the same call.
   uint64_t signature = 0;
@@ -29,7 +29,7 @@ class Segment {
   static constexpr int32_t kVersion = 1;
   static constexpr int kFragments = 4;
 
-  enum class State : uint32_t { kPresent, kClosed, kLostPeer, kTimedOut };
+  enum class State : uint8_t { kPresent, kClosed, kLostPeer, kTimedOut };
 
   // Each starts a pair of cache lines, which processors fetch together.
   struct alignas(128) Member {

@@ -45,7 +45,8 @@ struct Child {
   } catch (...) {  // NOLINT(bugprone-empty-catch): it must not reach the parent's frames
   }
   // No more than a pipe takes without blocking.
-  if (status != 0) std::ignore = write(report.get(), message.data(), std::min<size_t>(message.size(), PIPE_BUF));
+  if (status != 0)
+    std::ignore = write(report.get(), message.data(), std::min<size_t>(message.size(), PIPE_BUF));
   std::fflush(nullptr);
   _exit(status);
 }
@@ -54,7 +55,8 @@ std::string cause_of(const Child& child, int status) {
   if (WIFSIGNALED(status)) return fmt::format("it was killed by signal {}", WTERMSIG(status));
   std::array<char, PIPE_BUF> text{};
   const ssize_t size = read(child.report.get(), text.data(), text.size());
-  return size > 0 ? std::string(text.data(), size) : fmt::format("its status is {}", WEXITSTATUS(status));
+  return size > 0 ? std::string(text.data(), size)
+                  : fmt::format("its status is {}", WEXITSTATUS(status));
 }
 
 }  // namespace
@@ -97,15 +99,16 @@ void spawn(const std::function<void(const Group&)>& function, int64_t count, Sec
       if (status == 0 || is_first_cause) continue;
       is_first_cause = !WIFEXITED(status) || WEXITSTATUS(status) != kFollowed;
       if (!is_first_cause && !failure.empty()) continue;
-      failure = fmt::format("rank {} failed: {}", &child - children.data(), cause_of(child, status));
+      failure =
+          fmt::format("rank {} failed: {}", &child - children.data(), cause_of(child, status));
     }
   }
   if (!failure.empty()) fail<Error>("spawn: {}", failure);
 }
 
 void check_spawn(int64_t count, Seconds timeout) {
-  RESTRIDE_CHECK(1 <= count && count <= kMaxRanksOnHost, "spawn: {} ranks is outside [1, {}]", count,
-                 kMaxRanksOnHost);
+  RESTRIDE_CHECK(1 <= count && count <= kMaxRanksOnHost, "spawn: {} ranks is outside [1, {}]",
+                 count, kMaxRanksOnHost);
   check_timeout("spawn", timeout);
 }
 

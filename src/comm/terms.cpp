@@ -61,7 +61,7 @@ void Terms::add_streams(const Exchange& exchange, int size) {
 
 Stamp Terms::stamp(int rank) const {
   Stamp result{.signature = hash_of(encode_list(lines)),
-               .flags = refusal.empty() ? 0U : Stamp::kRefuses};
+               .flags = refusal.empty() ? Stamp::kNone : Stamp::kRefuses};
   for (size_t peer = 0; peer < sends.size(); ++peer) {
     result.balance +=
         hash_of_stream(rank, peer, sends[peer]) - hash_of_stream(peer, rank, expects[peer]);
@@ -106,8 +106,8 @@ std::string find_difference(std::span<const Terms> ranks) {
   constexpr size_t kMostCamps = 8;
   std::vector<std::string> parts;
   for (const auto& [said, members] : std::span(camps).first(std::min(camps.size(), kMostCamps))) {
-    parts.push_back(fmt::format("{} {} {}", name_ranks(members),
-                                members.size() == 1 ? "has" : "have", said));
+    parts.push_back(
+        fmt::format("{} {} {}", name_ranks(members), members.size() == 1 ? "has" : "have", said));
   }
   return fmt::format("the ranks disagree: {}", fmt::join(parts, "; "));
 }

@@ -29,7 +29,8 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
 
   Settings result;
   result.num_threads = count("OMP_NUM_THREADS");
-  for (const char* name : {"SLURM_STEP_TASKS_PER_NODE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
+  for (const char* name : {"SLURM_STEP_TASKS_PER_NODE", "MPI_LOCALNRANKS",
+                           "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
     result.ranks_on_host = count(name).value_or(result.ranks_on_host);
   }
   result.simd = text("RESTRIDE_SIMD");

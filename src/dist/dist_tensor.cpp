@@ -57,7 +57,8 @@ Sharding sharding_of(std::span<const Local> xs, const Mesh& mesh, const Placemen
             : infer_global_shape(
                   xs, mesh, checked_placements(kOp, placements, mesh.shape(), first.size(), dtype));
   Sharding sharding(kOp, global, dtype, mesh.shape(), placements);
-  for (int64_t rank = 0; rank < mesh.size(); ++rank) check_local_shape(sharding, rank, xs[rank].shape);
+  for (int64_t rank = 0; rank < mesh.size(); ++rank)
+    check_local_shape(sharding, rank, xs[rank].shape);
   return sharding;
 }
 
@@ -80,11 +81,13 @@ DistTensor from_own(const std::vector<Tensor>& xs, const Mesh& mesh, const Place
 
   std::string text = std::to_string(xs.size());
   if (!xs.empty()) {
-    text += fmt::format(" {} {}", static_cast<int>(xs[0].device().type), static_cast<int>(xs[0].dtype()));
+    text += fmt::format(" {} {}", static_cast<int>(xs[0].device().type),
+                        static_cast<int>(xs[0].dtype()));
     for (const int64_t size : xs[0].shape()) text += fmt::format(" {}", size);
   }
-  const std::string line = fmt::format("from_local as {} on {}{}", to_string(placements), describe(mesh),
-                                       shape ? " with shape " + to_string(*shape) : "");
+  const std::string line =
+      fmt::format("from_local as {} on {}{}", to_string(placements), describe(mesh),
+                  shape ? " with shape " + to_string(*shape) : "");
   const Turns::Turn turn = take_turn(kOp, *group.communicator());
   std::vector<std::vector<int64_t>> told;
   for (const std::string& other : group.communicator()->share(kOp, line, text)) {
@@ -93,7 +96,8 @@ DistTensor from_own(const std::vector<Tensor>& xs, const Mesh& mesh, const Place
   }
   std::vector<bool> is_member(group.size());
   for (const int64_t rank : mesh.ranks()) is_member[rank] = true;
-  for (int64_t rank = 0; rank < group.size(); ++rank) check_count(rank, told[rank][0], is_member[rank]);
+  for (int64_t rank = 0; rank < group.size(); ++rank)
+    check_count(rank, told[rank][0], is_member[rank]);
   std::vector<Local> locals;
   for (const int64_t rank : mesh.ranks()) {
     locals.push_back({static_cast<DType>(told[rank][2]), Dims(std::span(told[rank]).subspan(3))});
@@ -133,7 +137,8 @@ const Tensor& DistTensor::local(int64_t rank) const {
     fail<IndexError>("local: rank {} is outside [0, {})", rank, mesh().size());
   }
   if (!mesh().group()) return state_->locals[rank];
-  RESTRIDE_CHECK(rank == mesh().own_rank(), "local: rank {} is in another process; leave it out", rank);
+  RESTRIDE_CHECK(rank == mesh().own_rank(), "local: rank {} is in another process; leave it out",
+                 rank);
   return state_->locals[0];
 }
 
@@ -152,7 +157,8 @@ DistTensor from_local(std::vector<Tensor> xs, const Mesh& mesh, const Placements
     locals.push_back({x.dtype(), x.shape()});
   }
   const Tensor like = xs[0];
-  return DistTensorAccess::make(mesh, sharding_of(locals, mesh, placements, shape), std::move(xs), like);
+  return DistTensorAccess::make(mesh, sharding_of(locals, mesh, placements, shape), std::move(xs),
+                                like);
 }
 
 }  // namespace restride

@@ -30,7 +30,9 @@ std::string describe(const Change& change) {
 
 std::string describe(const Mesh& mesh) {
   const std::string text = "mesh " + to_string(mesh.shape());
-  return is_whole_group(mesh) ? text : fmt::format("{} of ranks [{}]", text, fmt::join(mesh.ranks(), ", "));
+  return is_whole_group(mesh)
+             ? text
+             : fmt::format("{} of ranks [{}]", text, fmt::join(mesh.ranks(), ", "));
 }
 
 void refuse_group_changes(std::string_view op, const Group& group) {
@@ -128,9 +130,9 @@ std::shared_ptr<const PreparedCall> GroupRedistribution::prepare(
     changes.push_back({holding_of(change.from, next_input), holding_of(change.to, next_output)});
   }
   const Roster& roster = communicator_.peers().roster();
-  auto prepared = std::make_shared<const PreparedCall>(
-      communicator_.prepare(std::move(terms), plan_group_changes(changes, roster.hosts, roster.rank),
-                            static_cast<int>(tensors.size()), uses_fabric));
+  auto prepared = std::make_shared<const PreparedCall>(communicator_.prepare(
+      std::move(terms), plan_group_changes(changes, roster.hosts, roster.rank),
+      static_cast<int>(tensors.size()), uses_fabric));
   communicator_.cache().insert(key, prepared);
   return prepared;
 }

@@ -43,8 +43,9 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
   locals.reserve(mesh.devices().size());
   for (int64_t rank = 0; const Device device : mesh.devices()) allocate(rank++, device);
   // A process that holds nothing must not keep the source alive.
-  return Access::make(mesh, std::move(sharding), locals,
-                      locals.empty() ? new_result(op, {0}, from.dtype(), like.device(), like) : like);
+  return Access::make(
+      mesh, std::move(sharding), locals,
+      locals.empty() ? new_result(op, {0}, from.dtype(), like.device(), like) : like);
 }
 
 /// Buffers are every change's outputs, rank by rank, and then every change's inputs.
@@ -103,7 +104,8 @@ auto or_refuse(std::string_view op, const Mesh& mesh, const Work& work) {
 
 DistTensor run_change(std::string_view op, const DistTensor& from, const Placements& placements,
                       const RedistributeOptions& options) {
-  const Change change{from, or_refuse(op, from.mesh(), [&] { return make_target(op, from, placements, options); })};
+  const Change change{
+      from, or_refuse(op, from.mesh(), [&] { return make_target(op, from, placements, options); })};
   if (from.mesh().group()) {
     GroupRedistribution(op, {change}).run();
   } else {
@@ -133,8 +135,10 @@ RedistributePlan plan_all(std::string_view op, const NamedTensors& tensors,
   NamedTensors outputs;
   for (const auto& [name, tensor] : tensors) {
     const DistTensor* out = options.out != nullptr ? &options.out->at(name) : nullptr;
-    changes.push_back({tensor, make_target(fmt::format("{}: tensor {}", op, quote(name)), tensor,
-                                           placements.at(name), {options.mesh, out}), quote(name)});
+    changes.push_back({tensor,
+                       make_target(fmt::format("{}: tensor {}", op, quote(name)), tensor,
+                                   placements.at(name), {options.mesh, out}),
+                       quote(name)});
     RESTRIDE_CHECK(tensor.mesh().group() == changes[0].from.mesh().group(),
                    "{}: tensors {} and {} are not on one group; all must be, or none", op,
                    changes[0].name, quote(name));
@@ -161,7 +165,8 @@ Tensor DistTensor::full(Where where) const {
   Mesh target = mesh().group() ? Mesh(*mesh().group()) : Mesh({mesh().devices()[0]});
   // On its own mesh, ranks read their own replicas and share their reductions.
   if (mesh().group() && target.size() == mesh().size()) target = mesh();
-  return run_change("full", *this, Placements(target.ndim(), Replicate()), {.mesh = target}).local()[0];
+  return run_change("full", *this, Placements(target.ndim(), Replicate()), {.mesh = target})
+      .local()[0];
 }
 
 DistTensor distribute(const Tensor& x, const Mesh& mesh, const Placements& placements,

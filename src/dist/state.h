@@ -20,8 +20,8 @@ struct DistTensorAccess {
   static DistTensor make(Mesh mesh, Sharding sharding, std::vector<Tensor> locals,
                          const Tensor& like) {
     Tensor first = locals.empty() ? like : locals[0];
-    return DistTensor(std::make_shared<const DistTensor::State>(
-        DistTensor::State{std::move(mesh), std::move(sharding), std::move(locals), std::move(first)}));
+    return DistTensor(std::make_shared<const DistTensor::State>(DistTensor::State{
+        std::move(mesh), std::move(sharding), std::move(locals), std::move(first)}));
   }
   static const Sharding& sharding(const DistTensor& tensor) { return tensor.state_->sharding; }
   static const Tensor& like(const DistTensor& tensor) { return tensor.state_->like; }

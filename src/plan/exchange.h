@@ -29,7 +29,7 @@ struct Parcel {
 /// have had equal shapes up to there, so that they arrive in step.
 struct Phase {
   struct Send {
-    int peer;
+    int peer = 0;
     Parcel parcel;
   };
 

@@ -59,7 +59,8 @@ class StepBuilder {
 
   void receive(const Move& move) {
     const DType dtype = move.dst.dtype;
-    const bool is_copy = move.sources.size() == 1 && move.expr.divisor == 1 && move.expr.factor == 1;
+    const bool is_copy =
+        move.sources.size() == 1 && move.expr.divisor == 1 && move.expr.factor == 1;
     for_each_slab(move.shape, options_.cell_bytes / itemsize(dtype), [&](const Box& slab) {
       Move part{slab.shape, starting_at(move.dst, slab.start), {}, move.expr};
       const bool is_direct = options_.is_direct && is_copy && is_row_major(slab.shape, part.dst);

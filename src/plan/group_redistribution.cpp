@@ -97,7 +97,8 @@ class ChangePlanner {
       const int64_t to = change.to.processes[target];
       const int64_t size = std::ssize(hosts_);
       if (from == to) return int64_t{0};
-      return (hosts_[from] == hosts_[to] ? size : 2 * size) + (source - target % size + size) % size;
+      return (hosts_[from] == hosts_[to] ? size : 2 * size) +
+             (source - target % size + size) % size;
     };
   }
 
@@ -142,9 +143,9 @@ class ChangePlanner {
       team.ranks.push_back(static_cast<int>(change.to.processes[sharer]));
     }
     const auto [buffer, layout] = change.to.local;
-    const std::vector<Parcel> pieces = cut_parcel(
-        {layout->shape(), Operand::of(buffer, change.to.sharding->dtype(), *layout)}, dim,
-        team.size());
+    const std::vector<Parcel> pieces =
+        cut_parcel({layout->shape(), Operand::of(buffer, change.to.sharding->dtype(), *layout)},
+                   dim, team.size());
     const Phase gather =
         gather_phase(team, team.ranks, pieces[team.position()], pieces, /*is_in_place=*/true);
     phase.readers = gather.readers;

@@ -202,8 +202,7 @@ std::optional<Region> Redistribution::owned_part(Region region, const Dims& coor
 }
 
 void Redistribution::append_moves(int64_t rank, LocalBuffer dst,
-                                  FunctionRef<LocalBuffer(int64_t)> source_of,
-                                  Distance distance,
+                                  FunctionRef<LocalBuffer(int64_t)> source_of, Distance distance,
                                   std::vector<Move>& moves) const {
   const DType dtype = to_.dtype();
   const Dims coordinate = unravel(rank, to_.mesh_shape());

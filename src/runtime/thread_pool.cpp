@@ -113,7 +113,8 @@ class ThreadPool {
     if (workers_ >= workers) return;
     try {
       for (; workers_ < workers; ++workers_) {
-        start_thread([this, worker = workers_ + 1, round = round_.word.load()] { serve(worker, round); });
+        start_thread(
+            [this, worker = workers_ + 1, round = round_.word.load()] { serve(worker, round); });
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads still finish
     }

@@ -21,7 +21,8 @@ Parcel whole(int buffer, const Dims& shape, DType dtype = kF32) {
 }
 
 Exchange all_reduce_of(const std::vector<int>& hosts, int64_t count, DType dtype = kF32) {
-  return plan_all_reduce(hosts, 0, whole(1, {count}, dtype), whole(0, {count}, dtype), ReduceOp::kSum, false);
+  return plan_all_reduce(hosts, 0, whole(1, {count}, dtype), whole(0, {count}, dtype),
+                         ReduceOp::kSum, false);
 }
 
 TEST(Exchange, SmallReductionsTakeOneShotAndLargeOnesTwo) {
@@ -58,8 +59,9 @@ struct Planned {
   std::vector<int> peers{};
 };
 
-Planned plan_change(const Placements& from, const Placements& to, const std::vector<int64_t>& sources,
-                    const std::vector<int64_t>& targets, const std::vector<int>& hosts, int rank) {
+Planned plan_change(const Placements& from, const Placements& to,
+                    const std::vector<int64_t>& sources, const std::vector<int64_t>& targets,
+                    const std::vector<int>& hosts, int rank) {
   const Sharding source("test", {512, 512}, kF32, {std::ssize(sources)}, from);
   const Sharding target("test", {512, 512}, kF32, {std::ssize(targets)}, to);
   const Layout input = Layout::contiguous(source.local_shape(0));
@@ -95,13 +97,16 @@ TEST(Exchange, ARedistributionSendsEachByteOnceFromTheNearestCopy) {
 
 TEST(GroupDecisions, OneCopyOfAnAllReduceLeavesEachHost) {
   Carried traffic;
-  run_ranks({"", {0, 0, 0, 1, 1, 1}, false, {}}, [](const Group& g) { g.all_reduce(zeros({3 << 16})); }, &traffic);
+  run_ranks(
+      {"", {0, 0, 0, 1, 1, 1}, false, {}}, [](const Group& g) { g.all_reduce(zeros({3 << 16})); },
+      &traffic);
   EXPECT_NEAR(static_cast<double>(traffic.network_bytes), 2 * 4 * (3 << 16), 4096);
 }
 
 TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
   run_ranks({"", {0, 0, 0}}, [](const Group& g) {
-    if (!g.communicator()->peers().has_single_copy()) GTEST_SKIP() << "process_vm_readv is not allowed here";
+    if (!g.communicator()->peers().has_single_copy())
+      GTEST_SKIP() << "process_vm_readv is not allowed here";
     const auto count = [&](const Tensor& x, const Tensor* out = nullptr) {
       const int64_t before = g.communicator()->host().num_single_copies();
       g.all_to_all(x, 0, 0, {.out = out});
@@ -116,23 +121,30 @@ TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
 }
 
 TEST(GroupDecisions, TheFabricRunsItsOwnCollectivesAndReadsContiguousTensorsInPlace) {
-  const auto traffic_of = [](const std::function<void(const Group&, const Tensor&)>& call, DType dtype = kF32) {
+  const auto traffic_of = [](const std::function<void(const Group&, const Tensor&)>& call,
+                             DType dtype = kF32) {
     Carried traffic;
     const Tensor x = zeros({4, 6}, dtype);
     run_ranks({"", {0, 0}, true}, [&](const Group& g) { call(g, x); }, &traffic);
     const auto* const first = static_cast<const std::byte*>(x.data_ptr());
-    const bool is_in_place = first <= traffic.fabric_source && traffic.fabric_source < first + x.nbytes();
-    return std::string(traffic.native_calls > 0 ? "native" : "messages") + (is_in_place ? "" : ", packed");
+    const bool is_in_place =
+        first <= traffic.fabric_source && traffic.fabric_source < first + x.nbytes();
+    return std::string(traffic.native_calls > 0 ? "native" : "messages") +
+           (is_in_place ? "" : ", packed");
   };
   const auto all_reduce = [](const Group& g, const Tensor& x) { g.all_reduce(x); };
   const auto change = [](const Placement& from, const Placement& to) {
-    return [=](const Group& g, const Tensor& x) { from_local({x}, Mesh(g), {from}).redistribute({to}); };
+    return [=](const Group& g, const Tensor& x) {
+      from_local({x}, Mesh(g), {from}).redistribute({to});
+    };
   };
   EXPECT_EQ(traffic_of(all_reduce), "native");
   EXPECT_EQ(traffic_of(all_reduce, DType::kBFloat16), "messages");
-  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.reduce_scatter(x, 1); }), "native, packed");
+  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.reduce_scatter(x, 1); }),
+            "native, packed");
   EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.all_to_all(x, 0, 1); }), "messages");
-  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.all_to_all(x, 1, 0); }), "messages, packed");
+  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.all_to_all(x, 1, 0); }),
+            "messages, packed");
   EXPECT_EQ(traffic_of(change(Partial(), Shard{0})), "native");
   EXPECT_EQ(traffic_of(change(Shard{1}, Replicate())), "native");
   EXPECT_EQ(traffic_of(change(Shard{1}, Shard{0})), "messages");
@@ -158,7 +170,9 @@ TEST(GroupFaults, ATimeoutNamesTheRankOnAnyHost) {
         for (std::promise<void>& other : gave_up) other.get_future().wait();
         return;
       }
-      EXPECT_TRUE(message_of<TimeoutError>([&] { g.barrier(); }).starts_with("barrier: rank 2 did not arrive"));
+      EXPECT_TRUE(message_of<TimeoutError>([&] {
+                    g.barrier();
+                  }).starts_with("barrier: rank 2 did not arrive"));
       gave_up[g.rank()].set_value();
     });
   }
@@ -172,10 +186,12 @@ TEST(Spawn, RunsRanksInProcessesAndReportsTheFirstCause) {
       },
       3);
   const auto failure = [](void (*fault)()) {
-    return message_of<Error>([&] { spawn([&](const Group& g) { g.rank() == 1 ? fault() : g.barrier(); }, 3); });
+    return message_of<Error>(
+        [&] { spawn([&](const Group& g) { g.rank() == 1 ? fault() : g.barrier(); }, 3); });
   };
   EXPECT_EQ(failure([] { throw ValueError("no"); }), "spawn: rank 1 failed: no");
-  EXPECT_EQ(failure([] { std::raise(SIGKILL); }), "spawn: rank 1 failed: it was killed by signal 9");
+  EXPECT_EQ(failure([] { std::raise(SIGKILL); }),
+            "spawn: rank 1 failed: it was killed by signal 9");
 }
 
 }  // namespace

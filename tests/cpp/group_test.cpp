@@ -29,8 +29,8 @@ class Draw : public Random {
   }
 
   DType dtype() {
-    return pick<DType>({DType::kFloat32, DType::kFloat32, DType::kBFloat16, DType::kInt64, DType::kUInt8,
-                  DType::kComplex128});
+    return pick<DType>({DType::kFloat32, DType::kFloat32, DType::kBFloat16, DType::kInt64,
+                        DType::kUInt8, DType::kComplex128});
   }
 
   /// Whole numbers, so that float32 sums are exact in any order and bfloat16 ones are not.
@@ -62,8 +62,8 @@ class Draw : public Random {
       const int dim = static_cast<int>(below(shape.size()));
       const bool averages = may_average && op == ReduceOp::kSum && !is_integer(dtype) && one_in(3);
       result.push_back(pick<Placement>({Replicate(), Replicate(), Shard{dim}, Shard{dim},
-                                         StridedShard{dim, 1 + below(3)},
-                                         Partial{averages ? ReduceOp::kAvg : op}}));
+                                        StridedShard{dim, 1 + below(3)},
+                                        Partial{averages ? ReduceOp::kAvg : op}}));
       if (result.size() == 1 && one_in(8)) result[0] = Shard{dim, sizes(shape[dim], ranks)};
     }
     return result;
@@ -73,7 +73,8 @@ class Draw : public Random {
 void expect_same(const Tensor& actual, const Tensor& expected) {
   ASSERT_EQ(to_string(actual.shape()), to_string(expected.shape()));
   ASSERT_EQ(actual.dtype(), expected.dtype());
-  ASSERT_EQ(std::memcmp(actual.clone().data_ptr(), expected.clone().data_ptr(), actual.nbytes()), 0);
+  ASSERT_EQ(std::memcmp(actual.clone().data_ptr(), expected.clone().data_ptr(), actual.nbytes()),
+            0);
 }
 
 Tensor piece_of(const Tensor& x, int dim, const std::vector<int64_t>& sizes, const Group& g) {
@@ -107,7 +108,9 @@ class GeneratedCall {
 
  private:
   Reduction op() {
-    if (is_integer(dtype_)) return all_.pick<ReduceOp>({ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kProduct, ReduceOp::kBxor});
+    if (is_integer(dtype_))
+      return all_.pick<ReduceOp>(
+          {ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kProduct, ReduceOp::kBxor});
     return all_.pick<Reduction>({ReduceOp::kSum, ReduceOp::kSum, ReduceOp::kAvg, premul_sum(0.5)});
   }
 
@@ -169,7 +172,8 @@ class GeneratedCall {
     check(
         x, gets ? std::optional(whole) : std::nullopt,
         [&](const auto& g, const Tensor* out) {
-          return to_all ? g.all_gather(x, dim_, {sizes_, out}) : g.gather(x, root_, dim_, {sizes_, out});
+          return to_all ? g.all_gather(x, dim_, {sizes_, out})
+                        : g.gather(x, root_, dim_, {sizes_, out});
         },
         shared);
   }
@@ -202,7 +206,9 @@ class GeneratedCall {
     const Tensor x = own_.restrided(xs[g_.rank()]);
     check(
         x, expected,
-        [&](const auto& g, const Tensor* out) { return g.all_to_all(x, dim_, concat, {own_sizes, out}); },
+        [&](const auto& g, const Tensor* out) {
+          return g.all_to_all(x, dim_, concat, {own_sizes, out});
+        },
         expected.shape() == x.shape() ? sometimes(x) : std::nullopt);
   }
 
@@ -248,12 +254,15 @@ void run_generated_change(const Group& g, uint64_t seed) {
     const std::string name = std::to_string(i);
     const Dims shape = all.shape(1);
     const DType dtype = all.dtype();
-    const Placements from = all.placements(source.shape(), shape, dtype, g.size() <= 2 || dtype == DType::kBFloat16);
+    const Placements from =
+        all.placements(source.shape(), shape, dtype, g.size() <= 2 || dtype == DType::kBFloat16);
     Placements to = wanted[name] = all.placements(target.shape(), shape, dtype, true);
     const DistTensor twin = distribute(all.values(shape, dtype), local_twin(source, false), from);
     if (target != source) to.resize(3, Replicate());
     const DistTensor& result =
-        expected.emplace(name, twin.redistribute(to, {.mesh = local_twin(target, target != source)})).first->second;
+        expected
+            .emplace(name, twin.redistribute(to, {.mesh = local_twin(target, target != source)}))
+            .first->second;
     const auto own_part = [&](const DistTensor& whole, const Mesh& mesh, bool has_values) {
       if (!mesh.own_rank()) return std::vector<Tensor>();
       const Tensor& local = whole.local(*mesh.own_rank());
@@ -263,11 +272,13 @@ void run_generated_change(const Group& g, uint64_t seed) {
                                      all.one_in(2) ? std::optional(shape) : std::nullopt));
     outs.emplace(name, from_local(own_part(result, target, false), target, wanted[name], shape));
   }
-  const NamedTensors results = redistribute_all(tensors, wanted, {target, own.one_in(2) ? &outs : nullptr});
+  const NamedTensors results =
+      redistribute_all(tensors, wanted, {target, own.one_in(2) ? &outs : nullptr});
   for (const auto& [name, result] : results) {
     SCOPED_TRACE(to_string(tensors.at(name).placements()) + " to " + to_string(wanted[name]));
     ASSERT_EQ(result.local().size(), target.own_rank() ? 1 : 0);
-    if (target.own_rank()) expect_same(result.local()[0], expected.at(name).local(*target.own_rank()));
+    if (target.own_rank())
+      expect_same(result.local()[0], expected.at(name).local(*target.own_rank()));
   }
 }
 
@@ -303,7 +314,8 @@ TEST_P(Groups, MessagesFindTheirTagsInAnyOrder) {
         return draw.values(shape, draw.dtype());
       };
       std::vector<Work> sends;
-      for (const int64_t tag : {0, 1, 2}) sends.push_back(g.async().send(own.restrided(message(g.rank(), tag)), next, tag));
+      for (const int64_t tag : {0, 1, 2})
+        sends.push_back(g.async().send(own.restrided(message(g.rank(), tag)), next, tag));
       const Tensor last = own.like(message(previous, 2));
       const Work anyone = g.async().recv(last, std::nullopt, 2);
       if (seed % 2 == 0) g.barrier();
@@ -322,7 +334,8 @@ TEST_P(Groups, SubgroupsWorkBesideTheirParent) {
   Site cluster = GetParam();
   cluster.has_fabric = false;
   run_ranks(cluster, [](const Group& g) {
-    const std::optional<Group> part = g.split(g.rank() == 1 ? std::nullopt : std::optional(g.rank() % 2), -g.rank());
+    const std::optional<Group> part =
+        g.split(g.rank() == 1 ? std::nullopt : std::optional(g.rank() % 2), -g.rank());
     const Work whole = g.async().all_reduce(zeros({1}, DType::kInt64).fill_(1));
     ASSERT_EQ(part.has_value(), g.rank() != 1);
     std::vector<int64_t> members;
@@ -338,14 +351,12 @@ TEST_P(Groups, SubgroupsWorkBesideTheirParent) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Groups,
-                         testing::Values(Site{"alone", {0}}, Site{"two", {0, 0}},
-                                         Site{"three", {0, 0, 0}},
-                                         Site{"seven", {0, 0, 0, 0, 0, 0, 0}},
-                                         Site{"two_hosts", {0, 1, 0, 1, 0, 1}},
-                                         Site{"uneven_hosts", {0, 0, 1, 2}},
-                                         Site{"fabric", {0, 0, 1, 1}, true}),
-                         [](const auto& test) { return test.param.name; });
+INSTANTIATE_TEST_SUITE_P(
+    , Groups,
+    testing::Values(Site{"alone", {0}}, Site{"two", {0, 0}}, Site{"three", {0, 0, 0}},
+                    Site{"seven", {0, 0, 0, 0, 0, 0, 0}}, Site{"two_hosts", {0, 1, 0, 1, 0, 1}},
+                    Site{"uneven_hosts", {0, 0, 1, 2}}, Site{"fabric", {0, 0, 1, 1}, true}),
+    [](const auto& test) { return test.param.name; });
 
 }  // namespace
 }  // namespace restride::test

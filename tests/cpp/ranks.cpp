@@ -119,7 +119,8 @@ class TestFabric final : public Fabric {
     std::vector<Tensor> parts;
     parts.reserve(size_);
     for (int peer = 0; peer < size_; ++peer) {
-      parts.push_back(Tensor::wrap(messages.emplace_back(take(peer)).data(), {call.count}, call.dtype));
+      parts.push_back(
+          Tensor::wrap(messages.emplace_back(take(peer)).data(), {call.count}, call.dtype));
     }
     if (call.kind == Kind::kReduce && rank_ != call.root) return;
     Tensor result = parts[call.root];

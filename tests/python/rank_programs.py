@@ -58,7 +58,9 @@ def check_reductions(g, device):
         (np.bool_, ["bor", "min"]),
     ]:
         xs = [held_by(rank, 3, 2 * g.size, dtype=dtype) for rank in range(g.size)]
-        for op, x in itertools.product(ops, (rs.asarray(xs[g.rank], device), strided(xs[g.rank], device))):
+        for op, x in itertools.product(
+            ops, (rs.asarray(xs[g.rank], device), strided(xs[g.rank], device))
+        ):
             expected = functools.reduce(REFERENCES[op], xs)
             same(g.all_reduce(x, op), expected)
             same(g.reduce_scatter(x, 1, op), pieces(expected, 1, g.size)[g.rank])
@@ -73,14 +75,22 @@ def check_reductions(g, device):
 
     # Rounding after each addition would give other bits.
     for dtype, count in itertools.product((ml_dtypes.bfloat16, np.float16), (7, 300_001)):
-        xs = [np.random.default_rng(rank).normal(size=count).astype(dtype) for rank in range(g.size)]
+        xs = [
+            np.random.default_rng(rank).normal(size=count).astype(dtype) for rank in range(g.size)
+        ]
         x = rs.asarray(xs[g.rank].copy(), device)
         assert g.all_reduce(x, out=x) is x
         same(x, functools.reduce(np.add, [x.astype(np.float32) for x in xs]).astype(dtype))
 
 
 def check_copies(g, device):
-    for shape, dim in [((5, 7), 0), ((5, 7), -1), ((1, 0, 2), 0), ((g.size * 96, 1031), 0), ((601, 503), 1)]:
+    for shape, dim in [
+        ((5, 7), 0),
+        ((5, 7), -1),
+        ((1, 0, 2), 0),
+        ((g.size * 96, 1031), 0),
+        ((601, 503), 1),
+    ]:
         xs = [held_by(rank, *shape, dtype=np.int32) for rank in range(g.size)]
         for x in (rs.asarray(xs[g.rank], device), strided(xs[g.rank], device)):
             joined = np.concatenate(xs, dim)
@@ -105,14 +115,19 @@ def check_copies(g, device):
 
 
 def check_background(g, device):
-    works = [g.all_reduce(rs.asarray(held_by(g.rank + i, 9), device), async_op=True) for i in range(5)]
+    works = [
+        g.all_reduce(rs.asarray(held_by(g.rank + i, 9), device), async_op=True) for i in range(5)
+    ]
     after, before = (g.rank + 1) % g.size, (g.rank - 1) % g.size
     sends = [
         g.send(strided(held_by(g.rank + tag, 700, 601), device), after, tag, async_op=True)
         for tag in (0, 1)
     ]
     for tag in (1, 0):
-        same(g.recv(rs.empty((700, 601), device=device), before, tag), held_by(before + tag, 700, 601))
+        same(
+            g.recv(rs.empty((700, 601), device=device), before, tag),
+            held_by(before + tag, 700, 601),
+        )
     assert [send.wait() for send in sends] == [None, None]
     g.barrier()
     assert all(work.is_completed() for work in works)

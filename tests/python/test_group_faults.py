@@ -1,4 +1,4 @@
-"""Ranks that are killed, stall or are interrupted. The ranks import this, so it leaves PyTorch out."""
+"""Ranks that are killed, stall or are interrupted. They import this, so it leaves PyTorch out."""
 
 import os
 import pickle
@@ -118,7 +118,9 @@ def test_what_a_rank_sent_before_it_ended_still_arrives(tmp_path):
         assert g.recv(np.zeros(3, int), 0).tolist() == [0, 1, 2]
         return error_of(lambda: g.recv(np.zeros(3, int)))[:2]
 
-    assert in_ranks(tmp_path, program, 2) == {1: (rs.PeerLostError, "recv: rank 0 is lost: its process has ended")}
+    assert in_ranks(tmp_path, program, 2) == {
+        1: (rs.PeerLostError, "recv: rank 0 is lost: its process has ended")
+    }
 
 
 def test_a_stalled_rank_is_named(tmp_path):
@@ -136,7 +138,9 @@ def test_a_stalled_rank_is_named(tmp_path):
     errors = rs.spawn(program, 3, timeout=3)
     for kind, text in errors[0] + errors[2]:
         assert kind is rs.TimeoutError and "rank 1 did not arrive" in text
-    assert errors[1][1][0] is rs.PeerLostError and "gave up waiting for this rank" in errors[1][1][1]
+    assert (
+        errors[1][1][0] is rs.PeerLostError and "gave up waiting for this rank" in errors[1][1][1]
+    )
 
 
 def test_ctrl_c_interrupts_every_kind_of_wait():
@@ -153,7 +157,9 @@ def test_ctrl_c_interrupts_every_kind_of_wait():
             g.recv(x, 0)
             return error_of(part.barrier)[:2]
         work = g.barrier(async_op=True)
-        kinds = [interrupted(call) for call in (work.wait, g.barrier, lambda: g.recv(x, 1), part.barrier)]
+        kinds = [
+            interrupted(call) for call in (work.wait, g.barrier, lambda: g.recv(x, 1), part.barrier)
+        ]
         g.send(x, 1)
         work.wait()
         g.send(x, 1)
@@ -167,8 +173,13 @@ def test_ctrl_c_interrupts_every_kind_of_wait():
 def test_shared_memory_has_no_name_and_is_this_users_alone():
     def program(g):
         g.all_reduce(np.ones(1 << 24, np.float32))
-        files = [path for path in Path("/proc/self/fd").iterdir() if "restride" in os.path.realpath(path)]
-        return [(os.readlink(path), stat.S_IMODE(path.stat().st_mode), path.stat().st_blocks * 512) for path in files]
+        files = [
+            path for path in Path("/proc/self/fd").iterdir() if "restride" in os.path.realpath(path)
+        ]
+        return [
+            (os.readlink(path), stat.S_IMODE(path.stat().st_mode), path.stat().st_blocks * 512)
+            for path in files
+        ]
 
     for ((name, mode, used_bytes),) in rs.spawn(program, 2):
         assert (name, mode) == ("/memfd:restride (deleted)", 0o600)

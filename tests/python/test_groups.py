@@ -91,7 +91,9 @@ def test_four_trainers_send_a_model_to_two_servers():
         w, b = held_by(0, 10, 6), held_by(1, 7)
         model = {
             "w": rs.distribute(w, trainers, [rs.Shard(0), rs.Shard(1)]),
-            "b": rs.from_local(b / 2 if g.rank < 4 else None, trainers, [rs.Partial(), rs.Replicate()]),
+            "b": rs.from_local(
+                b / 2 if g.rank < 4 else None, trainers, [rs.Partial(), rs.Replicate()]
+            ),
         }
         assert (model["w"].local() is None) == (servers.own_rank is not None) == (g.rank >= 4)
         wanted = {"w": [rs.StridedShard(1, 3)], "b": [rs.Replicate()]}
@@ -185,7 +187,9 @@ def test_ranks_that_disagree_all_say_so_and_nothing_is_written():
     said = ["(2, 2)", "(max)", "int32", "root 1", "root 1", "has barrier", "[4, 0, 0]"]
     said += ["rank 0 sends (1, 2) to rank 1, which expects (1, 3)", "Partial", "has split"]
     for errors in (first, *others):
-        assert [part for part, (_, text) in zip(said, errors[1:], strict=True) if part not in text] == []
+        assert [
+            part for part, (_, text) in zip(said, errors[1:], strict=True) if part not in text
+        ] == []
 
 
 def test_one_ranks_bad_argument_does_not_leave_the_others_waiting():
@@ -242,7 +246,9 @@ FROZEN = np.broadcast_to(np.arange(4.0), 4)
         (lambda g: rs.from_local(None, rs.Mesh(g), [rs.Shard(0)]), ValueError, "gave 0 tensors"),
         (lambda g: rs.all_reduce([X], mesh=rs.Mesh(g)), ValueError, "the group's own"),
         (
-            lambda g: rs.distribute(X, rs.Mesh(g), [rs.Shard(0)]).redistribute([rs.Shard(0)], rs.Mesh(["cpu"])),
+            lambda g: rs.distribute(X, rs.Mesh(g), [rs.Shard(0)]).redistribute(
+                [rs.Shard(0)], rs.Mesh(["cpu"])
+            ),
             ValueError,
             "over one group",
         ),

@@ -16,14 +16,19 @@ OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-
 
 def run_together(*commands):
     """The lines that they print."""
-    processes = [subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for c in commands]
+    processes = [
+        subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        for c in commands
+    ]
     try:
         outputs = [process.communicate(timeout=300) for process in processes]
     finally:
         for process in processes:
             process.kill()
     assert [p.returncode for p in processes] == [0] * len(processes), outputs
-    return sorted(line for out, _ in outputs for line in out.splitlines() if line.startswith("rank"))
+    return sorted(
+        line for out, _ in outputs for line in out.splitlines() if line.startswith("rank")
+    )
 
 
 def assert_ran(lines, size, between_hosts=""):
@@ -49,7 +54,9 @@ def test_one_host(launcher):
 
 def test_two_steps_with_the_variables_that_srun_sets():
     def task(step, rank):
-        names = f"JOB_ID={os.getpid()} STEP_ID={step} PROCID={rank} STEP_NUM_TASKS=2 STEP_NUM_NODES=1"
+        names = (
+            f"JOB_ID={os.getpid()} STEP_ID={step} PROCID={rank} STEP_NUM_TASKS=2 STEP_NUM_NODES=1"
+        )
         return ["env", *(f"SLURM_{name}" for name in names.split()), *PROGRAM]
 
     lines = run_together(*(task(step, rank) for step in (0, 1) for rank in (0, 1)))
@@ -60,7 +67,10 @@ def test_two_steps_with_the_variables_that_srun_sets():
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={pid}", "rank 1 did not join within 0.2 s"),
+        (
+            "RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={pid}",
+            "rank 1 did not join within 0.2 s",
+        ),
         ("RANK=2 WORLD_SIZE=2", "RANK is '2' and WORLD_SIZE is '2'"),
         ("RANK=0 WORLD_SIZE=2", "MASTER_PORT is not"),
         ("PMI_RANK=0 PMI_SIZE=2 RESTRIDE_MPI=/nowhere.so", "init: MPI is missing"),
@@ -76,13 +86,17 @@ def test_a_launch_that_cannot_work_says_why(variables, message):
 def test_another_user_gets_nothing_from_a_group_that_is_forming():
     job = ["env", "WORLD_SIZE=2", "LOCAL_WORLD_SIZE=2", f"MASTER_PORT={os.getpid()}"]
     code = "import restride; print('rank', restride.init(timeout=60).rank)"
-    with subprocess.Popen([*job, "RANK=0", sys.executable, "-c", code], stdout=subprocess.PIPE) as first:
+    with subprocess.Popen(
+        [*job, "RANK=0", sys.executable, "-c", code], stdout=subprocess.PIPE
+    ) as first:
         names = []
         while not names and first.poll() is None:
             time.sleep(0.05)
             owned = [os.path.realpath(path) for path in Path(f"/proc/{first.pid}/fd").iterdir()]
             rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
-            names = [row[7] for row in rows if len(row) > 7 and any(f"[{row[6]}]" in fd for fd in owned)]
+            names = [
+                row[7] for row in rows if len(row) > 7 and any(f"[{row[6]}]" in fd for fd in owned)
+            ]
         stranger = f"""if True:
             import os, socket
             os.setuid(65534)
@@ -122,7 +136,9 @@ def hosts():
 
 def test_gloo_between_two_hosts(hosts):
     options = ["--nnodes=2", "--nproc-per-node=2", f"--master-addr={ADDRESSES[0]}"]
-    commands = [[*host, *TORCHRUN, *options, f"--node-rank={n}", *PROGRAM] for n, host in enumerate(hosts)]
+    commands = [
+        [*host, *TORCHRUN, *options, f"--node-rank={n}", *PROGRAM] for n, host in enumerate(hosts)
+    ]
     assert_ran(run_together(*commands), 4, ", Gloo")
 
 
@@ -139,7 +155,9 @@ def test_a_death_on_another_host_is_an_error(hosts):
             print("rank 0 has", x.item(), error)
     """
     job = [f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29501", "WORLD_SIZE=2"]
-    (line,) = run_together(*([*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts)))
+    (line,) = run_together(
+        *([*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts))
+    )
     assert line.startswith("rank 0 has 2.0 all_reduce: rank 1 is lost (Gloo: ")
 
 
@@ -148,6 +166,16 @@ def test_mpi_between_two_hosts(hosts, tmp_path):
     shell = tmp_path / "remote-shell"
     shell.write_text(f'#!/bin/sh\nshift\nTMPDIR={tmp_path} exec {" ".join(hosts[1])} sh -c "$*"\n')
     shell.chmod(0o755)
-    options = ["--mca", "plm_rsh_agent", str(shell), "--mca", "btl", "self,tcp", "--mca", "pml", "ob1"]
+    options = [
+        "--mca",
+        "plm_rsh_agent",
+        str(shell),
+        "--mca",
+        "btl",
+        "self,tcp",
+        "--mca",
+        "pml",
+        "ob1",
+    ]
     options += ["--host", ",".join(f"{address}:2" for address in ADDRESSES), "-n", "4"]
     assert_ran(run_together([*hosts[0], *OPEN_MPI, *options, *PROGRAM]), 4, ", Open MPI")

@@ -39,4 +39,6 @@ def test_pytorch(results, name):
 def test_gpt2_runs_tensor_parallel_from_a_resharded_checkpoint(tmp_path):
     runpy.run_path(ROOT / "examples/reshard_gpt2.py")["generate_model"](tmp_path)
     shards = reshard(tmp_path, tmp_path / "tp2", "tp=2")
-    assert "logits match" in torchrun(2, ROOT / "examples/gpt2_tensor_parallel.py", shards, tmp_path)
+    assert "logits match" in torchrun(
+        2, ROOT / "examples/gpt2_tensor_parallel.py", shards, tmp_path
+    )

@@ -1,6 +1,7 @@
 """PyTorch programs that must work on the restride backend. Under torchrun, each rank runs them all.
 
-usage: torch_programs.py FOLDER [DEVICE]; rank 0 writes each one's traceback, or null, to results.json.
+usage: torch_programs.py FOLDER [DEVICE]
+Rank 0 writes each one's traceback, or null, to results.json.
 """
 
 import itertools
@@ -74,7 +75,9 @@ def check_collectives_on_strided_tensors():
         same(x, total[rank])
         run(dist.all_to_all, xs := list(of(0, 4, 6)), list(of(rank, 4, 6)))
         same(xs, [of(r, 4, 6)[rank] for r in RANKS])
-        run(dist.all_to_all_single, x := of(0, rank * SIZE), of(rank, 6), [rank] * SIZE, list(RANKS))
+        run(
+            dist.all_to_all_single, x := of(0, rank * SIZE), of(rank, 6), [rank] * SIZE, list(RANKS)
+        )
         same(x, torch.cat([of(r, 6).split(list(RANKS))[rank] for r in RANKS]))
         run(dist.barrier)
     future = dist.all_reduce(of(rank, 4, 6), async_op=True).get_future()
@@ -94,7 +97,8 @@ def check_messages_and_objects():
         work.wait()
     same(x, of(before, 300_000))
     dist.send(of(rank, 2, 2).T, after, tag=7)
-    assert dist.recv(x := of(0, 4), tag=7) == before
+    x = of(0, 4)
+    assert dist.recv(x, tag=7) == before
     same(x, of(before, 2, 2).T.flatten())
 
     dist.all_gather_object(objects := [None] * SIZE, {"rank": "x" * rank})
@@ -110,13 +114,24 @@ def check_functional_collectives():
     reduced = functional.all_reduce(of(rank, 4, 8), "sum", world)
     dist.all_reduce(reduced)
     same(reduced + 0, total * SIZE)
-    same(functional.all_gather_tensor(of(rank, 2, 3), 1, world) + 0, torch.cat([of(r, 2, 3) for r in RANKS], 1))
-    same(functional.reduce_scatter_tensor(of(rank, 4, 8), "sum", 1, world) + 0, total.chunk(SIZE, 1)[rank])
-    same(functional.all_to_all_single(of(rank, 4), None, None, world) + 0, torch.stack([of(r, 4)[rank] for r in RANKS]))
+    same(
+        functional.all_gather_tensor(of(rank, 2, 3), 1, world) + 0,
+        torch.cat([of(r, 2, 3) for r in RANKS], 1),
+    )
+    same(
+        functional.reduce_scatter_tensor(of(rank, 4, 8), "sum", 1, world) + 0,
+        total.chunk(SIZE, 1)[rank],
+    )
+    same(
+        functional.all_to_all_single(of(rank, 4), None, None, world) + 0,
+        torch.stack([of(r, 4)[rank] for r in RANKS]),
+    )
     same(functional.broadcast(of(rank, 3), 2, world) + 0, of(2, 3))
     for group in (world, gloo) if device == "cpu" else [world]:
         ops, out = torch.ops._c10d_functional, of(0, SIZE * 3)
-        ops.wait_tensor(ops.all_gather_into_tensor_out(of(rank, 3), SIZE, group.group_name, out=out))
+        ops.wait_tensor(
+            ops.all_gather_into_tensor_out(of(rank, 3), SIZE, group.group_name, out=out)
+        )
         same(out, torch.cat([of(r, 3) for r in RANKS]))
 
 
@@ -136,7 +151,9 @@ def check_errors():
         work = dist.all_to_all_single(of(0, sum(sizes)), of(rank, 4), sizes, async_op=True)
         work.get_future().wait()
     with pytest.raises(RuntimeError, match="complex tensors reduce with sum"):
-        dist.reduce_scatter_tensor(of(0, 1, dtype="complex64"), of(rank, 4, dtype="complex64"), dist.ReduceOp.MAX)
+        dist.reduce_scatter_tensor(
+            of(0, 1, dtype="complex64"), of(rank, 4, dtype="complex64"), dist.ReduceOp.MAX
+        )
     pair = dist.new_group([0, 1], timeout=timedelta(seconds=60))
     if rank == 0:
         dist.destroy_process_group(pair)
@@ -187,7 +204,9 @@ def check_fsdp2_matches_gloo():
     if device == "cpu":
         expected = train(DeviceMesh.from_group(gloo, device))
     else:
-        expected = losses_of(torch.nn.parallel.DistributedDataParallel(new_model(), process_group=gloo))
+        expected = losses_of(
+            torch.nn.parallel.DistributedDataParallel(new_model(), process_group=gloo)
+        )
     torch.testing.assert_close(train(line), expected)
     torch.testing.assert_close(train(square), expected)
     torch.testing.assert_close(train(square["dp"], square["tp"]), expected)
@@ -216,7 +235,9 @@ def part_of(whole, mesh, placements):
             whole = whole * (index + 1 if index else 2 - size * (size + 1) // 2)
         elif placement.is_shard():
             step = -(-whole.shape[placement.dim] // size)
-            whole = whole[(slice(None),) * placement.dim + (slice(index * step, (index + 1) * step),)]
+            whole = whole[
+                (slice(None),) * placement.dim + (slice(index * step, (index + 1) * step),)
+            ]
     return whole
 
 
@@ -236,13 +257,20 @@ def check_every_transition_of_complex_tensors():
             if not any(placement.is_partial() for placement in target):
                 same(result.to_local(), part_of(whole, mesh, target))
             same(rst.redistribute(result, [Replicate()] * mesh.ndim).to_local(), whole)
-    rows = rst.redistribute(dtensor_of(of(0, 5), square, kinds[:1] * 2), [_StridedShard(0, split_factor=2), Shard(-1)])
+    rows = rst.redistribute(
+        dtensor_of(of(0, 5), square, kinds[:1] * 2), [_StridedShard(0, split_factor=2), Shard(-1)]
+    )
     same(rows.to_local(), of(0, 5)[[[0, 1], [3], [2], [4]][rank]])
 
 
 def check_gradients_match_dtensors():
     weights = dtensor_of(of(1, 6, 8), square, [Replicate()] * 2)
-    kinds = [[Shard(0), Shard(1)], [Partial(), Shard(0)], [Replicate(), Shard(1)], [Shard(1), Shard(1)]]
+    kinds = [
+        [Shard(0), Shard(1)],
+        [Partial(), Shard(0)],
+        [Replicate(), Shard(1)],
+        [Shard(1), Shard(1)],
+    ]
     for source, target in itertools.product(kinds, [kinds[0], *kinds[2:]]):
         gradients = []
         for change in (rst.redistribute, lambda x, placements: x.redistribute(square, placements)):
@@ -278,7 +306,10 @@ def check_accelerated_dtensor_makes_no_collective_of_its_own():
     try:
         assert collectives() == []
         values = of(0, 5, 3, dtype="complex128")
-        same(dtensor_of(values, line, [Partial()]).redistribute(line, [Shard(1)]).full_tensor(), values)
+        same(
+            dtensor_of(values, line, [Partial()]).redistribute(line, [Shard(1)]).full_tensor(),
+            values,
+        )
         norm = torch.linalg.vector_norm(dtensor_of(whole, line, [Shard(0)]))
         torch.testing.assert_close(norm.full_tensor(), whole.norm())
     finally:

@@ -84,8 +84,8 @@ class RESTRIDE_API Collectives {
   /// Messages with one sender and tag arrive in order, whatever collectives go on meanwhile. A
   /// large one may wait for its receiver.
   Nothing send(const Tensor& x, int64_t dst, int64_t tag = 0) const;
-  /// Into `out`, from any rank if there is no `src`. A message of another shape or dtype is dropped,
-  /// with a MismatchError.
+  /// Into `out`, from any rank if there is no `src`. A message of another shape or dtype is
+  /// dropped, with a MismatchError.
   Result recv(const Tensor& out, std::optional<int64_t> src = std::nullopt, int64_t tag = 0) const;
 
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
@@ -108,8 +108,8 @@ class RESTRIDE_API Group : public Collectives<Tensor> {
   /// What carries its data, such as "shared memory, MPI".
   std::string transports() const;
 
-  /// The same calls in the background: `g.async().all_reduce(x)`. Collectives still run in the order
-  /// of all calls, and their errors come from `wait`.
+  /// The same calls in the background: `g.async().all_reduce(x)`. Collectives still run in the
+  /// order of all calls, and their errors come from `wait`.
   Collectives<Work> async() const { return Collectives<Work>(communicator()); }
 
   /// A collective. Ranks with one color form a group, in the order of their keys and then of their
@@ -135,8 +135,8 @@ struct InitOptions {
 /// call makes a new group. Between hosts it uses MPI, so under torchrun it needs a transport there.
 RESTRIDE_API Group init(const InitOptions& options = {});
 
-/// Runs `function` in `count` forked processes, and waits for them. If any fails, it throws an Error
-/// with the first cause.
+/// Runs `function` in `count` forked processes, and waits for them. If any fails, it throws an
+/// Error with the first cause.
 RESTRIDE_API void spawn(const std::function<void(const Group&)>& function, int64_t count,
                         Seconds timeout = Seconds(600));
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,15 @@ SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 64 << 20)
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
 
-def race_together(g: rs.Group, contenders: Mapping[str, Work], repeats: int, rounds: int) -> dict[str, Timing]:
+def race_together(
+    g: rs.Group, contenders: Mapping[str, Work], repeats: int, rounds: int
+) -> dict[str, Timing]:
     """A sample is the slowest rank's time for one call."""
 
     def timer(work: Work) -> float:
+        # Otherwise a contender would find the cache as the one before left it.
+        if repeats > 1:
+            work()
         g.barrier()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -70,8 +76,8 @@ def measure_ops(
                 if not np.array_equal(results[op], expected(op, g.rank, g.size, count)):
                     raise rs.Error(f"bench: {name}'s {op} of {size} bytes is wrong")
             if size >= 256 << 10:
-                works["copy by restride"] = lambda x=x, y=y: rs.copy(y, x)  # type: ignore[misc]
-                works["copy by numpy"] = lambda x=np.asarray(x), y=np.asarray(y): np.copyto(y, x)  # type: ignore[misc]
+                works["copy by restride"] = partial(rs.copy, y, x)
+                works["copy by numpy"] = partial(np.copyto, np.asarray(y), np.asarray(x))
             repeats = 2 if quick else max(min((16 << 20) // size, most_repeats), 1)
             timings = race_together(g, works, repeats, 3 if quick else 9)
             rows.append(Row(f"{op}, {format_bytes(size)}", timings, baseline=None))

@@ -22,7 +22,9 @@ def _load_deepspeed(g: rs.Group) -> Any:
     if not importlib.util.find_spec("deepspeed"):
         return None
     job = str(g.broadcast(np.array(os.getpid()), 0))
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(g.size), MASTER_ADDR="restride", MASTER_PORT=job)
+    os.environ.update(
+        DS_ACCELERATOR="cpu", LOCAL_SIZE=str(g.size), MASTER_ADDR="restride", MASTER_PORT=job
+    )
     builder = importlib.import_module("deepspeed.ops.op_builder.cpu").ShareMemCommBuilder()
     builder.load(verbose=False).initialize(g.size, g.rank)
     g.barrier()
@@ -63,7 +65,9 @@ def _by_hand(local: Any, source: Any, target: Any, size: int) -> Any:
     return received.flatten(0, 1) if source.dim == 0 else torch.cat(tuple(received), source.dim)
 
 
-def _change(g: rs.Group, mesh: Any, shape: list[int], dtype: Any, source: Any, target: Any, rounds: int) -> Row:
+def _change(
+    g: rs.Group, mesh: Any, shape: list[int], dtype: Any, source: Any, target: Any, rounds: int
+) -> Row:
     from torch.distributed.tensor import DTensor
 
     case = f"{source!r} to {target!r}, {shape[0]}x{shape[1]} {str(dtype).removeprefix('torch.')}"

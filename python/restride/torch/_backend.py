@@ -125,4 +125,6 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
 
 def register() -> None:
     if dist.is_available():
-        dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend.register_backend(
+            NAME, ProcessGroup, extended_api=True, devices=["cpu", "cuda"]
+        )

@@ -59,7 +59,9 @@ class Collectives:
     _c10d: _core.C10d
     _size: int
 
-    def _run(self, method: Callable[..., Any], calls: Sequence[_Call], outputs: Any, opts: Any) -> Work:
+    def _run(
+        self, method: Callable[..., Any], calls: Sequence[_Call], outputs: Any, opts: Any
+    ) -> Work:
         is_async = getattr(opts, "asyncOp", True)
         span = None
         if profiler._is_profiler_enabled:
@@ -136,7 +138,9 @@ class Collectives:
         return self._run(self._c10d.gather, [call], pieces, opts)
 
     def gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self._run(self._c10d.gather_single, [(output, input, _root_of(opts))], [output], opts)
+        return self._run(
+            self._c10d.gather_single, [(output, input, _root_of(opts))], [output], opts
+        )
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         output = _only("scatter", outputs)

@@ -49,7 +49,9 @@ def _meshes(source: Any, target: Any) -> list[rs.Mesh]:
         grids = [mesh.mesh.flatten().tolist() for mesh in (source, target)]
         ranks = tuple(sorted({*grids[0], *grids[1]}))
         if ranks not in cache:
-            store = dist.PrefixStore(f"dtensor {hash(ranks)}", distributed_c10d._get_default_store())
+            store = dist.PrefixStore(
+                f"dtensor {hash(ranks)}", distributed_c10d._get_default_store()
+            )
             default = distributed_c10d.default_pg_timeout.total_seconds()
             timeout = world._c10d.timeout if hasattr(world, "_c10d") else default
             cache[ranks] = _gloo.connect(store, ranks.index(dist.get_rank()), len(ranks), timeout)
@@ -151,7 +153,9 @@ def _is_plain(spec: Any) -> bool:
     )
 
 
-def _redistribute_local(local_tensor: Any, current_spec: Any, target_spec: Any, **options: Any) -> Any:
+def _redistribute_local(
+    local_tensor: Any, current_spec: Any, target_spec: Any, **options: Any
+) -> Any:
     changes = zip(current_spec.placements, target_spec.placements, strict=False)
     if (
         not torch.compiler.is_compiling()
@@ -164,7 +168,9 @@ def _redistribute_local(local_tensor: Any, current_spec: Any, target_spec: Any, 
         and _is_plain(current_spec)
         and _is_plain(target_spec)
     ):
-        return _exchange(_waited(local_tensor), current_spec, target_spec.mesh, target_spec.placements)
+        return _exchange(
+            _waited(local_tensor), current_spec, target_spec.mesh, target_spec.placements
+        )
     return _original(local_tensor, current_spec, target_spec, **options)
 
 

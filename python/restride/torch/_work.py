@@ -50,7 +50,12 @@ _completer = _Completer()
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, pending: Sequence[_core.Work], outputs: list[Any], watcher: threading.Thread | None = None) -> None:
+    def __init__(
+        self,
+        pending: Sequence[_core.Work],
+        outputs: list[Any],
+        watcher: threading.Thread | None = None,
+    ) -> None:
         super().__init__()
         self._pending = pending
         self._outputs = outputs

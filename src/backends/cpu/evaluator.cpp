@@ -40,7 +40,8 @@ struct Evaluator::Workspace {
   alignas(kLineBytes) std::array<Buffer, 2> temporaries;
 };
 
-Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels, bool fetches_ahead)
+Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels,
+                     bool fetches_ahead)
     : from_bytes_(itemsize(from)),
       to_bytes_(itemsize(to)),
       parts_(is_complex(from) ? 2 : 1),
@@ -49,7 +50,8 @@ Evaluator::Evaluator(const Expr& expr, DType from, DType to, const Kernels& kern
   if (expr.kind == Expr::Kind::kReduce) {
     combine_ = kernels.find_combine(real_dtype(from), expr.op);
     combine_widens_ = combine_ != nullptr && factor_ == 1;
-    if (fetches_ahead && expr.op == ReduceOp::kSum && factor_ == 1) sum_ = kernels.find_sum(real_dtype(from));
+    if (fetches_ahead && expr.op == ReduceOp::kSum && factor_ == 1)
+      sum_ = kernels.find_sum(real_dtype(from));
     if (is_minifloat(from)) {
       widen_ = kernels.find_cast(from, DType::kFloat32);
       from = DType::kFloat32;

@@ -19,7 +19,8 @@ std::vector<CastStep> plan_casts(DType from, DType to, const Kernels& kernels);
 class Evaluator {
  public:
   /// With `fetches_ahead`, for a caller whose pump is idle, a sum reads all its sources at once.
-  Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels, bool fetches_ahead = false);
+  Evaluator(const Expr& expr, DType from, DType to, const Kernels& kernels,
+            bool fetches_ahead = false);
 
   /// `out` may be exactly one of the sources. Advances the pump by the bytes it reads.
   void run(std::byte* out, std::span<const std::byte* const> sources, int64_t count,

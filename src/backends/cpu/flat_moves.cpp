@@ -24,7 +24,8 @@ FlatMoves::FlatMoves(const Plan& plan, const Kernels& kernels, bool streams)
     Item& item = items_.emplace_back(
         Item{&move, {move.shape[0] * itemsize(move.dst.dtype), 1, {}, {Offsets()}}, {}});
     if (!move.is_plain_copy()) {
-      item.evaluator.emplace(move.expr, move.sources[0].dtype, move.dst.dtype, kernels, /*fetches_ahead=*/true);
+      item.evaluator.emplace(move.expr, move.sources[0].dtype, move.dst.dtype, kernels,
+                             /*fetches_ahead=*/true);
     }
   }
 }

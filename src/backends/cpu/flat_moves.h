@@ -26,7 +26,7 @@ class FlatMoves {
 
  private:
   struct Item {
-    const Move* move;
+    const Move* move = nullptr;
     Runs run;
     std::optional<Evaluator> evaluator;
   };

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "backends/cuda/driver.h"
-#include "core/shared_library.h"
 #include "core/hash.h"
 #include "core/settings.h"
+#include "core/shared_library.h"
 #include "runtime/library_folders.h"
 
 namespace restride::cuda {

@@ -103,8 +103,8 @@ struct Kernels {
   /// `b` has `dtype`, which is real. So have `a` and the result, but float32 for bfloat16. Null for
   /// the other minifloats, which cost less to widen first.
   CombineFn (*find_combine)(DType dtype, ReduceOp op) = nullptr;
-  /// Adds any number of arrays in order, into float32, and fetches ahead in each. Null unless `dtype`
-  /// is float32 or bfloat16.
+  /// Adds any number of arrays in order, into float32, and fetches ahead in each. Null unless
+  /// `dtype` is float32 or bfloat16.
   SumFn (*find_sum)(DType dtype) = nullptr;
   DivideFn (*find_divide)(DType dtype) = nullptr;
   MultiplyFn (*find_multiply)(DType dtype) = nullptr;

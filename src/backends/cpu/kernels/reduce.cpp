@@ -120,7 +120,8 @@ CombineFn find_combine(DType dtype, ReduceOp op) {
 template <class Codec, int64_t kCount>
 HWY_INLINE void sum_block(std::byte* out, std::span<const std::byte* const> in, int64_t offset) {
   using Bits = Codec::Bits;
-  // The processor's own prefetcher stops at each page, and a line from another core is slow to come.
+  // The processor's own prefetcher stops at each page, and a line from another core is slow to
+  // come.
   constexpr int64_t kAheadBytes = 1024;
   std::array<float, kCount> total;  // NOLINT(*-member-init)
   const auto read = [&](const std::byte* source, const auto& combine) {
@@ -132,7 +133,8 @@ HWY_INLINE void sum_block(std::byte* out, std::span<const std::byte* const> in, 
     }
   };
   read(in[0], [](float& sum, float value) { sum = value; });
-  for (const std::byte* source : in.subspan(1)) read(source, [](float& sum, float value) { sum += value; });
+  for (const std::byte* source : in.subspan(1))
+    read(source, [](float& sum, float value) { sum += value; });
   std::memcpy(out, total.data(), sizeof(total));
 }
 
@@ -141,7 +143,8 @@ void sum(std::byte* out, std::span<const std::byte* const> in, int64_t offset, i
   constexpr int64_t kBlock = 32;
   constexpr int64_t kSize = sizeof(typename Codec::Bits);
   int64_t i = 0;
-  for (; i + kBlock <= count; i += kBlock) sum_block<Codec, kBlock>(out + i * 4, in, offset + i * kSize);
+  for (; i + kBlock <= count; i += kBlock)
+    sum_block<Codec, kBlock>(out + i * 4, in, offset + i * kSize);
   for (; i < count; ++i) sum_block<Codec, 1>(out + i * 4, in, offset + i * kSize);
 }
 
