@@ -35,7 +35,7 @@ develop: .venv/.build
 
 test: develop .venv/.test
 	$(WITH_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test

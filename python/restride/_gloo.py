@@ -1,5 +1,7 @@
 """Groups whose ranks meet through a PyTorch store, with Gloo between their hosts."""
 
+import atexit
+import contextlib
 import itertools
 import os
 import threading
@@ -15,12 +17,15 @@ from restride import _core
 
 # Gloo closes every connection when one wait times out, so restride keeps the time itself.
 FOREVER = timedelta(days=3650)
+# No group receives on it.
+UNUSED_TAG = 1
 
 
 class _Request:
     """Gloo cannot poll a message, nor be interrupted, so a thread waits for each."""
 
-    def __init__(self, post: Callable[[], Any]) -> None:
+    def __init__(self, group: Any, peer: int, post: Callable[[], Any]) -> None:
+        self._group, self._peer = group, peer
         self._done = threading.Event()
         self._error: RuntimeError | None = None
         try:
@@ -29,6 +34,7 @@ class _Request:
             self._error = error
             self._done.set()
         else:
+            _under_way.add(self)
             threading.Thread(target=self._finish, args=(work,), daemon=True).start()
 
     def _finish(self, work: Any) -> None:
@@ -36,6 +42,7 @@ class _Request:
             work.wait(FOREVER)
         except RuntimeError as error:
             self._error = error
+        _under_way.discard(self)
         self._done.set()
 
     def wait(self, seconds: float) -> bool:
@@ -44,6 +51,21 @@ class _Request:
             raise ConnectionError(f"Gloo: {str(self._error).rpartition('] ')[2]}")
         return is_done
 
+    def break_off(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._done.wait(1)
+
+
+_under_way: set[_Request] = set()
+
+
+@atexit.register
+def _break_off_requests() -> None:
+    """A thread that came back from Gloo while Python shuts down would abort the process."""
+    for request in list(_under_way):
+        request.break_off()
+
 
 class _Transport:
     name = "Gloo"
@@ -51,11 +73,14 @@ class _Transport:
     def __init__(self, group: Any) -> None:
         self._group = group
 
+    def _post(self, method: Any, buffer: _core.Tensor, peer: int, tag: int) -> _Request:
+        return _Request(self._group, peer, lambda: method([torch.from_dlpack(buffer)], peer, tag))
+
     def send(self, buffer: _core.Tensor, peer: int, tag: int) -> _Request:
-        return _Request(lambda: self._group.send([torch.from_dlpack(buffer)], peer, tag))
+        return self._post(self._group.send, buffer, peer, tag)
 
     def recv(self, buffer: _core.Tensor, peer: int, tag: int) -> _Request:
-        return _Request(lambda: self._group.recv([torch.from_dlpack(buffer)], peer, tag))
+        return self._post(self._group.recv, buffer, peer, tag)
 
 
 def _gather(store: Any, own: str, rank: int, size: int, timeout: float) -> list[str]:

@@ -123,9 +123,9 @@ def check_background(g, device):
         g.send(strided(held_by(g.rank + tag, 700, 601), device), after, tag, async_op=True)
         for tag in (0, 1)
     ]
-    for tag in (1, 0):
+    for tag, source in ((1, None), (0, before)):
         same(
-            g.recv(rs.empty((700, 601), device=device), before, tag),
+            g.recv(rs.empty((700, 601), device=device), source, tag),
             held_by(before + tag, 700, 601),
         )
     assert [send.wait() for send in sends] == [None, None]

@@ -17,14 +17,14 @@ import restride as rs
 from rank_programs import error_of, share_one_gpu
 
 
-def in_ranks(folder, program, size, timeout=600):
+def in_ranks(folder, program, size):
     """The results of those that survive."""
 
     def run(g):
         (folder / f"{g.rank}.result").write_bytes(pickle.dumps(program(g)))
 
     with pytest.raises(rs.PeerLostError, match=r"spawn: rank \d+ (was killed|exited)"):
-        rs.spawn(run, size, timeout)
+        rs.spawn(run, size)
     return {int(path.stem): pickle.loads(path.read_bytes()) for path in folder.glob("*.result")}
 
 
@@ -127,6 +127,7 @@ def test_a_stalled_rank_is_named(tmp_path):
     def program(g):
         pids = g.all_gather(np.array([os.getpid()]))
         part = g.split(g.rank % 2)
+        rs._core.C10d(g).timeout = 0.5  # a short one for the start would fail on a busy machine
         if g.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         errors = [error_of(call)[:2] for call in (g.barrier, partial(g.all_reduce, pids))]
@@ -135,7 +136,7 @@ def test_a_stalled_rank_is_named(tmp_path):
             os.kill(pids[1], signal.SIGCONT)
         return errors
 
-    errors = rs.spawn(program, 3, timeout=3)
+    errors = rs.spawn(program, 3)
     for kind, text in errors[0] + errors[2]:
         assert kind is rs.TimeoutError and "rank 1 did not arrive" in text
     assert (

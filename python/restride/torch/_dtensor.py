@@ -70,7 +70,9 @@ def _exchange(local: Any, spec: Any, mesh: Any, placements: Sequence[Any]) -> An
         return local
     ours = _meshes(spec.mesh, mesh)
     own = local.detach().resolve_conj().resolve_neg() if is_source else None
-    tensor = rs.from_local(own, ours[0], map(_placement, spec.placements), spec.shape)
+    # A rank that has nothing gets its result on the current device.
+    with rs.device(local.device if local.is_cuda else None):
+        tensor = rs.from_local(own, ours[0], map(_placement, spec.placements), spec.shape)
     result = tensor.redistribute(map(_placement, placements), ours[1]).local()
     if result is None:
         return torch.empty(0, dtype=local.dtype, device=mesh.device_type)
