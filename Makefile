@@ -108,7 +108,12 @@ clean:
 	$(PIP) 'pip>=25.1'
 	@touch $@
 
-# One of pyproject.toml's dependency groups.
+.venv/.test: pyproject.toml .venv/.pip
+	$(PIP) --group test
+	$(PIP) --no-deps --group torchrec
+	@touch $@
+
+# One of pyproject.toml's other dependency groups.
 .venv/.%: pyproject.toml .venv/.pip
 	$(PIP) --group $*
 	@touch $@
