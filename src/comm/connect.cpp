@@ -23,9 +23,9 @@ int64_t reserve_tags() {
 }
 
 void check(const Membership& membership) {
-  RESTRIDE_CHECK(1 <= membership.size && membership.size <= kMaxRanks,
+  RESTRIDE_CHECK(1 <= membership.size && membership.size <= kMaxGroupRanks,
                  "init: the group has {} ranks; it must have from 1 to {}", membership.size,
-                 kMaxRanks);
+                 kMaxGroupRanks);
   check_rank(kInit, "rank", membership.rank, membership.size);
   check_timeout(kInit, membership.timeout);
 }

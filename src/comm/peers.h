@@ -13,7 +13,7 @@ namespace restride {
 
 class Fabric;
 
-inline constexpr int64_t kMaxRanks = 65536;
+inline constexpr int64_t kMaxGroupRanks = 65536;
 inline constexpr int64_t kMaxRanksOnHost = 512;
 
 /// The same on all ranks. Tests shrink it so that tiny tensors take every path.

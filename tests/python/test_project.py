@@ -39,8 +39,11 @@ def test_each_layer_includes_only_those_before_it():
     assert edges > 100
 
 
-def test_no_two_types_share_a_name():
-    """The linker would silently merge their inline functions, and those of their vectors."""
+def test_no_two_types_or_constants_share_a_name():
+    """The linker would silently merge the constants, and the types' inline functions."""
+    definition = re.compile(
+        r"(?:struct|(?:enum )?class) (?:\w+_API )?(\w+) .*\{|inline constexpr .*? (k\w+) ="
+    )
     homes = {}
     for folder in ("include", "src", "python/binding", "tests/cpp"):
         for path in [*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cpp")]:
@@ -50,8 +53,8 @@ def test_no_two_types_share_a_name():
                     scope.append(opened[1] or str(path))
                 elif line.startswith("}  // namespace"):
                     scope.pop()
-                elif named := re.match(r"(?:struct|(?:enum )?class) (?:\w+_API )?(\w+) .*\{", line):
-                    name = "::".join([*scope, named[1]])
+                elif named := definition.match(line):
+                    name = "::".join([*scope, named[1] or named[2]])
                     assert homes.setdefault(name, path) == path, f"{name} is also in {path}"
     assert "restride::Tensor" in homes and len(homes) > 100
 

@@ -18,7 +18,14 @@ from restride.torch._work import Work
 NAME = "restride"
 
 
-class _Backend(Collectives, torch._C._distributed_c10d.Backend):  # type: ignore[misc]
+class _Features:
+    """PyTorch 2.14's own properties would call themselves for ever on a subclass."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    supports_shrinking = supports_reconfigure = supports_window = False
+
+
+class _Backend(Collectives, _Features, torch._C._distributed_c10d.Backend):  # type: ignore[misc]
     """Serves torch.ops.c10d, which goes past a group's own methods."""
 
     def __init__(self, group: _core.Group, c10d: _core.C10d) -> None:
@@ -29,10 +36,8 @@ class _Backend(Collectives, torch._C._distributed_c10d.Backend):  # type: ignore
         return NAME
 
 
-class _NoBackend:
+class _NoBackend(_Features):
     """What PyTorch asks of a group's backend, where Python cannot make one."""
-
-    supports_splitting = supports_coalescing = False
 
     def name(self) -> str:
         return NAME
