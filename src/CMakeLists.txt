@@ -14,8 +14,9 @@ file(CONFIGURE OUTPUT generated/builtin_rules.inc CONTENT "@rules@" @ONLY)
 # So are the GPU kernels, with the headers that they include, for NVRTC.
 file(GLOB shared_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/gpu/kernels/*)
 file(GLOB cuda_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/cuda/kernels/*)
+file(GLOB tasks CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} tasks/*.h)
 set(kernel_files "")
-foreach(path ${shared_kernels} ${cuda_kernels} core/number_cast.h core/scalar_ops.h
+foreach(path ${shared_kernels} ${cuda_kernels} ${tasks} core/number_cast.h core/scalar_ops.h core/unroll.h
              ../include/restride/core/export.h ../include/restride/core/pointwise.h)
   file(READ ${path} text)
   string(REGEX REPLACE "^(backends/cuda/kernels|\\.\\./include)/" "" name ${path})
@@ -34,6 +35,8 @@ target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::n
 target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
 # The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Tasks reach the same bytes through several types.
+set_source_files_properties(backends/cpu/tasks.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 target_compile_definitions(restride_objects PRIVATE RESTRIDE_VERSION="${PROJECT_VERSION}"
                            RESTRIDE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 

@@ -13,3 +13,5 @@
 #include "restride/runtime/simulate.h"
 #include "restride/runtime/stream.h"
 #include "restride/runtime/tensor.h"
+#include "restride/sparse/collections.h"
+#include "restride/sparse/ops.h"

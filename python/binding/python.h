@@ -90,5 +90,7 @@ void bind_launching(nb::module_& module);
 void bind_c10d(nb::module_& module);
 void bind_dist(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
+/// Makes the module restride.sparse.
+void bind_sparse();
 
 }  // namespace restride::python

@@ -98,6 +98,9 @@ from restride._core import (
 from restride._fuse import fuse
 from restride._launch import init, spawn
 
+# isort: split
+from restride import sparse  # _core has made it
+
 __all__ = [
     "DeviceError",
     "DeviceProperties",
@@ -183,6 +186,7 @@ __all__ = [
     "sigmoid",
     "simulate",
     "sin",
+    "sparse",
     "spawn",
     "sqrt",
     "stack",

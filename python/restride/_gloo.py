@@ -53,7 +53,9 @@ class _Request:
 
     def break_off(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+            self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(
+                timedelta(milliseconds=1)
+            )
         self._done.wait(1)
 
 

@@ -62,7 +62,8 @@ class HostExchange::Run {
         owner_.stores_.run(step.packed_bytes,
                            [&](bool streams) { launch(streams ? step.streamed_pack : step.pack); });
       }
-      const Verdict verdict = meet(step, i + 1 < phase.steps.size() ? Stamp::kHasMore : Stamp::kNone);
+      const Verdict verdict =
+          meet(step, i + 1 < phase.steps.size() ? Stamp::kHasMore : Stamp::kNone);
       if (!agrees_) return false;
       // Another rank hoped for a single copy, and packed nothing.
       if (verdict.any(Stamp::kOffersAddresses)) continue;

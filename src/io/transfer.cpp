@@ -85,10 +85,16 @@ Layout local_view(const Region& shard, const Box& box) {
 /// One thread's share of the work.
 class SlabMover {
  public:
-  SlabMover(const DataFiles& sources, DataFiles& targets) : sources_(sources), targets_(targets) {}
+  explicit SlabMover(const DataFiles& sources) : sources_(sources) {}
 
-  void move(const CatalogTensor& from, const CatalogTensor& to, const Route& route,
-            const Box& slab) {
+  /// The packed elements, until the next call.
+  std::span<const std::byte> load(const CatalogTensor& from, const Route& route, const Box& slab) {
+    read(from, route, slab);
+    return assemble(to_region(slab), from.dtype, from.dtype);
+  }
+
+  void move(const CatalogTensor& from, const CatalogTensor& to, const Route& route, const Box& slab,
+            DataFiles& targets) {
     read(from, route, slab);
     for (const auto& [region, replicas] : route.replicas) {
       const Layout view = local_view(*region, slab);
@@ -97,7 +103,7 @@ class SlabMover {
           assemble(intersect(*region, to_region(slab)), from.dtype, to.dtype);
       for (const size_t replica : replicas) {
         const StoredShard& piece = to.pieces[replica];
-        targets_.write(piece.file, piece.offset_bytes + view.offset() * itemsize(to.dtype), bytes);
+        targets.write(piece.file, piece.offset_bytes + view.offset() * itemsize(to.dtype), bytes);
       }
     }
   }
@@ -172,7 +178,6 @@ class SlabMover {
   }
 
   const DataFiles& sources_;
-  DataFiles& targets_;
   ByteBuffer input_buffer_;
   ByteBuffer output_buffer_;
   std::span<std::byte> input_;
@@ -209,15 +214,29 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
   const DataFiles sources(source.files, File::Mode::kRead);
   DataFiles targets(target.files, File::Mode::kUpdate);
   targets.use_huge_pages(budget, progress);
-  std::vector<SlabMover> movers(budget.threads, SlabMover(sources, targets));
+  std::vector<SlabMover> movers(budget.threads, SlabMover(sources));
   run_slabs(slabs, budget.threads, total_bytes, progress,
             [&](int64_t worker, size_t tensor, int64_t slab) {
               const Task& task = tasks[tensor];
               const Box box = task.route->slabs[slab];
-              movers[worker].move(*task.from, *task.to, *task.route, box);
+              movers[worker].move(*task.from, *task.to, *task.route, box, targets);
               return product(box.shape) * itemsize(task.from->dtype);
             });
   targets.close();
+}
+
+void read_rows(const Catalog& catalog, const CatalogTensor& tensor, int64_t step,
+               FunctionRef<void(int64_t, const Tensor&)> visit) {
+  if (tensor.size_bytes() == 0) return;
+  const DataFiles files(catalog.files, File::Mode::kRead);
+  const Route route = make_route(tensor, tensor, /*slab_bytes=*/0);
+  const Slabs slabs(tensor.shape, step * (product(tensor.shape) / tensor.shape[0]));
+  SlabMover mover(files);
+  for (int64_t i = 0; i < slabs.count(); ++i) {
+    const Box slab = slabs[i];
+    auto* const data = const_cast<std::byte*>(mover.load(tensor, route, slab).data());
+    visit(slab.start[0], Tensor::wrap(data, slab.shape, tensor.dtype, {.read_only = true}));
+  }
 }
 
 }  // namespace restride

@@ -2,6 +2,7 @@
 
 #include "io/catalog.h"
 #include "io/workers.h"
+#include "restride/runtime/tensor.h"
 
 namespace restride {
 
@@ -10,5 +11,9 @@ namespace restride {
 /// shard is one stretch of a file, and every byte is read once whatever the two layouts.
 void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
               const ProgressFn& progress);
+
+/// Visits `step` indices of a tensor's first dimension at a time. The view lasts for that call.
+void read_rows(const Catalog& catalog, const CatalogTensor& tensor, int64_t step,
+               FunctionRef<void(int64_t first, const Tensor& rows)> visit);
 
 }  // namespace restride

@@ -17,6 +17,10 @@
 
 namespace restride {
 
+namespace tasks {
+struct Task;
+}  // namespace tasks
+
 /// A point in a queue.
 class NativeEvent {
  public:
@@ -50,6 +54,8 @@ class Queue {
   virtual ~Queue() = default;
   virtual void launch(const Launch& launch) = 0;
   virtual void call(StreamFunction function, const LaunchOptions& options) = 0;
+  /// `accesses` has the tensors that the task points into.
+  virtual void run(const tasks::Task& task, const LaunchOptions& accesses) = 0;
   virtual std::shared_ptr<NativeEvent> record(bool timed) = 0;
   /// For an event of the same backend.
   virtual void wait(const NativeEvent& event) = 0;

@@ -121,7 +121,10 @@ void execute(const BoundPlan& bound) {
   }
 }
 
-Executor::Executor(Runtime& runtime) : runtime_(runtime), cache_(kPlanCacheBytes) {}
+Executor::Executor(Runtime& runtime)
+    : item_bytes(runtime.backend().is_discrete() ? 4 * kKiB : 64 * kKiB),
+      runtime_(runtime),
+      cache_(kPlanCacheBytes) {}
 
 std::shared_ptr<const CompiledPlan> Executor::compile(Plan plan) {
   auto compiled = std::make_shared<CompiledPlan>(std::move(plan));

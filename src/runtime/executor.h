@@ -46,6 +46,13 @@ struct BoundPlan {
   std::vector<ScratchBuffer> scratch{};
 };
 
+struct TaskLaunch {
+  const tasks::Task& task;
+  int device;
+  /// Tensors on that device, or on peers that it can reach.
+  const LaunchOptions& accesses;
+};
+
 /// Runs a plan on the executor of its tensors' devices. `key` holds everything but the devices that
 /// the plan depends on; `make_plan` is called only if the cache lacks it. Nothing is written if
 /// this throws ValueError.
@@ -72,11 +79,16 @@ class Executor {
                                         const std::shared_ptr<const CompiledPlan>& compiled);
   void run(const BoundPlan& bound);
   void call(StreamState& stream, StreamFunction function, const LaunchOptions& options);
+  /// Each task goes on its device's current stream, and in its turn on those of the peers whose
+  /// memory it uses. They are not ordered among themselves.
+  void run_tasks(std::span<const TaskLaunch> launches);
   /// A plan that has a program.
   void enqueue_on(Queue& queue, const Launch& launch);
 
   /// How much pageable memory crosses to or from discrete devices at a time. Tests shrink it.
   int64_t leg_bytes = 16 * kMiB;
+  /// The bytes that a task's item should read and write. Tests shrink it.
+  int64_t item_bytes;
 
   /// Lets go of the memory that finished work was using.
   void release_finished();

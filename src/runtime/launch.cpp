@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <set>
 
 #include "core/check.h"
@@ -22,6 +23,19 @@ constexpr size_t kMostNonBlockingLegs = 32;
 
 bool is_stream_ordered(const Storage& storage) {
   return storage.kind == Storage::Kind::kStreamOrdered || storage.kind == Storage::Kind::kLent;
+}
+
+/// Whether the executor must keep it alive under work on a queue. A lender looks after its own
+/// memory in graphs too.
+bool needs_holding(const Storage& storage, bool is_capturing) {
+  return !is_stream_ordered(storage) || (is_capturing && storage.kind != Storage::Kind::kLent &&
+                                         upholds(Safeguard::kHoldForGraph));
+}
+
+template <class Visit>
+void for_each_tensor(const LaunchOptions& accesses, const Visit& visit) {
+  for (const Tensor& tensor : accesses.reads) visit(tensor);
+  for (const Tensor& tensor : accesses.writes) visit(tensor);
 }
 
 }  // namespace
@@ -84,17 +98,60 @@ void Executor::enqueue_legs(const Launch& launch, bool non_blocking) {
 }
 
 void Executor::enqueue_on(Queue& queue, const Launch& launch) {
-  // A lender looks after its own memory in graphs too.
-  const bool is_for_graph = queue.is_capturing() && upholds(Safeguard::kHoldForGraph);
+  const bool is_capturing = queue.is_capturing();
   std::vector<std::shared_ptr<Storage>> storages;
   for (const BufferUse use : launch.compiled->uses) {
     const std::shared_ptr<Storage>& storage = launch.tensors[use.buffer]->storage();
-    if (!is_stream_ordered(*storage) || (is_for_graph && storage->kind != Storage::Kind::kLent)) {
-      storages.push_back(storage);
-    }
+    if (needs_holding(*storage, is_capturing)) storages.push_back(storage);
   }
   queue.launch(launch);
   retain(queue, std::move(storages));
+}
+
+void Executor::run_tasks(std::span<const TaskLaunch> launches) {
+  const auto current = [&](int device) -> Queue& { return runtime_.current_stream(device)->queue; };
+  if (!runtime_.is_asynchronous()) {
+    for (const TaskLaunch& launch : launches) {
+      announce_host_access(launch.accesses);
+      current(0).run(launch.task, launch.accesses);
+    }
+    return;
+  }
+  std::vector<const Tensor*> tensors;
+  std::vector<std::set<int>> peers(launches.size());
+  for (size_t i = 0; i < launches.size(); ++i) {
+    for_each_tensor(launches[i].accesses, [&](const Tensor& tensor) {
+      tensors.push_back(&tensor);
+      if (tensor.device().index != launches[i].device) peers[i].insert(tensor.device().index);
+    });
+  }
+  LentStreams streams(runtime_, tensors);
+  // All are recorded first and joined last, so that no task waits for another.
+  std::map<int, std::shared_ptr<NativeEvent>> began;
+  for (const std::set<int>& own : peers) {
+    for (const int peer : own) {
+      if (!began.contains(peer)) began[peer] = current(peer).record(/*timed=*/false);
+    }
+  }
+  std::vector<std::pair<int, std::shared_ptr<NativeEvent>>> joins;
+  for (size_t i = 0; i < launches.size(); ++i) {
+    Queue& queue = current(launches[i].device);
+    for (const int peer : peers[i]) {
+      if (upholds(Safeguard::kWaitForTaskPeers)) queue.wait(*began[peer]);
+    }
+    const bool is_capturing = queue.is_capturing();
+    std::vector<std::shared_ptr<Storage>> storages;
+    for_each_tensor(launches[i].accesses, [&](const Tensor& tensor) {
+      if (needs_holding(*tensor.storage(), is_capturing)) storages.push_back(tensor.storage());
+    });
+    queue.run(launches[i].task, launches[i].accesses);
+    retain(queue, std::move(storages));
+    for (const int peer : peers[i]) joins.emplace_back(peer, queue.record(/*timed=*/false));
+  }
+  for (const auto& [peer, done] : joins) {
+    if (upholds(Safeguard::kJoinTaskPeers)) current(peer).wait(*done);
+  }
+  streams.join();
 }
 
 void Executor::call(StreamState& stream, StreamFunction function, const LaunchOptions& options) {

@@ -25,6 +25,8 @@ enum class Safeguard : uint8_t {
   kWaitForDownloads,   // the host unpacks pinned memory only once a device has filled it
   kWaitBeforePacking,  // and packs a blocking copy's source only after the stream's earlier work
   kHoldForGraph,       // stream-ordered memory outlives a graph that uses it
+  kWaitForTaskPeers,   // a task waits for the current stream of a peer whose memory it uses
+  kJoinTaskPeers,      // and that stream for the task
   kNone,
 };
 

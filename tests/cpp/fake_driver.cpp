@@ -31,8 +31,9 @@ struct FakeEvent {
 
 struct FakeModule {
   FakeDriver::Context* context;
-  HostCompiler::RunBlock run_block;
+  void* library;
   int64_t inline_bytes;
+  HostCompiler::RunBlock run_block = nullptr;
 };
 
 template <class T>
@@ -226,12 +227,12 @@ void add_kernels(cuda::Driver& driver) {
     const auto* const text = static_cast<const char*>(image);
     void* const library = dlopen(std::strchr(text, ' ') + 1, RTLD_NOW);
     if (library == nullptr) return kInvalidImage;
-    const auto run_block =
-        reinterpret_cast<HostCompiler::RunBlock>(dlsym(library, cuda::kKernelName));
-    return make_handle(module, FakeModule{fake->current, run_block, std::stoi(text)});
+    return make_handle(module, FakeModule{fake->current, library, std::stoi(text)});
   };
-  driver.find_function = [](Handle* function, Handle module, const char*) {
-    return give(function, module);
+  driver.find_function = [](Handle* function, Handle handle, const char* name) {
+    auto& module = *static_cast<FakeModule*>(handle);
+    module.run_block = reinterpret_cast<HostCompiler::RunBlock>(dlsym(module.library, name));
+    return module.run_block != nullptr ? give(function, handle) : kInvalidImage;
   };
   driver.launch = [](Handle function, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
                      unsigned, unsigned shared_bytes, Handle stream, void** arguments, void**) {

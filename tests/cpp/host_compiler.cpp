@@ -4,18 +4,30 @@
 
 #include "core/hash.h"
 #include "run_block.h"
+#include "run_warps.h"
 #include "support.h"
 
 namespace restride::test {
+namespace {
+
+constexpr const char* kMovesEntry = R"(#include "run_block.h"
+extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* shared) {
+  restride::gpu::run_block<restride::gpu::Generated>(table, block, shared);
+})";
+
+constexpr const char* kTaskEntry = R"(#include "run_warps.h"
+extern "C" void RESTRIDE_KERNEL(const uint8_t* argument, uint32_t block, uint8_t*) {
+  restride::tasks::run_warps<restride::tasks::RESTRIDE_TASK>(argument, block);
+})";
+
+}  // namespace
 
 std::string HostCompiler::compile(const std::string& source, int /*capability*/) const {
   namespace fs = std::filesystem;
   ++compilations;
-  const size_t entry = source.rfind("#define");
-  const std::string text = source.substr(0, entry) + R"(#include "run_block.h"
-extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* shared) {
-  restride::gpu::run_block<restride::gpu::Generated>(table, block, shared);
-})";
+  const bool is_task = source.starts_with("#define RESTRIDE_TASK");
+  const size_t entry = source.rfind(is_task ? "#include" : "#define");
+  const std::string text = source.substr(0, entry) + (is_task ? kTaskEntry : kMovesEntry);
   uint64_t hash = hash_of(text);
   for (const cuda::SourceFile& file : cuda::kernel_files()) hash = hash_of(file.text, hash);
 
@@ -35,7 +47,9 @@ extern "C" void restride_moves(const uint8_t* table, uint32_t block, uint8_t* sh
     fs::remove(own + ".cpp");
     fs::rename(own, library);
   }
-  return fmt::format("{} {}", std::stoi(source.substr(source.find("BYTES", entry) + 5)),
+  return fmt::format("{} {}",
+                     is_task ? cuda::kTaskArgumentBytes
+                             : std::stoi(source.substr(source.find("BYTES", entry) + 5)),
                      library.native());
 }
 

@@ -14,7 +14,7 @@ import restride as rs
 from helpers import RESTRIDE, ROOT, assert_refused, cli, run_python, shard_name
 from restride import _core
 
-LAYERS = ["core", "plan", "runtime", "backends", "ops", "comm", "dist", "io"]
+LAYERS = ["core", "plan", "tasks", "runtime", "backends", "ops", "comm", "dist", "io", "sparse"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

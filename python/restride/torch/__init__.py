@@ -1,12 +1,21 @@
-"""PyTorch adapters. Importing this registers the torch.distributed backend "restride"."""
+"""PyTorch adapters.
+
+Importing this registers the torch.distributed backend "restride", and torch.ops.restride.
+"""
 
 from typing import Any
 
-from restride.torch._backend import register as _register
+from restride.torch import _backend, _fbgemm, _sparse_ops
 
-__all__ = ["accelerate_dtensor", "redistribute"]
+__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "redistribute"]
 
-_register()
+_backend.register()
+_sparse_ops.register()
+
+
+def accelerate_fbgemm(enabled: bool = True) -> None:
+    """Serves torch.ops.fbgemm's sparse and cross-device ops with restride, with or without FBGEMM."""
+    _fbgemm.accelerate(enabled)
 
 
 # DTensor takes seconds to import, which a program that only wants the backend should not pay.

@@ -7,6 +7,7 @@
 #include "backends/cpu/host_allocator.h"
 #include "backends/cpu/options.h"
 #include "backends/cpu/program.h"
+#include "backends/cpu/tasks.h"
 #include "core/host.h"
 #include "core/settings.h"
 
@@ -31,16 +32,24 @@ class PastEvent final : public NativeEvent {
 
 class ImmediateQueue final : public Queue {
  public:
+  explicit ImmediateQueue(const Options& options) : options_(options) {}
+
   void launch(const Launch& launch) override {
     static_cast<const CpuProgram&>(*launch.compiled->program).run(launch.addresses);
   }
   void call(StreamFunction function, const LaunchOptions& options) override {
     function(options.reads, options.writes);
   }
+  void run(const tasks::Task& task, const LaunchOptions& /*accesses*/) override {
+    run_task(task, options_);
+  }
   std::shared_ptr<NativeEvent> record(bool /*timed*/) override {
     return std::make_shared<PastEvent>();
   }
   void wait(const NativeEvent& /*event*/) override {}
+
+ private:
+  const Options& options_;
 };
 
 class CpuBackend final : public Backend {
@@ -73,7 +82,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<const Program> compile(const Plan& plan) override {
     return std::make_unique<CpuProgram>(plan, options_);
   }
-  Queue& make_queue(const QueueSpec& /*spec*/) override { return queues_.emplace_back(); }
+  Queue& make_queue(const QueueSpec& /*spec*/) override { return queues_.emplace_back(options_); }
   void synchronize(int /*device*/) override {}
 
  private:

@@ -45,7 +45,10 @@ class CudaBackend final : public Backend {
     driver_.check(driver_.init(0), "start the NVIDIA driver");
     driver_.check(driver_.device_count(&count), "count the GPUs");
     if (count == 0) fail<DeviceError>("the NVIDIA driver finds no GPU");
-    for (int i = 0; i < count; ++i) tables_.emplace_back(gpus_.emplace_back(driver_, i));
+    for (int i = 0; i < count; ++i) {
+      tables_.emplace_back(gpus_.emplace_back(driver_, i));
+      tasks_.emplace_back(gpus_.back(), kernels_);
+    }
     device_count_ = options_.devices > 0 ? options_.devices : count;
     pinned_ = std::make_shared<cpu::HostAllocator>(
         kMostCachedPinnedBytes,
@@ -160,7 +163,10 @@ class CudaBackend final : public Backend {
     driver_.check(driver_.synchronize_context(), "finish the GPU's work");
   }
 
-  void report_failures() override { failures_.report(); }
+  void report_failures() override {
+    failures_.report();
+    for (TaskLauncher& tasks : tasks_) tasks.report();
+  }
 
  private:
   Gpu& gpu_of(int device) const { return gpus_[hardware_device(device)]; }
@@ -198,8 +204,9 @@ class CudaBackend final : public Backend {
   }
 
   Queue& add_queue(const QueueSpec& spec, std::optional<Handle> stream) {
-    const LaunchSite site{gpu_of(spec.device), kernels_, tables_[hardware_device(spec.device)]};
-    return queues_.emplace_back(site, failures_, stream, spec.priority);
+    const int gpu = hardware_device(spec.device);
+    const LaunchSite site{gpus_[gpu], kernels_, tables_[gpu]};
+    return queues_.emplace_back(site, tasks_[gpu], failures_, stream, spec.priority);
   }
 
   BackendOptions options_;
@@ -208,6 +215,7 @@ class CudaBackend final : public Backend {
   mutable KernelStore kernels_;
   mutable std::deque<Gpu> gpus_;
   std::deque<TablePool> tables_;
+  std::deque<TaskLauncher> tasks_;
   int device_count_ = 0;
   Failures failures_;
   std::deque<CudaQueue> queues_;

@@ -147,6 +147,13 @@ std::string with_entry_point(std::string_view generated, int64_t inline_bytes) {
                      generated, inline_bytes);
 }
 
+std::string task_source(std::string_view name) {
+  return fmt::format(
+      "#define RESTRIDE_TASK {0}\n#define RESTRIDE_KERNEL restride_{0}\n"
+      "#include \"task_entry.cuh\"\n",
+      name);
+}
+
 std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version) {
   if (!path.empty()) {
     try {

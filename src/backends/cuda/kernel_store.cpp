@@ -8,16 +8,16 @@ const Compiler& KernelStore::compiler() {
   return *compiler_;
 }
 
-Handle KernelStore::function(Gpu& gpu, const std::string& source) {
+Handle KernelStore::function(Gpu& gpu, const std::string& source, const char* name) {
   std::unique_lock all(mutex_);
   Entry& entry = entries_[{gpu.ordinal(), source}];
   all.unlock();
   const std::scoped_lock one(entry.mutex);
-  if (entry.function == nullptr) entry.function = load(gpu, source);
+  if (entry.function == nullptr) entry.function = load(gpu, source, name);
   return entry.function;
 }
 
-Handle KernelStore::load(Gpu& gpu, const std::string& source) {
+Handle KernelStore::load(Gpu& gpu, const std::string& source, const char* name) {
   const Driver& driver = gpu.driver();
   const std::string key = compiler().settings(gpu.capability()) + "\n" + source;
   Handle module = nullptr;
@@ -28,7 +28,7 @@ Handle KernelStore::load(Gpu& gpu, const std::string& source) {
     driver.check(driver.load_module(&module, image.c_str()), "load a kernel");
   }
   Handle function = nullptr;
-  driver.check(driver.find_function(&function, module, kKernelName), "load a kernel");
+  driver.check(driver.find_function(&function, module, name), "load a kernel");
   return function;
 }
 

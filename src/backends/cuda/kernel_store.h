@@ -22,7 +22,7 @@ class KernelStore {
   /// Loads it on first use, or throws DeviceError.
   const Compiler& compiler();
   /// The context is current.
-  Handle function(Gpu& gpu, const std::string& source);
+  Handle function(Gpu& gpu, const std::string& source, const char* name);
 
  private:
   struct Entry {
@@ -30,7 +30,7 @@ class KernelStore {
     Handle function = nullptr;
   };
 
-  Handle load(Gpu& gpu, const std::string& source);
+  Handle load(Gpu& gpu, const std::string& source, const char* name);
 
   LoadCompiler load_compiler_;
   DiskCache disk_;

@@ -53,7 +53,8 @@ std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
   gpu::Schedule schedule = gpu::make_schedule(plan_, placing, options_);
   Handle function = site.kernels.function(
       site.gpu,
-      with_entry_point(gpu::kernel_source(schedule.bodies), inline_size(schedule.table_bytes())));
+      with_entry_point(gpu::kernel_source(schedule.bodies), inline_size(schedule.table_bytes())),
+      kKernelName);
   schedule.bodies = {};
   schedule.description = {};
   prepared = std::make_shared<const Prepared>(

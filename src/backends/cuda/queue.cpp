@@ -121,6 +121,13 @@ void CudaQueue::call(StreamFunction function, const LaunchOptions& options) {
   static_cast<void>(call.release());  // NOLINT(bugprone-unused-return-value)
 }
 
+void CudaQueue::run(const tasks::Task& task, const LaunchOptions& /*accesses*/) {
+  // A program that only waits through another library would otherwise never hear of them.
+  if (tasks_.has_findings() && !is_capturing()) tasks_.report();
+  const OnGpu on(site_.gpu);
+  tasks_.launch(task, stream());
+}
+
 std::shared_ptr<NativeEvent> CudaQueue::record(bool timed) {
   const OnGpu on(site_.gpu);
   return std::make_shared<CudaEvent>(site_.gpu, stream(), timed);

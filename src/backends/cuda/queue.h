@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backends/cuda/program.h"
+#include "backends/cuda/task_launcher.h"
 
 namespace restride::cuda {
 
@@ -22,11 +23,13 @@ class Failures {
 class CudaQueue final : public Queue {
  public:
   /// Without a `stream`, it makes one when that is first needed.
-  CudaQueue(LaunchSite site, Failures& failures, std::optional<Handle> stream, int priority)
-      : site_(site), failures_(failures), stream_(stream), priority_(priority) {}
+  CudaQueue(LaunchSite site, TaskLauncher& tasks, Failures& failures, std::optional<Handle> stream,
+            int priority)
+      : site_(site), tasks_(tasks), failures_(failures), stream_(stream), priority_(priority) {}
 
   void launch(const Launch& launch) override;
   void call(StreamFunction function, const LaunchOptions& options) override;
+  void run(const tasks::Task& task, const LaunchOptions& accesses) override;
   std::shared_ptr<NativeEvent> record(bool timed) override;
   void wait(const NativeEvent& event) override;
   uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(stream()); }
@@ -36,6 +39,7 @@ class CudaQueue final : public Queue {
   Handle stream() const;
 
   LaunchSite site_;
+  TaskLauncher& tasks_;
   Failures& failures_;
   mutable std::mutex mutex_;
   mutable std::optional<Handle> stream_;

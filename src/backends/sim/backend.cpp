@@ -83,6 +83,11 @@ class SimBackend::SimQueue final : public Queue {
                      accesses_of(options), host_bytes);
   }
 
+  void run(const tasks::Task& task, const LaunchOptions& accesses) override {
+    backend_.enqueue(*this, accesses.name, make_task_work(task, accesses),
+                     backend_.options_.check ? accesses_of(accesses) : std::vector<Access>(), 0);
+  }
+
   /// Without timing it never waits or throws, because freeing a tensor calls it.
   std::shared_ptr<NativeEvent> record(bool timed) override {
     Scheduler::Lock lock = timed ? backend_.enter("record") : backend_.scheduler_->lock();

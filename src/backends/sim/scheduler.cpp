@@ -163,7 +163,7 @@ void Scheduler::run_next(Lock& lock, Lane& lane) {
     work.reset();
     lock.lock();
     if (cause && !error_) {
-      const Operation operation = task.operation ? *task.operation : Operation{"a move", {}};
+      const Operation operation = task.operation ? *task.operation : Operation{"a kernel", {}};
       error_ = fmt::format("{}, enqueued on {} at {}, failed: {}", quote(operation.name), lane.name,
                            to_string(operation.site), *cause);
     }

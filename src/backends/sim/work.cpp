@@ -5,38 +5,68 @@
 #include "backends/cpu/program.h"
 #include "backends/sim/access.h"
 #include "core/check.h"
+#include "runtime/runtime.h"
+#include "tasks/task.h"
 
 namespace restride::sim {
 namespace {
+
+/// The memory of a kernel.
+class UsedMemory {
+ public:
+  void add(const Tensor& tensor) {
+    if (std::shared_ptr<Lease> lease = lease_of(*tensor.storage())) {
+      leases_.push_back(std::move(lease));
+    } else if (tensor.numel() > 0) {
+      others_.push_back(tensor.storage());
+    }
+  }
+
+  void begin_use() const {
+    if (std::ranges::any_of(others_, &std::weak_ptr<Storage>::expired)) {
+      fail<DeviceError>("its memory was freed before it ran");
+    }
+    for (const std::shared_ptr<Lease>& lease : leases_) lease->begin_use();
+  }
+
+ private:
+  std::vector<std::shared_ptr<Lease>> leases_;
+  std::vector<std::weak_ptr<Storage>> others_;
+};
 
 class MoveWork final : public Work {
  public:
   explicit MoveWork(const Launch& launch)
       : compiled_(launch.compiled), addresses_(launch.addresses.begin(), launch.addresses.end()) {
-    leases_.reserve(compiled_->uses.size());
-    for (const BufferUse use : compiled_->uses) {
-      const std::shared_ptr<Storage>& storage = launch.tensors[use.buffer]->storage();
-      if (std::shared_ptr<Lease> lease = lease_of(*storage)) {
-        leases_.push_back(std::move(lease));
-      } else {
-        others_.push_back(storage);
-      }
-    }
+    for (const BufferUse use : compiled_->uses) memory_.add(*launch.tensors[use.buffer]);
   }
 
   void run() override {
-    if (std::ranges::any_of(others_, &std::weak_ptr<Storage>::expired)) {
-      fail<DeviceError>("its memory was freed before it ran");
-    }
-    for (const std::shared_ptr<Lease>& lease : leases_) lease->begin_use();
+    memory_.begin_use();
     static_cast<const cpu::CpuProgram&>(*compiled_->program).run(addresses_);
   }
 
  private:
   std::shared_ptr<const CompiledPlan> compiled_;
   std::vector<std::byte*> addresses_;
-  std::vector<std::shared_ptr<Lease>> leases_;
-  std::vector<std::weak_ptr<Storage>> others_;
+  UsedMemory memory_;
+};
+
+class TaskWork final : public Work {
+ public:
+  TaskWork(const tasks::Task& task, const LaunchOptions& accesses) : task_(task) {
+    for (const Tensor& tensor : accesses.reads) memory_.add(tensor);
+    for (const Tensor& tensor : accesses.writes) memory_.add(tensor);
+  }
+
+  void run() override {
+    memory_.begin_use();
+    Runtime::cpu().default_stream(0).queue.run(task_, {});
+  }
+
+ private:
+  tasks::Task task_;
+  UsedMemory memory_;
 };
 
 class FunctionWork final : public Work {
@@ -85,6 +115,10 @@ class TimestampWork final : public Work {
 
 std::unique_ptr<Work> make_move_work(const Launch& launch) {
   return std::make_unique<MoveWork>(launch);
+}
+
+std::unique_ptr<Work> make_task_work(const tasks::Task& task, const LaunchOptions& accesses) {
+  return std::make_unique<TaskWork>(task, accesses);
 }
 
 std::unique_ptr<Work> make_function_work(StreamFunction function, const LaunchOptions& options) {

@@ -10,6 +10,8 @@ namespace restride::sim {
 /// Like a real device, it keeps no host memory alive. It fails if any is gone when its turn comes.
 std::unique_ptr<Work> make_move_work(const Launch& launch);
 
+std::unique_ptr<Work> make_task_work(const tasks::Task& task, const LaunchOptions& accesses);
+
 std::unique_ptr<Work> make_function_work(StreamFunction function, const LaunchOptions& options);
 
 /// Sets `time` when it runs.

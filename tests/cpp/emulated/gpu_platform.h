@@ -6,9 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#define RESTRIDE_UNROLL
-#define RESTRIDE_UNROLL_BY_4
-#define RESTRIDE_NO_UNROLL
+#include "core/unroll.h"
+
 #define RESTRIDE_OUT_OF_LINE
 
 namespace restride::gpu {

@@ -210,12 +210,17 @@ void stroke(Pump& pump) {
   work_off<stream_lines>(pump.writes);
 }
 
+void stream_whole_lines(std::byte* dst, const std::byte* src, int64_t src_step, int64_t lines) {
+  for (int64_t i = 0; i < lines; ++i) stream_line(dst + i * kLineBytes, src + i * src_step);
+}
+
 void fence() { hwy::FlushStream(); }
 
 void add_kernels(Kernels& kernels) {
   kernels.vector_bytes = kVectorBytes;
   kernels.copy_runs = copy_runs<>;
   kernels.stream_runs = stream_runs;
+  kernels.stream_whole_lines = stream_whole_lines;
   kernels.stroke = stroke;
   kernels.fence = fence;
 }

@@ -19,6 +19,9 @@ const std::vector<Kernels>& supported_kernels() {
       add_reduce_kernels(target, kernels);
       add_pointwise_kernels(target, kernels);
       add_chain_kernels(target, kernels);
+      add_lookup_kernels(target, kernels);
+      add_quantize_kernels(target, kernels);
+      add_scan_kernels(target, kernels);
     }
     return result;
   });

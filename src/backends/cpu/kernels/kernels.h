@@ -17,7 +17,15 @@
 #include "restride/core/dtype.h"
 #include "restride/core/reduce_op.h"
 
+namespace restride::tasks {
+struct Dequantize;
+struct Lookup;
+struct Quantize;
+}  // namespace restride::tasks
+
 namespace restride::cpu {
+
+struct Solo;
 
 /// Shuffles and transposes work within blocks of this size, whatever the vector's.
 inline constexpr int64_t kBlockBytes = 16;
@@ -90,6 +98,9 @@ struct Kernels {
   MoveFn<Runs> copy_runs = nullptr;
   /// Writes whole cache lines past the cache. Call `fence` before another thread may read them.
   MoveFn<Runs> stream_runs = nullptr;
+  /// Whole lines of `dst`. Their sources are `src_step` apart.
+  void (*stream_whole_lines)(std::byte* dst, const std::byte* src, int64_t src_step,
+                             int64_t lines) = nullptr;
   void (*stroke)(Pump&) = nullptr;
   void (*fence)() = nullptr;
   MoveFn<Transpose> transpose = nullptr;
@@ -112,6 +123,15 @@ struct Kernels {
   MapFn (*find_map)(Pointwise op, DType dtype) = nullptr;
   /// Null on targets without conversions for float16.
   ChainFn run_chain = nullptr;
+
+  /// These stand in for an item of a task, and give the same bits. They are null on targets
+  /// without those conversions and a fused multiply-add.
+  void (*lookup)(const Solo& team, const tasks::Lookup& task, int64_t item) = nullptr;
+  void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
+  void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
+  /// Adds `carry` and all terms up to each, with it or not. For `is_wide` int64, and else int32.
+  void (*scan)(void* out, const void* in, int64_t count, int64_t carry, bool is_wide,
+               bool is_inclusive) = nullptr;
 };
 
 /// The kernels that this machine can run, best first.
@@ -127,5 +147,8 @@ void add_cast_kernels(int64_t target, Kernels& kernels);
 void add_reduce_kernels(int64_t target, Kernels& kernels);
 void add_pointwise_kernels(int64_t target, Kernels& kernels);
 void add_chain_kernels(int64_t target, Kernels& kernels);
+void add_lookup_kernels(int64_t target, Kernels& kernels);
+void add_quantize_kernels(int64_t target, Kernels& kernels);
+void add_scan_kernels(int64_t target, Kernels& kernels);
 
 }  // namespace restride::cpu

@@ -6,10 +6,8 @@
 #include <cstdint>
 
 #include "backends/gpu/kernels/codecs.h"
+#include "core/unroll.h"
 
-#define RESTRIDE_UNROLL _Pragma("unroll")
-#define RESTRIDE_UNROLL_BY_4 _Pragma("unroll 4")
-#define RESTRIDE_NO_UNROLL _Pragma("unroll 1")
 #define RESTRIDE_OUT_OF_LINE __noinline__
 
 namespace restride::gpu {

@@ -55,6 +55,7 @@ using conditional_t = typename conditional<kCondition, A, B>::type;
 using ::abs;
 using ::cos;
 using ::exp;
+using ::fma;
 using ::hypot;
 using ::log;
 using ::sin;

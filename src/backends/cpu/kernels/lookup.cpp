@@ -1,0 +1,222 @@
+// Embedding lookup. A *panel* of a bag's columns is summed in up to eight vector registers, while
+// the same columns of a later id's row are fetched.
+
+#include "tasks/lookup.h"
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/targets.h"
+#include "backends/cpu/solo.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/lookup.cpp"
+#include <hwy/foreach_target.h>
+// foreach_target.h must come first.
+#include "backends/cpu/kernels/float_vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace restride::cpu::HWY_NAMESPACE {
+namespace {
+
+#ifdef RESTRIDE_HAS_FLOAT_VECTORS
+
+constexpr int kMostVectors = 8;
+constexpr int kPanelColumns = kMostVectors * kLanes;
+/// About as many cache lines as a core can have on their way from memory.
+constexpr int64_t kLinesAhead = 64;
+
+struct Panel {
+  const tasks::Lookup& task;
+  const tasks::Feature& feature;
+  int64_t column;
+  int64_t ids_ahead;
+};
+
+template <RowType kType>
+class RowReader {
+ public:
+  explicit RowReader(tasks::Float8Format float8) : float8_(float8) {}
+
+  HWY_INLINE FloatVector read(const uint8_t* from) const {
+    if constexpr (tasks::is_quantized(kType)) {
+      return codes_.read(from);
+    } else if constexpr (kType == RowType::kFloat8) {
+      return read_float8(from);
+    } else {
+      return load_floats<kType>(from);
+    }
+  }
+
+ private:
+  /// Subnormal codes take their own way, because a subnormal float32 can stall a multiplication.
+  HWY_INLINE FloatVector read_float8(const uint8_t* from) const {
+    const IntTag tag;
+    const auto code = hn::PromoteTo(tag, hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), from));
+    const auto magnitude = code & hn::Set(tag, 0x7F);
+    const int mantissa_bits = 7 - float8_.exponent_bits;
+    const auto normal = hn::ShiftLeftSame(magnitude, float8_.shift()) +
+                        hn::Set(tag, (127 - float8_.exponent_bias) << 23);
+    const auto smallest = std::bit_cast<float>((128 - float8_.exponent_bias - mantissa_bits) << 23);
+    const FloatVector subnormal =
+        hn::ConvertTo(FloatTag(), magnitude) * hn::Set(FloatTag(), smallest);
+    const auto value = hn::IfThenElse(magnitude < hn::Set(tag, 1 << mantissa_bits),
+                                      hn::BitCast(tag, subnormal), normal);
+    return hn::BitCast(FloatTag(), value | hn::ShiftLeft<24>(code ^ magnitude));
+  }
+
+  CodeReader<std::min(tasks::bits_of(kType), 8)> codes_;
+  tasks::Float8Format float8_;
+};
+
+template <int kBytes>
+HWY_INLINE void fetch(uintptr_t address) {
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  for (int at = 0; at < kBytes; at += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<void*>(address + at));
+  __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1));
+  // NOLINTEND(performance-no-int-to-ptr)
+}
+
+/// Whole vectors are read, so the buffer's last rows are first copied to where that is harmless.
+HWY_NOINLINE const uint8_t* copy_row(const tasks::Feature& feature, uint64_t row, int64_t at,
+                                     std::span<uint8_t> spare) {
+  const uint8_t* const from = feature.rows + row * feature.pitch;
+  const int header = tasks::header_bytes(feature.type);
+  std::ranges::fill(spare, 0);
+  std::memcpy(spare.data(), from, header);
+  std::memcpy(
+      spare.data() + header, from + at,
+      std::min(tasks::row_bytes(feature.type, feature.width) - at, std::ssize(spare) - header));
+  return spare.data();
+}
+
+template <RowType kType, int kVectors>
+void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t* out) {
+  constexpr int kHeader = tasks::header_bytes(kType);
+  constexpr int kStep = kLanes * tasks::bits_of(kType) / 8;
+  constexpr int kBytes = kVectors * kStep;
+  constexpr float kOne = 1;
+  const tasks::Lookup& task = panel.task;
+  const tasks::Feature feature = panel.feature;
+  const tasks::Ints ids = task.bag.ids;
+  const float* const weights = task.bag.weights != nullptr ? task.bag.weights : &kOne;
+  const int64_t weight_mask = task.bag.weights != nullptr ? -1 : 0;
+  const int64_t at = tasks::row_bytes(kType, panel.column);
+  const int64_t spare_bytes = feature.readable_bytes - at - kBytes;
+  // All rows but the last few have room, and a division would cost as much as a bag.
+  int64_t roomy_rows = feature.num_rows;
+  while (roomy_rows > 0 && (roomy_rows - 1) * feature.pitch > spare_bytes) --roomy_rows;
+  const int64_t ahead = panel.ids_ahead;
+  const int64_t last = task.num_ids - 1;
+  const uintptr_t fetch_base = reinterpret_cast<uintptr_t>(feature.rows) + at - kHeader;
+  const int64_t columns = std::min<int64_t>(feature.width - panel.column, kVectors * kLanes);
+  const RowType out_type = task.out.type;
+  const int64_t out_size = tasks::bits_of(out_type) / 8;
+  const RowReader<kType> reader(task.bag.float8);
+  alignas(64) std::array<uint8_t, kVectors * kLanes * 4 + kHeader> spare;  // NOLINT(*-member-init)
+
+  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += task.out_pitch * out_size) {
+    const tasks::Range range = task.ids_of(team, bag);
+    std::array<FloatVector, kVectors> sums;  // NOLINT(*-member-init)
+    for (FloatVector& sum : sums) sum = hn::Zero(FloatTag());
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      fetch<kBytes + kHeader>(fetch_base +
+                              feature.row_of(ids[std::min(i + ahead, last)]) * feature.pitch);
+      const uint64_t number = feature.row_of(ids[i]);
+      const uint8_t* row = nullptr;
+      const uint8_t* values = nullptr;
+      if (HWY_LIKELY(number < static_cast<uint64_t>(roomy_rows))) {
+        row = feature.rows + number * feature.pitch;
+        values = row + at;
+      } else if (number < static_cast<uint64_t>(feature.num_rows)) {
+        row = copy_row(panel.feature, number, at, spare);
+        values = row + kHeader;
+      } else {
+        if (ids[i] != -1) task.report_id(team, panel.feature, i);
+        continue;
+      }
+      FloatVector scale = hn::Set(FloatTag(), weights[i & weight_mask]);
+      FloatVector bias = scale;
+      if constexpr (kHeader > 0) {
+        const auto pairs = hn::Set(hn::Repartition<uint32_t, HalfTag>(), read_as<uint32_t>(row));
+        const FloatVector both = scale * hn::PromoteTo(FloatTag(), hn::BitCast(HalfTag(), pairs));
+        scale = hn::DupEven(both);
+        bias = hn::DupOdd(both);
+      }
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = hn::MulAdd(scale, reader.read(values + v * kStep),
+                             kHeader > 0 ? sums[v] + bias : sums[v]);
+      }
+    }
+    const FloatVector factor =
+        hn::Set(FloatTag(), tasks::pooling_factor(feature.is_mean, range.size()));
+    uint8_t* const target = columns == kVectors * kLanes ? out : spare.data();
+    for (int v = 0; v < kVectors; ++v) {
+      store_floats(CodeReader<std::min(tasks::bits_of(kType), 8)>::in_order(sums[v] * factor),
+                   out_type, target + v * kLanes * out_size);
+    }
+    if (target != out) std::memcpy(out, target, columns * out_size);
+  }
+}
+
+using PanelFn = void (*)(const Solo&, const Panel&, tasks::Range, uint8_t*);
+
+PanelFn find_panel(RowType type, int64_t columns) {
+  PanelFn found = nullptr;
+  tasks::visit_row_type(type, [&]<RowType kType>() {
+    constexpr std::array<PanelFn, 5> kByPairs = {pool_panel<kType, 1>, pool_panel<kType, 2>,
+                                                 pool_panel<kType, 4>, pool_panel<kType, 6>,
+                                                 pool_panel<kType, kMostVectors>};
+    found = kByPairs[columns <= kLanes ? 0 : (columns + 2 * kLanes - 1) / (2 * kLanes)];
+  });
+  return found;
+}
+
+void pool_batch(const Solo& team, const tasks::Lookup& task, const tasks::LookupBatch& batch) {
+  const tasks::Feature& feature = batch.feature;
+  if (feature.width == 0) return;
+  const int64_t whole_panels = (feature.width - 1) / kPanelColumns;
+  const PanelFn whole = find_panel(feature.type, kPanelColumns);
+  const PanelFn rest = find_panel(feature.type, feature.width - whole_panels * kPanelColumns);
+  const int64_t ids_ahead =
+      std::clamp<int64_t>(kLinesAhead * kLineBytes / (feature.pitch + kLineBytes), 4, 32);
+  // The panels of a row should follow each other while its page and lines are at hand.
+  const int64_t step = whole_panels == 0 ? batch.bags.size() : (task.pools ? 1 : 8);
+  for (int64_t first = batch.bags.begin; first < batch.bags.end; first += step) {
+    for (int64_t p = 0; p <= whole_panels; ++p) {
+      const int64_t column = p * kPanelColumns;
+      (p < whole_panels ? whole : rest)(
+          team, {task, feature, column, ids_ahead}, {first, std::min(first + step, batch.bags.end)},
+          task.out.address((first + batch.row_shift) * task.out_pitch + feature.column + column));
+    }
+  }
+}
+
+void lookup(const Solo& team, const tasks::Lookup& task, int64_t item) {
+  task.for_each_batch(team, item,
+                      [&](const tasks::LookupBatch& batch) { pool_batch(team, task, batch); });
+}
+
+void add_kernels(Kernels& kernels) { kernels.lookup = lookup; }
+
+#else
+
+void add_kernels(Kernels& /*kernels*/) {}
+
+#endif
+
+}  // namespace
+}  // namespace restride::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace restride::cpu {
+
+HWY_EXPORT(add_kernels);
+
+void add_lookup_kernels(int64_t target, Kernels& kernels) {
+  for_target(target, HWY_DISPATCH_TABLE(add_kernels))(kernels);
+}
+
+}  // namespace restride::cpu
+#endif

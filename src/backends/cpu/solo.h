@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "core/number_cast.h"
+#include "tasks/team.h"
+
+namespace restride::cpu {
+
+struct OneLane {
+  using Half = Float16;
+  using BFloat = BFloat16;
+  static constexpr int kSize = 1;
+  static constexpr int lane = 0;  // NOLINT(readability-identifier-naming): a variable on GPUs
+
+  const Kernels* kernels;
+  /// Long runs are written past the cache.
+  bool streams;
+
+  void sync() const {}
+  static int64_t add(int64_t* address, int64_t amount) {  // NOLINT(*-non-const-parameter)
+    return std::atomic_ref(*address).fetch_add(amount, std::memory_order_relaxed);
+  }
+  /// The pool orders its threads' writes before the caller's reads.
+  static void fence() {}
+
+  void copy(uint8_t* to, const uint8_t* from, int64_t bytes) const;
+  /// `to` is aligned to the pattern's period.
+  void fill(uint8_t* to, const tasks::Words<16>& pattern, int64_t bytes) const;
+};
+
+/// A thread that takes whole items of a task.
+struct Solo : tasks::Team<OneLane> {};
+
+}  // namespace restride::cpu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backends/cpu/options.h"
+
+namespace restride::cpu {
+
+/// On the thread pool.
+void run_task(const tasks::Task& task, const Options& options);
+
+}  // namespace restride::cpu

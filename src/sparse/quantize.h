@@ -1,0 +1,11 @@
+#pragma once
+
+#include "sparse/task_call.h"
+
+namespace restride::sparse {
+
+/// Each row of the last dimension, whose codes fill whole bytes. `parts` cut the rows further.
+Tensor quantize_rows(TaskCall& call, const Tensor& in, tasks::QuantizedFormat format,
+                     const Tensor* parts = nullptr);
+
+}  // namespace restride::sparse

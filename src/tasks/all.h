@@ -1,0 +1,9 @@
+#pragma once
+
+#include "tasks/bounds.h"
+#include "tasks/bucketize.h"
+#include "tasks/jagged.h"
+#include "tasks/lookup.h"
+#include "tasks/quantize.h"
+#include "tasks/scans.h"
+#include "tasks/segments.h"
