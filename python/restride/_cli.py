@@ -23,8 +23,11 @@ BENCH_SUITES = (
     "collectives",
     "backend",
     "dtensor",
+    "lookup",
+    "sparse",
+    "torchrec",
 )
-CUDA_BENCH_SUITES = ("moves", "permutations", "fusion", "devices")
+CUDA_BENCH_SUITES = ("moves", "permutations", "fusion", "devices", "lookup")
 
 
 def _count(number: int, noun: str) -> str:

@@ -82,6 +82,8 @@ Tensor dense_to_jagged(const Tensor& dense, const std::vector<Tensor>& x_offsets
                        std::optional<int64_t> total_L,  // NOLINT(readability-identifier-naming)
                        Where where) {
   TaskCall call("dense_to_jagged", where, {{"dense", dense}}, "x_offsets", x_offsets);
+  RESTRIDE_CHECK(total_L.value_or(0) >= 0, "{}: total_L is {}; it must be >= 0", call.op(),
+                 *total_L);
   check_levels(call, "x_offsets", x_offsets);
   call.check_ndim({"dense", dense}, static_cast<int>(x_offsets.size()) + 2);
   call.check_one_each({"dense", dense}, x_offsets[0].numel() - 1, "segments of x_offsets");

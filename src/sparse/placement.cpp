@@ -60,7 +60,8 @@ class Placer {
       shardings_.push_back(table.sharding);
     }
     std::iota(order_.begin(), order_.end(), 0);
-    std::ranges::stable_sort(order_, std::greater(), [&](size_t t) { return whole(t).larger(); });
+    std::ranges::stable_sort(order_, std::greater(),
+                             [&](size_t t) { return whole(t).memory + whole(t).traffic; });
   }
 
   std::vector<PlacedTable> run() {

@@ -49,7 +49,7 @@ const char* message_of(Rule rule) {
     case Rule::kBlockSize:
       return "block_sizes[{0}] is {1}; it may not be negative";
     case Rule::kNumBlocks:
-      return "total_num_blocks[{0}] is {1}; it must be a positive multiple of my_size, {2}";
+      return "total_num_blocks[{0}] is {1}; it must be a multiple of my_size, {2}, and positive";
     case Rule::kBelowBounds:
       return "indices[{0}] is {1}, which falls in none of the {2} buckets";
     case Rule::kBucket:

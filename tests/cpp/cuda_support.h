@@ -28,8 +28,9 @@ inline cuda::BackendOptions real_cuda() {
 class CudaDevices {
  public:
   explicit CudaDevices(cuda::BackendOptions options)
-      : runtime(
-            std::make_shared<Runtime>(DeviceType::kCuda, cuda::make_backend(std::move(options)))) {
+      : CudaDevices(cuda::make_backend(std::move(options))) {}
+  explicit CudaDevices(std::unique_ptr<Backend> backend)
+      : runtime(std::make_shared<Runtime>(DeviceType::kCuda, std::move(backend))) {
     if (const std::shared_ptr<Runtime> started = Runtime::find_started(DeviceType::kCuda))
       started->close();
     runtime->install();

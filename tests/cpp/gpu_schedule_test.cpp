@@ -10,6 +10,7 @@
 #include "plan/tensor_moves.h"
 #include "plan/vector_width.h"
 #include "runtime/library_folders.h"
+#include "tasks/task.h"
 
 namespace restride::test {
 namespace {
@@ -176,6 +177,14 @@ TEST_F(Nvrtc, IsFoundAmongPythonsPackagesIfTheDriverCanUseIt) {
   EXPECT_TRUE(contains(message_of<DeviceError>([] { cuda::load_nvrtc("", 11080); }),
                        "install restride[cuda]"));
   library_folders().clear();
+}
+
+TEST_F(Nvrtc, CompilesEveryTask) {
+  [&]<class... Work>(std::variant<Work...>* /*all*/) {
+    for (const char* name : {Work::kName...}) {
+      EXPECT_TRUE(contains(compiler_->compile(cuda::task_source(name), 80).substr(0, 4), "ELF"));
+    }
+  }(static_cast<tasks::AnyTask*>(nullptr));
 }
 
 TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {

@@ -94,6 +94,15 @@ void mix_with_a_lender() {
   expect(take_over(joined), {1, 1, 2, 2});
 }
 
+void look_up_into_a_peer() {
+  const sparse::EmbeddingBagCollection tables(
+      {{.name = "t", .weights = iota({2, 1}).to(DType::kFloat32)}},
+      Mesh(std::vector{sim_device(1)}));
+  const Tensor one = pending(1, 1).slice(0, 0, 1);
+  pending(9, 0);  // leaves a block that is still busy for the result
+  expect(tables(one, one, {}, sim_device(0)).to(DType::kInt32), {1});
+}
+
 void download() {
   const Tensor pageable = iota({2});
   copy(pageable, empty({2}, DType::kInt32, cuda_device(0)).fill_(7), /*non_blocking=*/true);
@@ -128,8 +137,12 @@ void replay_a_graph() {
 std::string run_without(Safeguard safeguard, uint64_t seed) {
   omitted_safeguard = safeguard;
   std::string failures;
-  for (const auto part : {use_peers, use_links, use_the_host, overlap, resize_on_a_side_stream,
-                          release_memory, mix_with_a_lender}) {
+  std::vector parts = {
+      use_peers,      use_links,        use_the_host, overlap, resize_on_a_side_stream,
+      release_memory, mix_with_a_lender};
+  // A lookup is sent pointers, so it would crash without the safeguards of copies.
+  if (safeguard >= Safeguard::kWaitForTaskPeers) parts.push_back(look_up_into_a_peer);
+  for (const auto part : parts) {
     Simulation simulation(
         {.devices = 3, .peer_access = PeerAccess::kLine, .seed = seed, .max_delay = 1000});
     for (const std::string& message :
@@ -174,6 +187,8 @@ TEST(Safeguards, WithoutAnyOneSomethingFails) {
       "wrong values",                     // kWaitForDownloads
       "wrong values",                     // kWaitBeforePacking
       "wrong values",                     // kHoldForGraph
+      "memory reused while in use",       // kWaitForTaskPeers
+      "read after write",                 // kJoinTaskPeers
   };
   for (size_t i = 0; i < symptoms.size(); ++i) {
     ASSERT_FALSE(symptoms[i].empty());

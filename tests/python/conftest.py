@@ -3,10 +3,12 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-import restride as rs
-from on_devices import CUDA, WIRINGS, OpsOn, hostile_devices
+pytest.register_assert_rewrite("helpers", "sparse_support")
 
-pytest.register_assert_rewrite("helpers")
+import restride as rs  # noqa: E402
+from on_devices import CUDA, WIRINGS, OpsOn, hostile_devices  # noqa: E402
+from sparse_support import SparseOn  # noqa: E402
+
 os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "9")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -50,3 +52,14 @@ def ops(request):
     else:
         with hostile_devices(request.param, 2) as names:
             yield OpsOn(names[1])
+
+
+@pytest.fixture(params=["cpu", "sim", CUDA])
+def sparse(request):
+    """`rs.sparse` on the CPU, or on device 1 while device 0 is current."""
+    if request.param == "cpu":
+        yield SparseOn("cpu")
+    else:
+        wiring = "none" if request.param == "sim" else "cuda"
+        with hostile_devices(wiring, 2) as names, rs.device(names[0]):
+            yield SparseOn(names[1])

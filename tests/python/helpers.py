@@ -47,8 +47,14 @@ def bytes_of(x):
 def assert_same_bits(actual, expected):
     assert tuple(actual.shape) == tuple(expected.shape)
     assert str(actual.dtype).removeprefix("torch.") == str(expected.dtype).removeprefix("torch.")
-    same = bytes_of(actual) == bytes_of(expected)
-    assert same, f"{actual} != {expected}"
+    if bytes_of(actual) != bytes_of(expected):
+        own, other = (np.frombuffer(bytes_of(x), np.uint8) for x in (actual, expected))
+        wrong = np.unique(np.flatnonzero(own != other) * math.prod(actual.shape) // len(own))
+        first = tuple(map(int, np.unravel_index(wrong[0], tuple(actual.shape))))
+        raise AssertionError(
+            f"{len(wrong)} of {tuple(actual.shape)} differ; at {first}, "
+            f"{actual[first].item()} is not {expected[first].item()}"
+        )
 
 
 def run_python(code, *args, **kwargs):

@@ -59,7 +59,8 @@ def test_no_two_types_or_constants_share_a_name():
     assert "restride::Tensor" in homes and len(homes) > 100
 
 
-def test_the_stubs_name_what_the_module_has():
+@pytest.mark.parametrize("module", [_core, rs.sparse], ids=["_core", "sparse"])
+def test_the_stubs_name_what_the_module_has(module):
     def public(names):
         return {name for name in names if not name.startswith("_")}
 
@@ -70,13 +71,14 @@ def test_the_stubs_name_what_the_module_has():
             if hasattr(node, "name") or hasattr(node, "target")
         }
 
-    stubs = declared(ast.parse(Path(rs.__file__).with_name("_core.pyi").read_text()).body)
-    assert public(stubs) == public(vars(_core))
+    path = Path(rs.__file__).with_name(module.__name__.removeprefix("restride.") + ".pyi")
+    stubs = declared(ast.parse(path.read_text()).body)
+    assert public(stubs) == public(vars(module))
     for name in public(stubs):
         if isinstance(stubs[name], ast.ClassDef) and "__getattr__" not in declared(
             stubs[name].body
         ):
-            assert public(declared(stubs[name].body)) == public(vars(getattr(_core, name))), name
+            assert public(declared(stubs[name].body)) == public(vars(getattr(module, name))), name
 
 
 def test_the_manual_has_every_public_name():
@@ -182,6 +184,9 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
         "collectives",
         "backend",
         "dtensor",
+        "lookup",
+        "sparse",
+        "torchrec",
     ]
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])
@@ -193,7 +198,7 @@ def test_bench_runs_every_suite_on_a_gpu(tmp_path):
     done = cli("bench", "--quick", "--device", "cuda", "--json", tmp_path / "b.json")
     assert done.returncode == 0, done.stderr
     suites = json.loads((tmp_path / "b.json").read_text())["suites"]
-    assert list(suites) == ["moves", "permutations", "fusion", "devices"]
+    assert list(suites)[:4] == ["moves", "permutations", "fusion", "devices"]
     assert all(suites.values())
 
 

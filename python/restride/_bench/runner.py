@@ -22,6 +22,15 @@ FAIR_ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",
     "KMP_BLOCKTIME": "0",
 }
+PEERS = {
+    "fusion": ("torch",),
+    "backend": ("torch",),
+    "dtensor": ("torch",),
+    "lookup": ("torch",),
+    "sparse": ("fbgemm_gpu",),
+    "torchrec": ("torchrec",),
+}
+CUDA_PEERS = {"lookup": ("cupy",)}
 
 
 def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:
@@ -41,11 +50,10 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         raise ValueError(f"bench: cuda is {rs.config()['cuda']}")
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
-    from restride._bench import cuda_devices, cuda_moves
+    from restride._bench import cuda_devices, cuda_lookup, cuda_moves
 
-    return {
-        name: getattr(cuda_devices if name == "devices" else cuda_moves, name) for name in suites
-    }
+    homes = {"devices": cuda_devices, "lookup": cuda_lookup}
+    return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
 
 
 def _find_suite(name: str) -> Any:
@@ -95,8 +103,9 @@ def run(
     print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
     results = {}
     for suite in suites:
-        if suite in ("fusion", "backend", "dtensor") and torch is None:
-            print(f"\n{suite}: skipped, because it is written for PyTorch")
+        needs = (CUDA_PEERS if on_cuda else PEERS).get(suite, ())
+        if missing := [name for name in needs if not importlib.util.find_spec(name)]:
+            print(f"\n{suite}: skipped, because it needs {' and '.join(missing)}")
             continue
         measure = on_cuda.get(suite) or _find_suite(suite)
         results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
