@@ -60,25 +60,37 @@ class BucketRule {
   }
 
   [[gnu::always_inline]] Route route(Id x) const {
-    if (x >= quick_size_) return route_slowly(x);
-    const auto bucket = static_cast<Id>(x * magic_ >> shift_);
-    return {static_cast<int32_t>(bucket), x - bucket * size_each_};
+    if (x < quick_size_) {
+      const auto bucket = static_cast<Id>(x * magic_ >> shift_);
+      return {static_cast<int32_t>(bucket), x - bucket * size_each_};
+    }
+    if (bounds_ == nullptr || spreads_ || x < bounds_[0] || x >= bounds_[num_buckets_])
+      return route_slowly(x);
+    const Id bucket = search(x, num_buckets_);
+    return {static_cast<int32_t>(bucket), x - bounds_[bucket]};
   }
 
  private:
+  /// The last of `count` bounds that is not above `key`, which the first is not. It has no branch
+  /// that depends on the key.
+  Id search(Id key, Id count) const {
+    Id found = 0;
+    for (; count > 1; count -= count / 2) {
+      const Id middle = found + count / 2;
+      found = bounds_[middle] <= key ? middle : found;
+    }
+    return found;
+  }
+
   Route route_slowly(Id x) const {
     if (bounds_ == nullptr) {
       return x < size_ ? checked(x / size_each_, x % size_each_)
                        : checked(x % num_blocks_ / blocks_each_, x / num_blocks_);
     }
     const Id key = spreads_ ? x % num_blocks_ * bounds_[num_buckets_] / num_blocks_ : x;
-    const auto is_past = [&](int64_t i) -> int64_t { return bounds_[i] > key ? 1 : 0; };
-    const int64_t found = find_segment(is_past, -1, num_buckets_, 0);
-    if (found < 0) return {-1, x};
-    const bool is_inside = static_cast<Id>(found) < num_buckets_;
-    const Id bucket = is_inside ? static_cast<Id>(found) : key % num_buckets_;
-    if (spreads_) return checked(bucket, x / num_blocks_);
-    return checked(bucket, is_inside ? x - bounds_[found] : x / num_buckets_);
+    if (key < bounds_[0]) return {-1, x};
+    const Id bucket = key < bounds_[num_buckets_] ? search(key, num_buckets_) : key % num_buckets_;
+    return checked(bucket, x / (spreads_ ? num_blocks_ : num_buckets_));
   }
 
   Route checked(Id bucket, Id id) const {

@@ -45,14 +45,19 @@ struct SumChunks {
   Grid row;
   int64_t* sums;
 
+  Range chunk_of(int64_t item) const {
+    const int64_t first = item / row.count * row.total;
+    const Range own = row[item % row.count];
+    return {first + own.begin, first + own.end};
+  }
+
   template <class Team>
   void run(const Team& team, int64_t item) const {
-    const int64_t first = item / row.count * row.total;
-    const Range chunk = row[item % row.count];
+    const Range chunk = chunk_of(item);
     int64_t sum = 0;
     RESTRIDE_UNROLL_BY_4
     for (int64_t i = chunk.begin + team.lane; i < chunk.end; i += Team::kSize) {
-      sum = wrapping_add(sum, terms.at(team, first + i));
+      sum = wrapping_add(sum, terms.at(team, i));
     }
     sum = team.sum(sum);
     if (team.is_first()) sums[item] = sum;

@@ -51,11 +51,10 @@ struct CountSegments {
   template <class Team>
   void run(const Team& team, int64_t item) const {
     const auto start = [&](int64_t i) { return to[i]; };
-    const Ints target = out;
     for_each_run(team, start, to.count, grid[item], [&](int64_t i, Range run) {
       if (i < 0 || (picks.exists() && !is_below(picks[i], from.count - 1))) return;
       const int64_t shift = wrapping_sub(picks.exists() ? from[picks[i]] : 0, to[i]);
-      for (int64_t at = run.begin; at < run.end; ++at) target.set(at, wrapping_add(at, shift));
+      team.count_up(out, run, wrapping_add(run.begin, shift));
     });
   }
 };
@@ -88,6 +87,7 @@ struct CheckPicks {
 /// The output holds -1. A second pass finds any that is left, which shows a repeated pick.
 struct InvertPicks {
   static constexpr const char* kName = "InvertPicks";
+  static constexpr int64_t kAhead = 32;
   Ints picks;
   Ints out;
   Grid grid;
@@ -110,6 +110,7 @@ struct InvertPicks {
     const int64_t first = range.begin + team.lane;
     if (!is_second_pass) {
       for (int64_t i = first; i < range.end; i += Team::kSize) {
+        if constexpr (Team::kSize == 1) team.expect_write(to, from[smaller(i + kAhead, count - 1)]);
         if (is_below(from[i], count)) {
           to[from[i]] = static_cast<Int>(i);
         } else {

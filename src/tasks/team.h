@@ -14,7 +14,7 @@ namespace restride::tasks {
 ///   sync()                   what each has written, the others now see
 ///   add(address, n), fence() an atomic addition, and a fence that the host sees too
 ///   Half, BFloat             codecs
-///   copy, fill               of runs of bytes, if there is one lane
+///   copy, fill, fill_rising  of runs, and expect_write, a prefetch, if there is one lane
 template <class Lanes>
 struct Team : Lanes {
   using Lanes::kSize;
@@ -109,6 +109,13 @@ struct Team : Lanes {
       this->fill(to, pattern, units * unit_bytes);
     } else {
       move_unit(to, reinterpret_cast<const uint8_t*>(&pattern), unit_bytes);
+    }
+  }
+  void count_up(Ints out, Range run, int64_t first) const {
+    if constexpr (kSize == 1) {
+      this->fill_rising(out, run, first);
+    } else {
+      out.set(run.begin, first);
     }
   }
 

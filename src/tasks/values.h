@@ -64,6 +64,7 @@ struct Ints {
   bool is_wide = false;
 
   bool exists() const { return data != nullptr; }
+  void* address(int64_t i) const { return static_cast<uint8_t*>(data) + i * (is_wide ? 8 : 4); }
   int64_t operator[](int64_t i) const {
     return is_wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }

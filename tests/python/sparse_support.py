@@ -1,7 +1,9 @@
 """Running a sparse op on each kind of device, beside FBGEMM on the CPU."""
 
+import functools
 import importlib.util
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 import restride as rs
 from helpers import assert_same_bits
 from on_devices import put
+from restride._bench.fbgemm import load_fbgemm
 
 LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 FP32, FP16, INT8, INT4, INT2, BF16, FP8 = range(7)
@@ -19,6 +22,15 @@ INDEX_TYPES = [torch.int32, torch.int64]
 
 HAS_FBGEMM = importlib.util.find_spec("fbgemm_gpu") is not None
 needs_fbgemm = pytest.mark.skipif(not HAS_FBGEMM, reason="FBGEMM is not installed")
+
+
+@functools.cache
+def fbgemm_ops():
+    """With its vector kernels, unless FBGEMM_AS_INSTALLED is set."""
+    if HAS_FBGEMM and "FBGEMM_AS_INSTALLED" not in os.environ:
+        load_fbgemm()
+    pytest.importorskip("fbgemm_gpu")
+    return torch.ops.fbgemm
 
 
 def ints(values, dtype=torch.int32):
@@ -95,8 +107,7 @@ class SparseOn:
         """Where a GPU machine lacks FBGEMM, our CPU kernels stand in: they are held to it here."""
         if not HAS_FBGEMM and self.device.startswith("cuda"):
             return getattr(rs.sparse, name)
-        pytest.importorskip("fbgemm_gpu")
-        return getattr(torch.ops.fbgemm, name)
+        return getattr(fbgemm_ops(), name)
 
     def check(self, name, *args, **kwargs):
         """Dense and strided inputs give FBGEMM's bits."""

@@ -20,6 +20,7 @@ from sparse_support import (
     SUM,
     assert_same,
     distinct,
+    fbgemm_ops,
     ints,
     longs,
     lookup_arguments,
@@ -87,8 +88,7 @@ each_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
 
 @pytest.fixture
 def fbgemm():
-    pytest.importorskip("fbgemm_gpu")
-    yield torch.ops.fbgemm
+    yield fbgemm_ops()
     rst.accelerate_fbgemm(False)
 
 

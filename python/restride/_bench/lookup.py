@@ -1,6 +1,5 @@
 """The embedding lookup on FBGEMM's benchmark shape, on one thread and on all."""
 
-import importlib
 import importlib.util
 import itertools
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import restride as rs
+from restride._bench.fbgemm import load_fbgemm
 from restride._bench.measure import Row, Settings, Work, check_equal, race, torch
 
 TABLES, WIDTH, IDS_EACH, ALIGNMENT = 32, 128, 20, 16
@@ -72,7 +72,7 @@ def _in_turn(function: Any, batches: list[tuple[Any, ...]]) -> Work:
 
 def run(settings: Settings) -> Iterator[Row]:
     ours = rs.sparse.int_nbit_split_embedding_codegen_lookup_function
-    has_peer = importlib.util.find_spec("fbgemm_gpu") and importlib.import_module("fbgemm_gpu")
+    peer = load_fbgemm() if importlib.util.find_spec("fbgemm_gpu") else None
     sizes = [100] if settings.quick else [1000, 100_000, 1_000_000]
     rounds = 3 if settings.quick else 11
     for kind, rows in itertools.product(CODES, sizes):
@@ -87,10 +87,10 @@ def run(settings: Settings) -> Iterator[Row]:
                 "restride": _in_turn(ours, batches[0::3]),
                 "restride, 1 thread": partial(on_threads, 1, _in_turn(ours, batches[1::3])),
             }
-            if has_peer:
-                theirs = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
+            if peer is not None:
+                theirs = peer.int_nbit_split_embedding_codegen_lookup_function
                 check_equal(case, ours(*batches[0]), theirs(*batches[0]))
                 contenders["FBGEMM"] = _in_turn(theirs, batches[2::3])
-            baseline = "FBGEMM" if has_peer else "restride, 1 thread"
+            baseline = "restride, 1 thread" if peer is None else "FBGEMM"
             yield Row(case, race(contenders, rounds), baseline, tables.moved_bytes(batches[0][12]))
         del tables, batches, contenders

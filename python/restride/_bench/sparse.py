@@ -1,11 +1,11 @@
 """The other sparse ops on FBGEMM's benchmark shapes, beside it."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import restride as rs
+from restride._bench.fbgemm import load_fbgemm
 from restride._bench.measure import Row, Settings, check_equal, race, torch
 
 Case = tuple[str, str, tuple[Any, ...]]  # a description, the op, and its arguments
@@ -107,7 +107,7 @@ def _tensors(result: Any) -> list[Any]:
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    importlib.import_module("fbgemm_gpu")
+    load_fbgemm()
     torch.manual_seed(0)
     for cases in (_bucketize_cases, _permute_cases, _jagged_cases, _quantize_cases):
         for case, name, arguments in cases(lambda size: size // 16 if settings.quick else size):

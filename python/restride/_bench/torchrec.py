@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import restride.torch as rst
-from restride._bench import torchrec_model
+from restride._bench.fbgemm import load_fbgemm
 from restride._bench.measure import Row, Settings, Work, check_equal, race, seconds_of, torch
 
 
@@ -16,6 +16,9 @@ def _forward(model: Any, batches: list[Any]) -> Any:
 
 
 def run(settings: Settings) -> Iterator[Row]:
+    load_fbgemm()
+    from restride._bench import torchrec_model
+
     tables, rows, size = (2, 100, 8) if settings.quick else (16, 100_000, 512)
     batches = [
         torchrec_model.batch(name, tables, rows, size, ids)

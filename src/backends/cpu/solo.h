@@ -28,6 +28,16 @@ struct OneLane {
   void copy(uint8_t* to, const uint8_t* from, int64_t bytes) const;
   /// `to` is aligned to the pattern's period.
   void fill(uint8_t* to, const tasks::Words<16>& pattern, int64_t bytes) const;
+  void fill_rising(tasks::Ints out, tasks::Range run, int64_t first) const {
+    kernels->count_up(out.address(run.begin), run.size(), first, out.is_wide);
+  }
+  /// The index may be out of bounds.
+  template <class T>
+  static void expect_write(T* array, uint64_t index) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + index * sizeof(T)), 1);
+  }
 };
 
 /// A thread that takes whole items of a task.

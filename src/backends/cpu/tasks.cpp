@@ -46,12 +46,17 @@ void run_item(const Solo& team, const tasks::Dequantize& work, int64_t item) {
                                       : work.run(team, item);
 }
 
+void run_item(const Solo& team, const tasks::SumChunks& work, int64_t item) {
+  if (!work.terms.are_plain()) return work.run(team, item);
+  const tasks::Range chunk = work.chunk_of(item);
+  work.sums[item] = team.kernels->sum(work.terms.values.address(chunk.begin), chunk.size(),
+                                      work.terms.values.is_wide);
+}
+
 void run_item(const Solo& team, const tasks::ScanChunks& work, int64_t item) {
   if (!work.terms.are_plain()) return work.run(team, item);
   const auto start = work.begin(team, item);
-  const int64_t size = work.out.is_wide ? 8 : 4;
-  team.kernels->scan(static_cast<std::byte*>(work.out.data) + start.out * size,
-                     static_cast<std::byte*>(work.terms.values.data) + start.in * size,
+  team.kernels->scan(work.out.address(start.out), work.terms.values.address(start.in),
                      work.row[item % work.row.count].size(), start.carry, work.out.is_wide,
                      work.kind != tasks::ScanKind::kExclusive);
 }

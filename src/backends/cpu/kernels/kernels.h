@@ -129,9 +129,13 @@ struct Kernels {
   void (*lookup)(const Solo& team, const tasks::Lookup& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
-  /// Adds `carry` and all terms up to each, with it or not. For `is_wide` int64, and else int32.
+
+  /// These wrap, and are for int64 if `is_wide`, and else for int32. A scan adds `carry` and all
+  /// terms up to each, with it or not.
   void (*scan)(void* out, const void* in, int64_t count, int64_t carry, bool is_wide,
                bool is_inclusive) = nullptr;
+  int64_t (*sum)(const void* in, int64_t count, bool is_wide) = nullptr;
+  void (*count_up)(void* out, int64_t count, int64_t first, bool is_wide) = nullptr;
 };
 
 /// The kernels that this machine can run, best first.

@@ -22,8 +22,8 @@ namespace {
 
 constexpr int kMostVectors = 8;
 constexpr int kPanelColumns = kMostVectors * kLanes;
-/// About as many cache lines as a core can have on their way from memory.
-constexpr int64_t kLinesAhead = 64;
+/// Enough to cover a walk of the page tables and a read from memory.
+constexpr int64_t kLinesAhead = 160;
 
 struct Panel {
   const tasks::Lookup& task;
@@ -68,28 +68,17 @@ class RowReader {
   tasks::Float8Format float8_;
 };
 
+/// Only as far as the second cache, which can wait for more lines than the first.
 template <int kBytes>
 HWY_INLINE void fetch(uintptr_t address) {
   // NOLINTBEGIN(performance-no-int-to-ptr)
   for (int at = 0; at < kBytes; at += kLineBytes)
-    __builtin_prefetch(reinterpret_cast<void*>(address + at));
-  __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1));
+    __builtin_prefetch(reinterpret_cast<void*>(address + at), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1), 0, 2);
   // NOLINTEND(performance-no-int-to-ptr)
 }
 
-/// Whole vectors are read, so the buffer's last rows are first copied to where that is harmless.
-HWY_NOINLINE const uint8_t* copy_row(const tasks::Feature& feature, uint64_t row, int64_t at,
-                                     std::span<uint8_t> spare) {
-  const uint8_t* const from = feature.rows + row * feature.pitch;
-  const int header = tasks::header_bytes(feature.type);
-  std::ranges::fill(spare, 0);
-  std::memcpy(spare.data(), from, header);
-  std::memcpy(
-      spare.data() + header, from + at,
-      std::min(tasks::row_bytes(feature.type, feature.width) - at, std::ssize(spare) - header));
-  return spare.data();
-}
-
+/// The loop over ids makes no call, which would send the sums to the stack.
 template <RowType kType, int kVectors>
 void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t* out) {
   constexpr int kHeader = tasks::header_bytes(kType);
@@ -106,6 +95,13 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
   // All rows but the last few have room, and a division would cost as much as a bag.
   int64_t roomy_rows = feature.num_rows;
   while (roomy_rows > 0 && (roomy_rows - 1) * feature.pitch > spare_bytes) --roomy_rows;
+  // Whole vectors are read, so the others come from a copy where that is harmless.
+  std::array<uint8_t, 2 * kBytes> tail;  // NOLINT(*-member-init)
+  if (roomy_rows < feature.num_rows) {
+    const int64_t first = roomy_rows * feature.pitch + at;
+    tail.fill(0);
+    std::memcpy(tail.data(), feature.rows + first, feature.readable_bytes - first);
+  }
   const int64_t ahead = panel.ids_ahead;
   const int64_t last = task.num_ids - 1;
   const uintptr_t fetch_base = reinterpret_cast<uintptr_t>(feature.rows) + at - kHeader;
@@ -113,36 +109,37 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
   const RowType out_type = task.out.type;
   const int64_t out_size = tasks::bits_of(out_type) / 8;
   const RowReader<kType> reader(task.bag.float8);
-  alignas(64) std::array<uint8_t, kVectors * kLanes * 4 + kHeader> spare;  // NOLINT(*-member-init)
+  alignas(64) std::array<uint8_t, kVectors * kLanes * 4> spare;  // NOLINT(*-member-init)
 
   for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += task.out_pitch * out_size) {
     const tasks::Range range = task.ids_of(team, bag);
+    int64_t bad = -1;
     std::array<FloatVector, kVectors> sums;  // NOLINT(*-member-init)
+    HWY_UNROLL(8)
     for (FloatVector& sum : sums) sum = hn::Zero(FloatTag());
     for (int64_t i = range.begin; i < range.end; ++i) {
       fetch<kBytes + kHeader>(fetch_base +
                               feature.row_of(ids[std::min(i + ahead, last)]) * feature.pitch);
       const uint64_t number = feature.row_of(ids[i]);
-      const uint8_t* row = nullptr;
       const uint8_t* values = nullptr;
       if (HWY_LIKELY(number < static_cast<uint64_t>(roomy_rows))) {
-        row = feature.rows + number * feature.pitch;
-        values = row + at;
+        values = feature.rows + at + number * feature.pitch;
       } else if (number < static_cast<uint64_t>(feature.num_rows)) {
-        row = copy_row(panel.feature, number, at, spare);
-        values = row + kHeader;
+        values = tail.data() + (number - roomy_rows) * feature.pitch;
       } else {
-        if (ids[i] != -1) task.report_id(team, panel.feature, i);
+        if (ids[i] != -1) bad = i;
         continue;
       }
       FloatVector scale = hn::Set(FloatTag(), weights[i & weight_mask]);
       FloatVector bias = scale;
       if constexpr (kHeader > 0) {
-        const auto pairs = hn::Set(hn::Repartition<uint32_t, HalfTag>(), read_as<uint32_t>(row));
+        const auto pairs = hn::Set(hn::Repartition<uint32_t, HalfTag>(),
+                                   read_as<uint32_t>(feature.rows + number * feature.pitch));
         const FloatVector both = scale * hn::PromoteTo(FloatTag(), hn::BitCast(HalfTag(), pairs));
         scale = hn::DupEven(both);
         bias = hn::DupOdd(both);
       }
+      HWY_UNROLL(8)
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = hn::MulAdd(scale, reader.read(values + v * kStep),
                              kHeader > 0 ? sums[v] + bias : sums[v]);
@@ -151,11 +148,13 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     const FloatVector factor =
         hn::Set(FloatTag(), tasks::pooling_factor(feature.is_mean, range.size()));
     uint8_t* const target = columns == kVectors * kLanes ? out : spare.data();
+    HWY_UNROLL(8)
     for (int v = 0; v < kVectors; ++v) {
       store_floats(CodeReader<std::min(tasks::bits_of(kType), 8)>::in_order(sums[v] * factor),
                    out_type, target + v * kLanes * out_size);
     }
     if (target != out) std::memcpy(out, target, columns * out_size);
+    if (bad >= 0) task.report_id(team, panel.feature, bad);
   }
 }
 
@@ -179,7 +178,7 @@ void pool_batch(const Solo& team, const tasks::Lookup& task, const tasks::Lookup
   const PanelFn whole = find_panel(feature.type, kPanelColumns);
   const PanelFn rest = find_panel(feature.type, feature.width - whole_panels * kPanelColumns);
   const int64_t ids_ahead =
-      std::clamp<int64_t>(kLinesAhead * kLineBytes / (feature.pitch + kLineBytes), 4, 32);
+      std::clamp<int64_t>(kLinesAhead * kLineBytes / (feature.pitch + kLineBytes), 8, 40);
   // The panels of a row should follow each other while its page and lines are at hand.
   const int64_t step = whole_panels == 0 ? batch.bags.size() : (task.pools ? 1 : 8);
   for (int64_t first = batch.bags.begin; first < batch.bags.end; first += step) {

@@ -54,7 +54,35 @@ void scan(void* out, const void* in, int64_t count, int64_t carry, bool is_wide,
   }
 }
 
-void add_kernels(Kernels& kernels) { kernels.scan = scan; }
+// The compiler vectorizes these two.
+
+template <class T>
+int64_t sum_as(const T* in, int64_t count) {
+  T total = 0;
+  for (int64_t i = 0; i < count; ++i) total += in[i];
+  return static_cast<int64_t>(total);
+}
+
+template <class T>
+void count_up_as(T* out, int64_t count, T first) {
+  for (int64_t i = 0; i < count; ++i) out[i] = first++;
+}
+
+int64_t sum(const void* in, int64_t count, bool is_wide) {
+  return is_wide ? sum_as(static_cast<const uint64_t*>(in), count)
+                 : sum_as(static_cast<const uint32_t*>(in), count);
+}
+
+void count_up(void* out, int64_t count, int64_t first, bool is_wide) {
+  is_wide ? count_up_as<uint64_t>(static_cast<uint64_t*>(out), count, first)
+          : count_up_as<uint32_t>(static_cast<uint32_t*>(out), count, first);
+}
+
+void add_kernels(Kernels& kernels) {
+  kernels.scan = scan;
+  kernels.sum = sum;
+  kernels.count_up = count_up;
+}
 
 }  // namespace
 }  // namespace restride::cpu::HWY_NAMESPACE
