@@ -28,7 +28,7 @@ echo "=== Python, with all peer access"
 for wiring in none ring; do
   echo "=== Python across devices, with peer access $wiring"
   RESTRIDE_CUDA_PEER_ACCESS=$wiring "$python" -m pytest -q -n "$jobs" -m cuda \
-    tests/python/test_cross_device.py tests/python/test_sharding.py || status=1
+    tests/python/test_{cross_device,sharding,sparse_collections}.py || status=1
 done
 
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
@@ -40,7 +40,7 @@ sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
 for tool in memcheck racecheck; do
   echo "=== $tool"
   printf '*.%s/cuda_*\n' RandomViews BoxesSideBySide LargeOddBoxes SixteenDimensions LongFormulas \
-    Formulas ReductionsOfEveryKind | run_cpp "${sanitize[@]}" --tool "$tool" || status=1
+    Formulas ReductionsOfEveryKind GivesTheSameBits 'BadDataStaysInBounds*' | run_cpp "${sanitize[@]}" --tool "$tool" || status=1
 done
 echo "=== memcheck past 2^32 elements"
 "${sanitize[@]}" --kernel-name kns=restride "$python" -m pytest -q -k two_to_the_32 \

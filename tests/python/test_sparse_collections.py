@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 import restride as rs
-from helpers import assert_same_bits
+from helpers import ROOT, assert_same_bits, run_python
 from on_devices import hostile_devices, put, spoil
 from restride.sparse import EmbeddingBagCollection, EmbeddingCollection, Table
 from sparse_support import (
@@ -278,3 +278,15 @@ def test_bad_batches_are_refused(kind, sharding):
         with pytest.raises(ValueError, match=f"{kind.__name__}: .*{message}"):
             collection(ints(ids), ints(lengths))
     assert (collection.features, collection.dims) == (["a", "b"], [8, 8])
+
+
+def test_the_example_runs_on_a_small_model(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(["the"], show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    weights = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
+    save_file({"wte.weight": weights}, tmp_path / "model.safetensors")
+    printed = run_python((ROOT / "examples/gpt2_embeddings.py").read_text(), tmp_path)
+    assert "'tokens'[192:256, 0:64] on rank 3" in printed
+    assert "within 9% of the float32" in printed and printed.count("is most like") == 3
