@@ -14,7 +14,7 @@ constexpr int64_t kMostAlignment = 1 << 16;
 constexpr int64_t kMostBagsInItem = 1024;
 constexpr int64_t kWarpThreads = 32;
 /// About those that a large GPU holds at once.
-constexpr int64_t kEnoughWarps = 8192;
+constexpr int64_t kEnoughWarps = 4096;
 
 /// A row comes from far away, so it costs more than its bytes.
 int64_t row_cost(int64_t width) { return width + 128; }
@@ -76,14 +76,14 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
     return make_grid(bags, std::min(runtime.executor().item_bytes / (ids_each * row_cost(width)),
                                     kMostBagsInItem));
   }
-  // The fewest bags that keep most of a warp busy, and more where they are too short to repay
-  // finding their table.
+  // The fewest bags that keep most of a warp busy, and more while all warps still have some, to
+  // repay finding their table.
   const int64_t parts = ceil_div(std::max<int64_t>(width, 1), tasks::kPartColumns);
   int64_t step = 1;
   while (step * parts * 8 < round_up(step * parts, kWarpThreads) * 7) ++step;
   return make_grid(
-      bags, step * std::clamp<int64_t>(std::min(8 / ids_each, bags * repeats / step / kEnoughWarps),
-                                       1, 8));
+      bags, step * std::clamp<int64_t>(
+                       std::min(256 / ids_each, bags * repeats / step / kEnoughWarps), 1, 8));
 }
 
 tasks::Task lookup_task(const char* op, Runtime& runtime, tasks::Lookup lookup, int64_t width) {

@@ -35,18 +35,17 @@ struct LookupArguments {
 
   template <class Team, class Visit>
   void for_each_batch(const Team& team, int64_t item, const Visit& visit) const {
-    if (pools) {
-      const int64_t t = item / grid.count;
-      const Range own = grid[item % grid.count];
-      const int64_t first = t * batch_size;
-      visit(LookupBatch{feature(team, t), {first + own.begin, first + own.end}, -first});
-      return;
-    }
-    const auto start = [&](int64_t t) { return offsets[t * batch_size]; };
-    for_each_segment(start, num_features + 1, grid[item], [&](int64_t t, Range part) {
-      if (!is_below(t, num_features)) return;
-      visit(LookupBatch{feature(team, t), part, 0});
-    });
+    // One call of `visit`, which is large, serves both: with pooling there is one segment.
+    const int64_t first = pools ? item / grid.count : 0;
+    const int64_t shift = first * batch_size;
+    const auto start = [&](int64_t t) { return pools ? 0 : offsets[t * batch_size]; };
+    for_each_segment(
+        start, pools ? 1 : num_features + 1, grid[item - first * grid.count],
+        [&](int64_t t, Range part) {
+          if (!is_below(t, num_features)) return;
+          visit(LookupBatch{
+              feature(team, first + t), {shift + part.begin, shift + part.end}, -shift});
+        });
   }
 
   /// None, if its offsets are bad.
@@ -65,6 +64,15 @@ struct LookupArguments {
   template <class Team>
   void report_id(const Team& team, const Feature& own, int64_t place) const {
     team.report(Rule::kId, own.number, bag.ids[place], own.table_rows);
+  }
+
+  template <class Team>
+  void check_ids(const Team& team, const Feature& own, Range range) const {
+    RESTRIDE_NO_UNROLL
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const bool exists = own.row_of(bag.ids[i]) < static_cast<uint64_t>(own.num_rows);
+      if (!exists && bag.ids[i] != -1) return report_id(team, own, i);
+    }
   }
 };
 
@@ -87,11 +95,11 @@ struct Lookup : LookupArguments {
         const auto column = static_cast<int>(slot % parts) * kPartColumns;
         const Range range = ids_of(team, number);
         PartSums sums{};
+        bool has_all = true;
         visit_row_type(own.type, [&]<RowType kType>() {
-          constexpr int kRows = Team::kSize == 1 ? 1 : (kType == RowType::kFloat32 ? 2 : 4);
-          const int64_t bad = pool_part<kType, kRows, Team>(own, bag, range, column, sums);
-          if (bad >= 0) report_id(team, own, bad);
+          has_all = pool_part<kType, Team>(own, bag, range, column, sums);
         });
+        if (!has_all && column == 0) check_ids(team, own, range);
         const float factor = pooling_factor(own.is_mean, range.size());
         RESTRIDE_UNROLL
         for (int c = 0; c < kPartColumns; ++c) sums[c] *= factor;

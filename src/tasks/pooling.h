@@ -36,15 +36,15 @@ struct LoadedPart {
            row_bytes(kType, column) + kLoadBytes <= feature.pitch;
   }
 
-  /// Of two loads, the second is at `at + step`: in a short part, the first once more.
-  void load(const uint8_t* row, int at, int step) {
+  /// It takes one or two loads. In a short part, the second is the first once more.
+  void load(const uint8_t* row, std::array<const uint8_t*, 2> places) {
     if constexpr (is_quantized(kType)) header = *reinterpret_cast<const uint32_t*>(row);
     if constexpr (kLoadBytes == 2) {
-      words[0] = *reinterpret_cast<const uint16_t*>(row + at);
+      words[0] = *reinterpret_cast<const uint16_t*>(places[0]);
     } else {
       RESTRIDE_UNROLL
       for (int i = 0; i < kBytes / kLoadBytes; ++i) {
-        const auto loaded = *reinterpret_cast<const Words<kLoadBytes>*>(row + at + i * step);
+        const auto loaded = *reinterpret_cast<const Words<kLoadBytes>*>(places[i]);
         RESTRIDE_UNROLL
         for (int w = 0; w < kLoadBytes / 4; ++w) words[i * kLoadBytes / 4 + w] = loaded.words[w];
       }
@@ -97,56 +97,98 @@ struct LoadedPart {
           std::fma(weight, value<Team>(c, float8), is_quantized(kType) ? sums[c] + bias : sums[c]);
     }
   }
-};
 
-/// Adds the rows of the ids in `range`, and gives the place of a bad id, or -1. It loads
-/// `kRows` rows before it uses any.
-template <RowType kType, int kRows, class Team>
-int64_t pool_part(const Feature& feature, const BagIds& bag, Range range, int column,
-                  PartSums& sums) {
-  using Part = LoadedPart<kType>;
-  const auto at = static_cast<int>(row_bytes(kType, column));
-  const auto num_rows = static_cast<uint64_t>(feature.num_rows);
-  const auto pitch = static_cast<uint32_t>(feature.pitch);
-  int64_t next = range.begin;
-  if (Part::can_load(feature, column)) {
-    const int step = at + Part::kBytes <= feature.pitch ? Part::kLoadBytes : 0;
-    const auto add_rows = [&]<int kCount>() {
-      std::array<uint64_t, kCount> rows{};
-      bool are_present = true;
-      RESTRIDE_UNROLL
-      for (int k = 0; k < kCount; ++k) {
-        rows[k] = feature.row_of(bag.ids[next + k]);
-        are_present = are_present && rows[k] < num_rows;
-      }
-      if (!are_present) return false;
-      std::array<Part, kCount> parts{};
-      RESTRIDE_UNROLL
-      for (int k = 0; k < kCount; ++k) parts[k].load(feature.rows + rows[k] * pitch, at, step);
-      RESTRIDE_UNROLL
-      for (int k = 0; k < kCount; ++k) {
-        parts[k].template add_to<Team>(sums, bag.weight(next + k), bag.float8);
-      }
-      next += kCount;
-      return true;
-    };
-    while (next < range.end) {
-      if (kRows > 1 && next + kRows <= range.end && add_rows.template operator()<kRows>()) continue;
-      if (add_rows.template operator()<1>()) continue;
-      if (bag.ids[next] != -1) return next;
-      ++next;
+  /// The same bits for quantized rows without weights, in three operations instead of four. A code
+  /// that is left in place is a subnormal float, and its column's sum is kept `shrink` times as
+  /// large to match. That is exact, because all terms are multiples of 2^-24.
+  template <class Team>
+  void add_shrunk_to(PartSums& sums) const {
+    constexpr int kBits = bits_of(kType);
+    const float scale = Team::Half::decode(static_cast<uint16_t>(header)) * 0x1p100F;
+    const float bias = Team::Half::decode(static_cast<uint16_t>(header >> 16));
+    RESTRIDE_UNROLL
+    for (int c = 0; c < kPartColumns; ++c) {
+      const int at = c * kBits % 32;
+      const uint32_t code = words[c * kBits / 32] >> (at / 16 * 16) & ((1U << kBits) - 1)
+                                                                          << (at % 16);
+      sums[c] = std::fma(scale, std::bit_cast<float>(code), std::fma(bias, shrink(c), sums[c]));
     }
   }
-  for (; next < range.end; ++next) {
-    const uint64_t row = feature.row_of(bag.ids[next]);
-    if (bag.ids[next] == -1) continue;
-    if (row >= num_rows) return next;
-    Part part{};
-    part.load_slowly(feature.rows + row * pitch, at,
-                     static_cast<int>(row_bytes(kType, feature.width)) - at);
-    part.template add_to<Team>(sums, bag.weight(next), bag.float8);
+  static constexpr float shrink(int column) {
+    return 0x1p-49F * static_cast<float>(1 << column * bits_of(kType) % 16);
   }
-  return -1;
+};
+
+/// Loads the rows of the next `kRows` ids, and then calls `add(part, i)` for each; but does neither
+/// unless all are there. `Row` can count the table's rows.
+template <class Part, int kRows, class Row, class Load, class Add>
+bool add_rows(const Feature& feature, Ints ids, int64_t next, const Load& load, const Add& add) {
+  std::array<Row, kRows> rows{};
+  bool has_all = true;
+  ids.visit([&](const auto* all) {
+    RESTRIDE_UNROLL
+    for (int k = 0; k < kRows; ++k) {
+      const uint64_t row = feature.row_of(all[next + k]);
+      has_all &= row < static_cast<Row>(feature.num_rows);
+      rows[k] = static_cast<Row>(row);
+    }
+  });
+  if (!has_all) return false;
+  std::array<Part, kRows> parts{};
+  RESTRIDE_UNROLL
+  for (int k = 0; k < kRows; ++k)
+    load(parts[k], uint64_t{rows[k]} * static_cast<uint32_t>(feature.pitch));
+  RESTRIDE_UNROLL
+  for (int k = 0; k < kRows; ++k) add(parts[k], next + k);
+  return true;
+}
+
+/// These two say whether all rows were there.
+template <class Part, int kRows, class Row, class Load, class Add>
+bool for_each_row(const Feature& feature, Ints ids, Range range, const Load& load, const Add& add) {
+  bool has_all = true;
+  int64_t next = range.begin;
+  while (next < range.end) {
+    RESTRIDE_NO_UNROLL
+    while (kRows > 1 && next + kRows <= range.end &&
+           add_rows<Part, kRows, Row>(feature, ids, next, load, add)) {
+      next += kRows;
+    }
+    if (next < range.end) has_all &= add_rows<Part, 1, Row>(feature, ids, next++, load, add);
+  }
+  return has_all;
+}
+
+template <RowType kType, class Team>
+bool pool_part(const Feature& feature, const BagIds& bag, Range range, int column, PartSums& sums) {
+  using Part = LoadedPart<kType>;
+  constexpr int kRows = Team::kSize == 1 ? 1 : (kType == RowType::kFloat32 ? 2 : 4);
+  const auto at = static_cast<int>(row_bytes(kType, column));
+  const uint8_t* const headers = feature.rows;
+  const uint8_t* const values = headers + at;
+  const auto add = [&](const Part& part, int64_t i) {
+    part.template add_to<Team>(sums, bag.weight(i), bag.float8);
+  };
+  if (!Part::can_load(feature, column) || feature.num_rows > 0xFFFFFFFF) {
+    const int count = static_cast<int>(row_bytes(kType, feature.width)) - at;
+    const auto load = [&](Part& part, uint64_t row) { part.load_slowly(headers + row, at, count); };
+    return for_each_row<Part, 1, uint64_t>(feature, bag.ids, range, load, add);
+  }
+  const uint8_t* const rest = values + (at + Part::kBytes <= feature.pitch ? Part::kLoadBytes : 0);
+  const auto load = [&](Part& part, uint64_t row) {
+    part.load(headers + row, {values + row, rest + row});
+  };
+  if constexpr (is_quantized(kType) && Team::kHasFastSubnormals) {
+    if (bag.weights == nullptr) {
+      const bool has_all = for_each_row<Part, kRows, uint32_t>(
+          feature, bag.ids, range, load,
+          [&](const Part& part, int64_t) { part.template add_shrunk_to<Team>(sums); });
+      RESTRIDE_UNROLL
+      for (int c = 0; c < kPartColumns; ++c) sums[c] *= 1 / Part::shrink(c);
+      return has_all;
+    }
+  }
+  return for_each_row<Part, kRows, uint32_t>(feature, bag.ids, range, load, add);
 }
 
 /// The first `count` of the sums, from element `first` on.

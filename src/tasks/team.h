@@ -14,6 +14,7 @@ namespace restride::tasks {
 ///   sync()                   what each has written, the others now see
 ///   add(address, n), fence() an atomic addition, and a fence that the host sees too
 ///   Half, BFloat             codecs
+///   kHasFastSubnormals       whether they are exact too, whatever mode the caller has set
 ///   copy, fill, fill_rising  of runs, and expect_write, a prefetch, if there is one lane
 template <class Lanes>
 struct Team : Lanes {

@@ -68,6 +68,10 @@ struct Ints {
   int64_t operator[](int64_t i) const {
     return is_wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
+  template <class Visit>
+  void visit(const Visit& use) const {
+    is_wide ? use(static_cast<const int64_t*>(data)) : use(static_cast<const int32_t*>(data));
+  }
   void set(int64_t i, int64_t value) const {
     if (is_wide) {
       static_cast<int64_t*>(data)[i] = value;

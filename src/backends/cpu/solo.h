@@ -12,6 +12,7 @@ struct OneLane {
   using Half = Float16;
   using BFloat = BFloat16;
   static constexpr int kSize = 1;
+  static constexpr bool kHasFastSubnormals = false;
   static constexpr int lane = 0;  // NOLINT(readability-identifier-naming): a variable on GPUs
 
   const Kernels* kernels;

@@ -17,6 +17,7 @@ class EmulatedWarp {
   using Half = Float16;
   using BFloat = BFloat16;
   static constexpr int kSize = 32;
+  static constexpr bool kHasFastSubnormals = true;
 
   int lane = 0;
 

@@ -11,6 +11,7 @@ struct Warp {
   using Half = gpu::NativeCodec<Float16>;
   using BFloat = gpu::NativeCodec<BFloat16>;
   static constexpr int kSize = 32;
+  static constexpr bool kHasFastSubnormals = true;
 
   int lane;
 
