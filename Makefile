@@ -15,22 +15,29 @@ CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 WITH_NVRTC = RESTRIDE_NVRTC=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)
 # Each build of the tests emulates the same kernels, so they share them.
 SHARED_KERNELS := -DRESTRIDE_EMULATED_KERNELS=$(CURDIR)/$(BUILD)/tests/cpp/kernels
+# Intel's compiler for the XPU module: one of your own, or else it comes from conda-forge.
+ICPX ?= $(CURDIR)/.venv/sycl/bin/icpx
+SYCL_COMPILER :=
+INSTALL = $(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.RESTRIDE_SYCL_COMPILER=$(SYCL_COMPILER)
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
+SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
 
-.PHONY: example install develop test test-cuda test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
+.PHONY: example install install-xpu develop test test-cuda test-xpu check-xpu lint-xpu test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
 
 install: .venv/.build
 	@scripts/system-packages.sh $(BUILD_PACKAGES)
-	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) \
-	  -Ccmake.define.RESTRIDE_BUILD_TESTS=OFF -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=OFF .
+	$(INSTALL) -Ccmake.define.RESTRIDE_BUILD_TESTS=OFF -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=OFF .
+
+install-xpu: $(ICPX)
+	$(MAKE) install SYCL_COMPILER=$(ICPX)
 
 # The installed package, and in $(BUILD) the C++ library, tests and benchmarks.
 develop: .venv/.build
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
-	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Cbuild.targets=all \
+	$(INSTALL) -Cbuild.targets=all \
 	  -Ccmake.define.RESTRIDE_BUILD_TESTS=ON -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=ON .
 
 test: develop .venv/.test
@@ -40,6 +47,17 @@ test: develop .venv/.test
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test
 	$(WITH_NVRTC) scripts/test-cuda.sh $(BUILD)/tests/cpp/restride_tests $(BIN)/python
+
+# On the OpenCL CPU device, so any machine will do.
+test-xpu: $(ICPX) .venv/.test
+	$(MAKE) develop SYCL_COMPILER=$(ICPX)
+	RESTRIDE_XPU_TYPE=cpu scripts/test-xpu.sh $(BUILD) $(BIN)/python
+
+# For a machine with an Intel GPU: the same tests, and then the benchmarks.
+check-xpu: $(ICPX) .venv/.test
+	$(MAKE) develop SYCL_COMPILER=$(ICPX)
+	RESTRIDE_XPU_TYPE=gpu scripts/test-xpu.sh $(BUILD) $(BIN)/python
+	$(BIN)/restride bench --device xpu
 
 # PyTorch's own distributed tests, on the restride backend. It reports, and does not fail.
 test-torch-suite: develop .venv/.test
@@ -52,7 +70,7 @@ test-sanitize:
 	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow $(SHARED_KERNELS)
 	cmake --build build/sanitize --target restride_tests
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error \
-	  --exclude-regex '^Huge|^Nvrtc|/cuda_'
+	  --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cuda|xpu)_'
 
 test-threads:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
@@ -61,7 +79,7 @@ test-threads:
 	  $(SHARED_KERNELS)
 	cmake --build build/threads --target restride_tests
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" ctest --test-dir build/threads --parallel $(JOBS) \
-	  --output-on-failure --no-tests=error --exclude-regex '^Huge|^Nvrtc|/(cpu|cuda|emulated)_'
+	  --output-on-failure --no-tests=error --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cpu|cuda|xpu|emulated)_'
 
 test-package: wheel
 	scripts/test-package.sh
@@ -83,7 +101,12 @@ lint: develop .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@printf '%s\n' $(filter-out $(SYCL_FILES),$(filter %.cpp,$(CPP_FILES))) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+# The sources that need SYCL's headers.
+lint-xpu: $(ICPX) .venv/.lint
+	@printf '%s\n' $(SYCL_FILES) | xargs -P $(JOBS) -I{} $(BIN)/clang-tidy --quiet {} -- -std=c++20 -w \
+	  -Iinclude -Isrc -Isrc/backends/sycl/module -isystem $(dir $(ICPX))../include
 
 format: .venv/.lint
 	@$(BIN)/clang-format -i $(CPP_FILES)
@@ -107,6 +130,14 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	@touch $@
+
+# The CPU device gets Intel's own TBB, because conda-forge's needs a newer libstdc++ than Debian has.
+$(CURDIR)/.venv/sycl/bin/icpx: | .venv/.tbb
+	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
+	  { echo "Install micromamba or conda, or name Intel's compiler: ICPX=/path/to/icpx"; exit 1; }; \
+	  $$conda create --quiet --yes --prefix $(CURDIR)/.venv/sycl --override-channels --channel conda-forge \
+	    'dpcpp_linux-64=2025.3' 'intel-opencl-rt=2025.3'
+	ln -sf $(CURDIR)/.venv/lib/libtbb.so.12 $(CURDIR)/.venv/lib/libtbbmalloc.so.2 .venv/sycl/lib/intel-ocl-cpu/
 
 .venv/.test: pyproject.toml .venv/.pip
 	$(PIP) --group test

@@ -1,4 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX /backends/sycl/module/)
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 
 # The built-in tensor-parallel rules are data files, compiled in as string literals.
@@ -39,6 +40,10 @@ set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-
 set_source_files_properties(backends/cpu/tasks.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 target_compile_definitions(restride_objects PRIVATE RESTRIDE_VERSION="${PROJECT_VERSION}"
                            RESTRIDE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+if(RESTRIDE_SYCL_COMPILER)
+  add_subdirectory(backends/sycl/module)
+endif()
 
 add_library(restride SHARED)
 add_library(restride::restride ALIAS restride)

@@ -49,11 +49,22 @@ bool is_cuda(int32_t type) { return type == dlpack::kCuda || type == dlpack::kCu
 
 int32_t type_of(Device device) {
   if (device.type == DeviceType::kCuda) return dlpack::kCuda;
+  if (device.type == DeviceType::kXpu) return dlpack::kOneApi;
   return device == Device() ? dlpack::kCpu : dlpack::kExtension;
 }
 
 int32_t id_of(Device device) {
-  return device.type == DeviceType::kCuda ? hardware_device(device).index : device.index;
+  if (device.type < DeviceType::kCuda) return device.index;
+  return Runtime::of(device)->backend().exchange_number(device.index);
+}
+
+Device xpu_with_id(int32_t id) {
+  Device device{DeviceType::kXpu, 0};
+  const int count = Runtime::of(device)->backend().device_count();
+  for (; device.index < count; ++device.index) {
+    if (id_of(device) == id) return device;
+  }
+  fail<DeviceError>("a tensor is on SYCL's device {}, which is none of restride's xpu devices", id);
 }
 
 template <class Managed>
@@ -83,7 +94,15 @@ void order_for_consumer(const Tensor& tensor, nb::handle stream) {
                    nb::repr(stream).c_str());
     return;
   }
-  const uintptr_t handle = stream.is_none() ? 0 : to_int("__dlpack__", "stream", stream);
+  // SYCL has no default queue that libraries share.
+  if (device.type == DeviceType::kXpu && stream.is_none()) {
+    return without_gil([&] { working_stream(tensor).synchronize(); });
+  }
+  const bool is_dpctl = nb::hasattr(stream, "addressof_ref");
+  const uintptr_t handle =
+      stream.is_none() ? 0
+                       : to_int("__dlpack__", "stream",
+                                is_dpctl ? stream.attr("addressof_ref")() : nb::borrow(stream));
   const bool is_default =
       stream.is_none() || (device.type == DeviceType::kCuda && handle == kLegacyStream);
   const ReleaseGil released;
@@ -128,13 +147,19 @@ std::optional<Device> device_of(nb::handle producer) {
   const nb::object place = producer.attr("__dlpack_device__")();
   const auto type = nb::cast<int32_t>(nb::int_(nb::object(place[0])));
   if (is_cuda(type)) return Device{DeviceType::kCuda, nb::cast<int>(place[1])};
+  if (type == dlpack::kOneApi) return xpu_with_id(nb::cast<int>(place[1]));
   if (type != dlpack::kExtension || !Runtime::find(DeviceType::kSim)) return std::nullopt;
   return Device{DeviceType::kSim, nb::cast<int>(place[1])};
 }
 
+Device gpu_of(const dlpack::View& view) {
+  return is_cuda(view.device_type) ? Device{DeviceType::kCuda, view.device_id}
+                                   : xpu_with_id(view.device_id);
+}
+
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
-  if (is_cuda(view.device_type)) {
-    options.device = {DeviceType::kCuda, view.device_id};
+  if (is_cuda(view.device_type) || view.device_type == dlpack::kOneApi) {
+    options.device = gpu_of(view);
   } else if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
     fail<DeviceError>(
         "{}: the tensor is on a device (DLPack type {}); this build has no backend for it", op,
@@ -168,9 +193,13 @@ Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
 
 Tensor from_dlpack_producer(std::string_view op, nb::handle producer, bool waits) {
   nb::dict arguments;
-  if (!waits) {
+  const std::optional<Device> device = device_of(producer);
+  if (device && device->type == DeviceType::kXpu) {
+    // There is no standard way to name our queue to the producer, so the host waits for its own.
+    if (waits && nb::hasattr(producer, "sycl_queue")) producer.attr("sycl_queue").attr("wait")();
+  } else if (!waits) {
     arguments["stream"] = -1;
-  } else if (const std::optional<Device> device = device_of(producer)) {
+  } else if (device) {
     arguments["stream"] = std::max(current_stream(device).native_handle(), kLegacyStream);
   }
   nb::object capsule;

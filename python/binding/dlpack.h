@@ -9,6 +9,9 @@ namespace restride::python {
 /// That of a producer, unless it is the host.
 std::optional<Device> device_of(nb::handle producer);
 
+/// For a view on CUDA or oneAPI.
+Device gpu_of(const dlpack::View& view);
+
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options);
 /// Takes ownership, also when it throws.
 Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed);

@@ -11,6 +11,7 @@ inline constexpr int32_t kCuda = 2;
 inline constexpr int32_t kCudaHost = 3;
 inline constexpr int32_t kExtension = 12;
 inline constexpr int32_t kCudaManaged = 13;
+inline constexpr int32_t kOneApi = 14;
 inline constexpr uint64_t kReadOnlyFlag = 1;
 inline constexpr uint64_t kCopiedFlag = 2;
 

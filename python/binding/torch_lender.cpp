@@ -7,7 +7,16 @@ namespace restride::python {
 
 using nb::literals::operator""_a;
 
+nb::object TorchLender::module_for(Device device) const {
+  return module_.attr(to_python(to_string(device.type)));
+}
+
 uintptr_t TorchLender::current_stream(Device device) const {
+  if (device.type == DeviceType::kXpu) {
+    const AcquireGil acquired;
+    return nb::cast<uintptr_t>(
+        module_for(device).attr("current_stream")(device.index).attr("sycl_queue"));
+  }
   void* stream = nullptr;
   // It needs the GIL only to report an error, and then takes it.
   if (api_.current_stream(dlpack::kCuda, device.index, &stream) != 0) {
@@ -36,17 +45,18 @@ Tensor TorchLender::empty(const Dims& shape, DType dtype, Device device) const {
   return result;
 }
 
-bool TorchLender::defer_reuse(nb::handle tensor, int device) const {
+bool TorchLender::defer_reuse(nb::handle tensor, Device device) const {
   if (!record_stream_) {
     // The other allocators complain of memory that is not theirs.
     const bool is_native =
-        module_.attr("cuda").attr("get_allocator_backend")().equal(nb::str("native"));
+        device.type == DeviceType::kXpu ||
+        module_for(device).attr("get_allocator_backend")().equal(nb::str("native"));
     record_stream_ =
         (is_native ? nb::getattr(module_.attr("Tensor"), "record_stream") : nb::none()).release();
   }
   if (record_stream_.is_none()) return false;
-  nb::handle& stream = streams_[{device, current_stream({DeviceType::kCuda, device})}];
-  if (!stream) stream = module_.attr("cuda").attr("current_stream")(device).release();
+  nb::handle& stream = streams_[{device.index, current_stream(device)}];
+  if (!stream) stream = module_for(device).attr("current_stream")(device.index).release();
   record_stream_(tensor, stream);
   return true;
 }
@@ -54,7 +64,7 @@ bool TorchLender::defer_reuse(nb::handle tensor, int device) const {
 nb::object TorchLender::hand_over(const Tensor& tensor) const {
   const Storage& storage = *tensor.storage();
   if (storage.lender != this) {
-    module_.attr("cuda").attr("init")();
+    module_for(storage.device).attr("init")();
     const ReleaseGil released;
     const Stream theirs = get_stream_from_external(current_stream(storage.device), storage.device);
     if (const Stream ours = working_stream(tensor); ours != theirs) theirs.wait_stream(ours);

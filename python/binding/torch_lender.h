@@ -8,7 +8,7 @@
 
 namespace restride::python {
 
-/// PyTorch's CUDA streams and allocator. It is never destroyed.
+/// PyTorch's streams and allocator, on CUDA and XPU. It is never destroyed.
 class TorchLender final : public Lender {
  public:
   TorchLender(nb::handle module, const dlpack::ExchangeApi& api) : module_(module), api_(api) {}
@@ -20,12 +20,15 @@ class TorchLender final : public Lender {
 
   /// Has the allocator keep a tensor's memory from reuse until the current stream is done with it.
   /// Unlike holding the tensor, that costs no memory. False if this allocator cannot.
-  bool defer_reuse(nb::handle tensor, int device) const;
-  /// Makes a CUDA tensor safe to use on the current stream. If it is one that `empty` made, this
+  bool defer_reuse(nb::handle tensor, Device device) const;
+  /// Makes a GPU's tensor safe to use on the current stream. If it is one that `empty` made, this
   /// gives PyTorch's own object for it, which can be resized and recorded as any other.
   nb::object hand_over(const Tensor& tensor) const;
 
  private:
+  /// torch.cuda or torch.xpu.
+  nb::object module_for(Device device) const;
+
   nb::handle module_;
   const dlpack::ExchangeApi& api_;
   // The GIL guards these.

@@ -73,15 +73,15 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, bool keep) {
   if (torch.api == nullptr) return from_dlpack_producer(op, object.attr("detach")());
   dlpack::View view{};
   if (torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
-  const bool is_cuda = view.device_type == dlpack::kCuda;
+  const bool is_gpu = view.device_type == dlpack::kCuda || view.device_type == dlpack::kOneApi;
   const bool is_lent =
-      is_cuda && use != Use::kKeep && torch.lender->defer_reuse(object, view.device_id);
+      is_gpu && use != Use::kKeep && torch.lender->defer_reuse(object, gpu_of(view));
   dlpack::Versioned* managed = nullptr;
-  if ((keep || is_cuda) && !is_lent && torch.api->share(object.ptr(), &managed) != 0)
+  if ((keep || is_gpu) && !is_lent && torch.api->share(object.ptr(), &managed) != 0)
     refuse_sharing(op);
   Tensor tensor =
       managed != nullptr ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
-  if (is_cuda) tensor.storage()->lender = torch.lender;
+  if (is_gpu) tensor.storage()->lender = torch.lender;
   if (is_lent) tensor.storage()->kind = Storage::Kind::kLent;
   return tensor;
 }
@@ -98,9 +98,12 @@ bool torch_records_gradients() {
   return torch.tensor_type != nullptr && nb::cast<bool>(torch.module.attr("is_grad_enabled")());
 }
 
-bool torch_has_cuda() {
-  static bool is_known_to = false;  // the GIL guards it
-  is_known_to = is_known_to || nb::cast<bool>(torch.module.attr("cuda").attr("is_available")());
+bool torch_has(DeviceType type) {
+  static std::array<bool, kDeviceTypes.size()> all{};  // the GIL guards it
+  bool& is_known_to = all.at(static_cast<size_t>(type));
+  is_known_to =
+      is_known_to ||
+      nb::cast<bool>(torch.module.attr(to_python(to_string(type))).attr("is_available")());
   return is_known_to;
 }
 

@@ -11,7 +11,8 @@ namespace restride::python {
 bool is_torch(nb::handle object);
 /// False also while PyTorch has not been imported.
 bool torch_records_gradients();
-bool torch_has_cuda();
+/// For CUDA or XPU.
+bool torch_has(DeviceType type);
 Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep);
 nb::object to_torch(const Tensor& tensor);
 

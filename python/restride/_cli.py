@@ -27,7 +27,7 @@ BENCH_SUITES = (
     "sparse",
     "torchrec",
 )
-CUDA_BENCH_SUITES = ("moves", "permutations", "fusion", "devices", "lookup")
+SUITES_BY_DEVICE = {"cpu": BENCH_SUITES, "cuda": ("moves", "permutations", "fusion", "devices", "lookup"), "xpu": ("moves",)}
 
 
 def _count(number: int, noun: str) -> str:
@@ -82,7 +82,7 @@ def _info(args: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    known = CUDA_BENCH_SUITES if args.device == "cuda" else BENCH_SUITES
+    known = SUITES_BY_DEVICE[args.device]
     for suite in args.suites:
         if suite not in known:
             raise ValueError(f"bench: suite {suite!r} is not one of {', '.join(known)}")
@@ -138,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(BENCH_SUITES)} (default all)"
     )
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the moves run")
+    add("--device", choices=SUITES_BY_DEVICE, default="cpu", help="where the moves run")
     add("--scale", type=int, default=1, metavar="N", help="make the moves N times as large")
     add("--quick", action="store_true", help="tiny sizes: checks the set-up, not the speed")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")

@@ -49,12 +49,20 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
     if (!text(name).empty()) result.cuda_home = text(name);
   }
   result.nvrtc = text("RESTRIDE_NVRTC");
-  if (const std::string_view number = text("RESTRIDE_CUDA_DEVICES"); !number.empty()) {
-    result.cuda_devices = parse_int(number).value_or(0);
-    RESTRIDE_CHECK(1 <= result.cuda_devices && result.cuda_devices <= 64,
-                   "RESTRIDE_CUDA_DEVICES: {} is not a number from 1 to 64", quote(number));
-  }
+  const auto devices = [&](const char* name) {
+    const int64_t number = parse_int(text(name)).value_or(0);
+    RESTRIDE_CHECK(text(name).empty() || (1 <= number && number <= 64),
+                   "{}: {} is not a number from 1 to 64", name, quote(text(name)));
+    return number;
+  };
+  result.cuda_devices = devices("RESTRIDE_CUDA_DEVICES");
   result.cuda_peer_access = text("RESTRIDE_CUDA_PEER_ACCESS");
+  result.xpu_devices = devices("RESTRIDE_XPU_DEVICES");
+  result.xpu_peer_access = text("RESTRIDE_XPU_PEER_ACCESS");
+  const std::string_view xpu_type = text("RESTRIDE_XPU_TYPE");
+  RESTRIDE_CHECK(xpu_type.empty() || xpu_type == "gpu" || xpu_type == "cpu",
+                 "RESTRIDE_XPU_TYPE: {} is neither gpu nor cpu", quote(xpu_type));
+  result.xpu_is_cpu = xpu_type == "cpu";
   result.mpi = text("RESTRIDE_MPI");
   result.nccl = text("RESTRIDE_NCCL");
   const std::string_view single_copy = text("RESTRIDE_SINGLE_COPY");

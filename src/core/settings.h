@@ -28,6 +28,10 @@ struct Settings {
   int64_t cuda_devices = 0;
   /// RESTRIDE_CUDA_PEER_ACCESS: the name of a PeerAccess, or empty.
   std::string cuda_peer_access;
+  /// The same two for RESTRIDE_XPU_..., and whether RESTRIDE_XPU_TYPE is "cpu" rather than "gpu".
+  int64_t xpu_devices = 0;
+  std::string xpu_peer_access;
+  bool xpu_is_cpu = false;
   /// RESTRIDE_MPI and RESTRIDE_NCCL: those libraries' paths, or empty to look for them.
   std::string mpi;
   std::string nccl;

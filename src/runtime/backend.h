@@ -84,6 +84,8 @@ class Backend {
   virtual bool can_access_peer(int device, int peer) const = 0;
   /// The number by which other libraries know the device. Several may share a piece of hardware.
   virtual int hardware_device(int device) const { return device; }
+  /// Its id in DLPack.
+  virtual int exchange_number(int device) const { return hardware_device(device); }
   /// Calls another library, such as NCCL, which works on the thread's current device.
   virtual void call_on(int /*device*/, FunctionRef<void()> function) { function(); }
 
@@ -127,7 +129,8 @@ class Backend {
 // Defined by the backends themselves, so that this layer includes nothing of them.
 
 std::unique_ptr<Backend> make_cpu_backend();
-/// Throws DeviceError, saying what is missing.
+/// These two throw DeviceError, saying what is missing.
 std::unique_ptr<Backend> make_cuda_backend();
+std::unique_ptr<Backend> make_xpu_backend();
 
 }  // namespace restride

@@ -9,20 +9,23 @@
 
 namespace restride {
 
-CompiledPlan::CompiledPlan(Plan source) : plan(std::move(source)) {
+bool computes_in_float64(const Plan& plan) {
+  const auto is_float64 = [](const auto& value) {
+    return real_dtype(value.dtype) == DType::kFloat64;
+  };
+  return std::ranges::any_of(plan.moves(), [&](const Move& move) {
+    if (move.expr.formula && std::ranges::any_of(*move.expr.formula, is_float64)) return true;
+    return !move.sources.empty() && !move.is_plain_copy() &&
+           (is_float64(move.dst) || std::ranges::any_of(move.sources, is_float64));
+  });
+}
+
+CompiledPlan::CompiledPlan(Plan source)
+    : plan(std::move(source)), needs_fp64(computes_in_float64(plan)) {
   std::map<int, bool> written;
   for (const Move& move : plan.moves()) {
     written[move.dst.buffer] = true;
-    computes_in_float64 |=
-        move.expr.formula && std::ranges::any_of(*move.expr.formula, [](const Instruction& step) {
-          return real_dtype(step.dtype) == DType::kFloat64;
-        });
-    for (const Operand& operand : move.sources) {
-      written.emplace(operand.buffer, false);
-      computes_in_float64 |=
-          !move.is_plain_copy() && (real_dtype(operand.dtype) == DType::kFloat64 ||
-                                    real_dtype(move.dst.dtype) == DType::kFloat64);
-    }
+    for (const Operand& operand : move.sources) written.emplace(operand.buffer, false);
   }
   for (const auto& [buffer, writes] : written) uses.push_back({buffer, writes});
 }

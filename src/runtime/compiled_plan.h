@@ -55,12 +55,15 @@ struct CompiledPlan {
   Plan plan;
   /// Each buffer that a move names, once.
   std::vector<BufferUse> uses;
-  bool computes_in_float64 = false;
+  bool needs_fp64;
   std::unique_ptr<const Program> program;
   std::vector<Step> steps;
   std::vector<ScratchBuffer> scratch;
   std::vector<std::shared_ptr<const CompiledPlan>> legs;
 };
+
+/// Copies and fills do not, whatever their dtype.
+bool computes_in_float64(const Plan& plan);
 
 /// Fills in the waits of `compiled.steps`. `places` are those of the plan's own buffers.
 void plan_waits(CompiledPlan& compiled, std::span<const Place> places);

@@ -189,7 +189,7 @@ std::shared_ptr<const CompiledPlan> Executor::cached(const Call& call, PlanKey& 
     compiled = compile_for(call, make_plan(), places);
     cache_.insert(key, compiled);
   }
-  if (compiled->computes_in_float64 && runtime_.is_asynchronous()) check_fp64(call);
+  if (compiled->needs_fp64 && runtime_.is_asynchronous()) check_fp64(call);
   return compiled;
 }
 

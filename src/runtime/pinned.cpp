@@ -20,9 +20,12 @@ PinnedRanges& ranges() {
 
 /// The runtime that locks pages, or the CPU's.
 std::shared_ptr<Runtime> locking_runtime(bool may_start) {
-  std::shared_ptr<Runtime> cuda =
-      may_start ? Runtime::find(DeviceType::kCuda) : Runtime::find_started(DeviceType::kCuda);
-  return cuda && cuda->is_usable() ? cuda : Runtime::find(DeviceType::kCpu);
+  for (const DeviceType type : {DeviceType::kCuda, DeviceType::kXpu}) {
+    std::shared_ptr<Runtime> runtime =
+        may_start ? Runtime::find(type) : Runtime::find_started(type);
+    if (runtime && runtime->is_usable()) return runtime;
+  }
+  return Runtime::find(DeviceType::kCpu);
 }
 
 std::shared_ptr<Storage> allocate_for(Runtime& runtime, int64_t size_bytes) {

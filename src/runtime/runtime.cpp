@@ -25,10 +25,11 @@ uint64_t next_runtime_id() {
 }
 
 /// Tries once, and gives the reason if that failed.
-const std::string& start_cuda() {
+template <DeviceType kType, auto kMakeBackend>
+const std::string& start_once() {
   return process_wide([]() -> std::string {
     try {
-      std::make_shared<Runtime>(DeviceType::kCuda, make_cuda_backend())->install();
+      std::make_shared<Runtime>(kType, kMakeBackend())->install();
       return "";
     } catch (const DeviceError& error) {
       return error.what();
@@ -36,11 +37,16 @@ const std::string& start_cuda() {
   });
 }
 
+const std::string& start(DeviceType type) {
+  return type == DeviceType::kCuda ? start_once<DeviceType::kCuda, make_cuda_backend>()
+                                   : start_once<DeviceType::kXpu, make_xpu_backend>();
+}
+
 }  // namespace
 
 std::string why_absent(DeviceType type) {
   if (type == DeviceType::kSim) return "no simulation is running; start one with simulate()";
-  return type == DeviceType::kCuda ? start_cuda() : "this build has no SYCL backend";
+  return start(type);
 }
 
 std::shared_ptr<Runtime> find_observer() {
@@ -74,8 +80,8 @@ Runtime& Runtime::cpu() {
 
 std::shared_ptr<Runtime> Runtime::find(DeviceType type) {
   std::shared_ptr<Runtime> runtime = find_started(type);
-  if (runtime || type != DeviceType::kCuda) return runtime;
-  start_cuda();
+  if (runtime || type == DeviceType::kSim) return runtime;
+  start(type);
   return find_started(type);
 }
 

@@ -6,7 +6,8 @@ add_executable(restride_tests ${sources} ../fuzz/header_fuzzer.cpp)
 target_link_libraries(restride_tests PRIVATE restride_objects restride_warnings GTest::gtest_main)
 target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds"
                            PROJECT_FOLDER="${PROJECT_SOURCE_DIR}" HOST_COMPILER="${RESTRIDE_EMULATION_COMPILER}"
-                           EMULATED_KERNELS="${RESTRIDE_EMULATED_KERNELS}")
+                           EMULATED_KERNELS="${RESTRIDE_EMULATED_KERNELS}"
+                           SYCL_MODULE="${sycl_module}" OUTSIDE_LIBRARY="${outside_library}")
 target_include_directories(restride_tests PRIVATE emulated)
 # The reference executor is the hot loop; the rest compiles faster unoptimized.
 target_compile_options(restride_tests PRIVATE -O0)

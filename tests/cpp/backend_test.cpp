@@ -5,8 +5,8 @@
 
 #include "backends/cpu/options.h"
 #include "core/dtype_traits.h"
-#include "cuda_support.h"
 #include "generators.h"
+#include "gpu_support.h"
 #include "scenario.h"
 
 namespace restride::test {
@@ -19,6 +19,8 @@ struct BackendUnderTest {
   std::optional<gpu::Options> gpu{};
   /// The GPU's kernels run on the host.
   bool is_emulated = false;
+
+  bool is_xpu() const { return name.starts_with("xpu"); }
 };
 
 std::vector<BackendUnderTest> all_backends() {
@@ -33,7 +35,9 @@ std::vector<BackendUnderTest> all_backends() {
                                        {"cuda_usual", {}, gpu::Options()},
                                        {"cuda_tiny", {}, small},
                                        {"emulated_usual", {}, gpu::Options(), true},
-                                       {"emulated_tiny", {}, small, true}};
+                                       {"emulated_tiny", {}, small, true},
+                                       {"xpu_usual", {}, gpu::Options()},
+                                       {"xpu_tiny", {}, small}};
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     const cpu::Options usual{.kernels = &kernels};
     cpu::Options streaming = usual;
@@ -70,6 +74,13 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
     } else {
       if (backend.is_emulated) driver_.emplace(1);
       try {
+        if (backend.is_xpu()) {
+          xpu::BackendOptions options = real_xpu();
+          if (backend.name.ends_with("tiny")) options.kernels = backend.gpu;
+          bench_ = {devices_.emplace(options).runtime, /*needs_copies=*/true,
+                    /*misaligns_one_in=*/10};
+          return;
+        }
         cuda::BackendOptions options = backend.is_emulated ? emulated_cuda() : real_cuda();
         options.kernels = *backend.gpu;
         bench_ = {devices_.emplace(options).runtime, !backend.is_emulated, /*misaligns_one_in=*/30};
@@ -82,13 +93,14 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
     if (simulation_) simulation_->finish();
   }
 
-  /// A GPU compiles a kernel for each expression, so it takes a sample of those cases, which is
+  /// CUDA compiles a kernel for each expression, so it takes a sample of those cases, which is
   /// another for each configuration.
   bool leaves_out(int64_t index) const {
     const BackendUnderTest& backend = GetParam();
     const char* const wanted = std::getenv("RESTRIDE_TEST_ONE_IN");
     const int64_t period = wanted != nullptr ? std::stoi(wanted) : (backend.is_emulated ? 113 : 7);
-    return backend.gpu && (index + (backend.name.ends_with("tiny") ? 3 : 0)) % period != 0;
+    return backend.gpu && !backend.is_xpu() &&
+           (index + (backend.name.ends_with("tiny") ? 3 : 0)) % period != 0;
   }
 
   testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {
@@ -105,7 +117,7 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
 
   std::optional<Simulation> simulation_;
   std::optional<FakeDriver> driver_;
-  std::optional<CudaDevices> devices_;
+  std::optional<GpuDevices> devices_;
   Bench bench_;
   Random random_{20261225};
 };

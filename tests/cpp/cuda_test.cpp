@@ -1,7 +1,7 @@
 // The CUDA backend's dealings with its driver, on one that needs no GPU.
 
 #include "backends/cuda/disk_cache.h"
-#include "cuda_support.h"
+#include "gpu_support.h"
 #include "support.h"
 
 namespace restride::test {
@@ -19,7 +19,7 @@ class Cuda : public testing::Test {
   }
 
   FakeDriver driver_{2};
-  std::optional<CudaDevices> devices_;
+  std::optional<GpuDevices> devices_;
 };
 
 TEST_F(Cuda, SaysWhatIsTooOldOrMissing) {
@@ -98,7 +98,7 @@ TEST_F(Cuda, KernelsComeFromTheDiskUnlessTheEntryIsDamaged) {
     const int before = HostCompiler::compilations;
     cuda::BackendOptions options = emulated_cuda();
     options.cache_folder = folder / "kernels";
-    const CudaDevices devices(options);
+    const GpuDevices devices(options);
     EXPECT_EQ(values_of(zeros({1}, DType::kInt32, cuda_device(0))), std::vector{0});
     return HostCompiler::compilations - before;
   };
@@ -209,7 +209,7 @@ TEST_F(Cuda, PeersAreReadDirectlyWhereHardwareAndSettingsAllow) {
     cuda::BackendOptions options = emulated_cuda();
     options.devices = 4;
     options.peer_access = c.access;
-    const CudaDevices devices(options);
+    const GpuDevices devices(options);
     const Tensor x = iota({4}).to(cuda_device(0));
     driver_.launches = driver_.copies = 0;
     const Tensor y = x.to(cuda_device(c.target));

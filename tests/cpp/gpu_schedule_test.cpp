@@ -196,7 +196,7 @@ TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {
   for (const Case c :
        {Case{1, 80, 0}, Case{2, 90, cuda::kSmallTableBytes}, Case{4, 89, cuda::kLargeTableBytes},
         Case{8, 100, 0}, Case{16, 120, cuda::kSmallTableBytes}}) {
-    const std::set<gpu::Body> family = gpu::plain_family(c.size_bytes);
+    const std::vector<gpu::Body> family = gpu::plain_family(c.size_bytes);
     EXPECT_TRUE(compile(std::vector(family.begin(), family.end()), c.capability, c.inline_bytes)
                     .starts_with("\177ELF"));
   }

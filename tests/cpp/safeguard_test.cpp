@@ -2,7 +2,7 @@
 
 #include "runtime/safeguard.h"
 
-#include "cuda_support.h"
+#include "gpu_support.h"
 #include "runtime/lender.h"
 #include "support.h"
 
@@ -153,7 +153,7 @@ std::string run_without(Safeguard safeguard, uint64_t seed) {
   // These concern discrete devices, on which no checker would catch a use after free.
   if (safeguard >= Safeguard::kWaitForDownloads) {
     const FakeDriver driver(1);
-    const CudaDevices devices(emulated_cuda());
+    const GpuDevices devices(emulated_cuda());
     for (const auto part : {download, upload, replay_a_graph}) {
       const std::string message = message_of<Error>(part);
       if (message != "nothing thrown") failures += message + "\n";

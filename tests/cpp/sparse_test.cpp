@@ -1,6 +1,6 @@
 // Every backend's tasks against this CPU's, which the Python tests hold to FBGEMM's results.
 
-#include "cuda_support.h"
+#include "gpu_support.h"
 #include "sparse_calls.h"
 #include "strict_backend.h"
 
@@ -15,7 +15,7 @@ struct TaskBackend {
 };
 
 std::vector<TaskBackend> task_backends() {
-  std::vector<TaskBackend> all = {{"cuda_gpu"}, {"emulated_gpu", {}, true}};
+  std::vector<TaskBackend> all = {{"cuda_gpu"}, {"xpu_gpu"}, {"emulated_gpu", {}, true}};
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     all.push_back(
         {"cpu_" + kernels.name,
@@ -37,13 +37,17 @@ class SparseTest : public testing::TestWithParam<TaskBackend> {
     const TaskBackend& backend = GetParam();
     if (backend.is_emulated) driver_.emplace(1);
     try {
-      devices_.emplace(backend.options ? std::make_unique<StrictBackend>(*backend.options)
-                                       : cuda::make_backend(backend.is_emulated ? emulated_cuda()
-                                                                                : real_cuda()));
+      if (backend.options) {
+        devices_.emplace(std::make_unique<StrictBackend>(*backend.options));
+      } else if (backend.name.starts_with("xpu")) {
+        devices_.emplace(real_xpu());
+      } else {
+        devices_.emplace(backend.is_emulated ? emulated_cuda() : real_cuda());
+      }
     } catch (const DeviceError& error) {
       GTEST_SKIP() << error.what();
     }
-    options_ = {cuda_device(0), /*guards=*/backend.options || backend.is_emulated};
+    options_ = {{devices_->runtime->type(), 0}, /*guards=*/backend.options || backend.is_emulated};
   }
 
   /// Calls `visit(kind, seed)`, with items of all sizes.
@@ -61,7 +65,7 @@ class SparseTest : public testing::TestWithParam<TaskBackend> {
   }
 
   std::optional<FakeDriver> driver_;
-  std::optional<CudaDevices> devices_;
+  std::optional<GpuDevices> devices_;
   SparseCalls::Options options_;
 };
 
@@ -72,7 +76,7 @@ TEST_P(SparseTest, GivesTheSameBits) {
     SparseCalls on_device(seed, options_);
     const std::vector<Tensor> expected = on_host.run(kind);
     const std::vector<Tensor> actual = on_device.run(kind);
-    synchronize(cuda_device(0));
+    synchronize(options_.device);
     for (size_t i = 0; i < expected.size(); ++i) {
       EXPECT_TRUE(bytes_of(actual[i]) == bytes_of(expected[i])) << "result " << i;
     }
@@ -90,7 +94,7 @@ TEST_P(SparseTest, BadDataStaysInBoundsAndFailsAsOnTheHost) {
       return message_of<std::exception>(work) != "nothing thrown";
     };
     bool has_failed = fails([&] { on_device.run(kind); });
-    has_failed = fails([] { synchronize(cuda_device(0)); }) || has_failed;
+    has_failed = fails([&] { synchronize(options_.device); }) || has_failed;
     const bool should_fail =
         fails([&] { SparseCalls(seed, {Device(), options_.guards, true}).run(kind); });
     refusals += should_fail ? 1 : 0;
@@ -121,7 +125,7 @@ TEST(Sparse, ShardedTablesWorkOnGpusWithAndWithoutPeers) {
   for (const bool has_peers : {true, false}) {
     FakeDriver driver(2);
     driver.has_peers = has_peers;
-    const CudaDevices devices(emulated_cuda());
+    const GpuDevices devices(emulated_cuda());
     using enum sparse::TableSharding;
     for (const auto sharding : {kTableWise, kRowWise, kColumnWise}) {
       const std::vector<sparse::Table> tables = {{.name = "t",
@@ -143,7 +147,7 @@ TEST(Sparse, ShardedTablesWorkOnGpusWithAndWithoutPeers) {
 
 TEST(Sparse, AGpuIsNotWaitedForAndTellsOfBadDataLater) {
   FakeDriver driver(1);
-  const CudaDevices devices(emulated_cuda());
+  const GpuDevices devices(emulated_cuda());
   const Tensor counts = iota({3}).to(cuda_device(0));
   const auto permute = [&](int64_t sum) {
     sparse::permute_1D_sparse_data(counts, counts, counts, {.permuted_lengths_sum = sum});

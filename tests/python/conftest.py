@@ -6,10 +6,11 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("helpers", "sparse_support")
 
 import restride as rs  # noqa: E402
-from on_devices import CUDA, WIRINGS, OpsOn, hostile_devices  # noqa: E402
+from on_devices import CUDA, WIRINGS, XPU, OpsOn, hostile_devices  # noqa: E402
 from sparse_support import SparseOn  # noqa: E402
 
 os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "9")
+os.environ.setdefault("RESTRIDE_XPU_DEVICES", "9")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
@@ -24,27 +25,28 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if rs.device_count("cuda") == 0:
-        skip = pytest.mark.skip(reason=f"cuda is {rs.config()['cuda']}")
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(skip)
+    for kind in ("cuda", "xpu"):
+        if rs.device_count(kind) == 0:
+            skip = pytest.mark.skip(reason=f"{kind} is {rs.config()[kind]}")
+            for item in items:
+                if item.get_closest_marker(kind):
+                    item.add_marker(skip)
 
 
-@pytest.fixture(params=[*WIRINGS, CUDA])
+@pytest.fixture(params=[*WIRINGS, CUDA, XPU])
 def devices(request):
     """Eight devices, under the race checker unless they are real."""
     with hostile_devices(request.param) as names:
         yield names
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", CUDA, XPU])
 def numerics(request):
     """The same for tests of values alone, on each kind of kernel."""
-    return rs if request.param == "cpu" else OpsOn("cuda:0")
+    return rs if request.param == "cpu" else OpsOn(f"{request.param}:0")
 
 
-@pytest.fixture(params=["cpu", *WIRINGS, CUDA])
+@pytest.fixture(params=["cpu", *WIRINGS, CUDA, XPU])
 def ops(request):
     """`rs`, or a stand-in that runs each op on a device."""
     if request.param == "cpu":
@@ -54,12 +56,12 @@ def ops(request):
             yield OpsOn(names[1])
 
 
-@pytest.fixture(params=["cpu", "sim", CUDA])
+@pytest.fixture(params=["cpu", "sim", CUDA, XPU])
 def sparse(request):
     """`rs.sparse` on the CPU, or on device 1 while device 0 is current."""
     if request.param == "cpu":
         yield SparseOn("cpu")
     else:
-        wiring = "none" if request.param == "sim" else "cuda"
+        wiring = "none" if request.param == "sim" else request.param
         with hostile_devices(wiring, 2) as names, rs.device(names[0]):
             yield SparseOn(names[1])

@@ -9,19 +9,20 @@ import torch
 import restride as rs
 
 WIRINGS = ["all", "none", "ring", "line"]
-# Real streams. The wiring is RESTRIDE_CUDA_PEER_ACCESS, and conftest.py asks for nine devices.
+# Real streams. The wiring is RESTRIDE_..._PEER_ACCESS, and conftest.py asks for nine devices.
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+XPU = pytest.param("xpu", marks=pytest.mark.xpu)
 
 
 @contextlib.contextmanager
 def hostile_devices(wiring, count=8, seed=0):
     """Gives devices that each have a side stream current, and of which none is current."""
     with contextlib.ExitStack() as stack:
-        kind = "cuda" if wiring == "cuda" else "sim"
+        kind = "sim" if wiring in WIRINGS else wiring
         if kind == "sim":
             stack.enter_context(rs.simulate(count + 1, wiring, seed))
         else:
-            stack.callback(rs.synchronize, "cuda:0")
+            stack.callback(rs.synchronize, f"{kind}:0")
         devices = [f"{kind}:{i}" for i in range(count)]
         for device in devices:
             stack.enter_context(rs.Stream(device))

@@ -105,7 +105,7 @@ class SparseOn:
 
     def reference(self, name):
         """Where a GPU machine lacks FBGEMM, our CPU kernels stand in: they are held to it here."""
-        if not HAS_FBGEMM and self.device.startswith("cuda"):
+        if not HAS_FBGEMM and self.device.startswith(("cuda", "xpu")):
             return getattr(rs.sparse, name)
         return getattr(fbgemm_ops(), name)
 

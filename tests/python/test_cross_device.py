@@ -65,7 +65,7 @@ def test_all_to_one_device_returns_the_same_views_or_contiguous_copies(devices):
     hosts = [iota(3, 4).T, iota(2, 3, 4)[:, ::-1, 1::2], iota(), iota(0, 2), iota(5, dtype=bool)]
     xs = [put(x, device) for x in hosts for device in devices[:3]]
     ys = rs.all_to_one_device(xs, devices[0])
-    assert devices[0].startswith("cuda") or not rs.current_stream(devices[0]).query()
+    assert not devices[0].startswith("sim") or not rs.current_stream(devices[0]).query()
     spoil(x for x in xs if x.device != devices[0])
     for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
         assert y is x if x.device == devices[0] else y.is_contiguous()

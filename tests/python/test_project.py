@@ -15,6 +15,7 @@ from helpers import RESTRIDE, ROOT, assert_refused, cli, run_python, shard_name
 from restride import _core
 
 LAYERS = ["core", "plan", "tasks", "runtime", "backends", "ops", "comm", "dist", "io", "sparse"]
+GPU_PAGES = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -93,7 +94,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.cuda] * (page.name == "cuda.md"))
+        pytest.param(page, id=page.name, marks=GPU_PAGES.get(page.name, ()))
         for page in PAGES
         if blocks(page, "python")
     ],

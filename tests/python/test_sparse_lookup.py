@@ -191,7 +191,7 @@ def test_quantized_outputs(sparse, random):
     for pooling in (SUM, NONE):
         floats = sparse.reference(LOOKUP)(*arguments, pooling, None, FP32, row_alignment=16)
         expected = torch.cat([quantize(part.contiguous()) for part in floats.split(24, 1)], 1)
-        if pooling == NONE and not sparse.device.startswith("cuda"):
+        if pooling == NONE and sparse.device.startswith(("cpu", "sim")):
             expected = sparse.reference(LOOKUP)(*arguments, NONE, None, INT8, row_alignment=16)
         assert_same(sparse.run(LOOKUP, *arguments, pooling, None, INT8, row_alignment=16), expected)
     table = random_rows(random, INT4, 37, 24)

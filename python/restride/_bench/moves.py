@@ -101,7 +101,7 @@ def cases(settings: Settings) -> list[Case]:
     ]
 
 
-def _random(case: Case, shape: tuple[int, ...], seed: int) -> Any:
+def random_input(case: Case, shape: tuple[int, ...], seed: int) -> Any:
     data = random_bytes(math.prod(shape) * np.dtype(case.dtype).itemsize, seed)
     if case.dtype != np.uint8:
         data &= 0xBF  # no NaN, which a compiled peer may rewrite
@@ -110,7 +110,7 @@ def _random(case: Case, shape: tuple[int, ...], seed: int) -> Any:
     return data.view(case.dtype).reshape(shape)
 
 
-def _check(case: Case, ours: Any, arrays: list[Any]) -> int:
+def check(case: Case, ours: Any, arrays: list[Any]) -> int:
     """Gives the bytes of the results."""
     theirs = case.run(NUMPY, *(x.astype(np.float32) if case.fused else x for x in arrays))
     pairs = list(zip(ours, theirs, strict=True)) if isinstance(ours, tuple) else [(ours, theirs)]
@@ -120,13 +120,13 @@ def _check(case: Case, ours: Any, arrays: list[Any]) -> int:
 
 
 def _measure(case: Case, settings: Settings) -> Row:
-    arrays = [_random(case, shape, seed) for seed, shape in enumerate(case.shapes)]
+    arrays = [random_input(case, shape, seed) for seed, shape in enumerate(case.shapes)]
     tensors = [rs.asarray(array) for array in arrays]
     function = partial(case.run, RESTRIDE)
     ours = partial(rs.fuse(function) if case.fused else function, *tensors)
     rs.empty_cache()
     first_call = seconds_of(ours)
-    moved = _check(case, ours(), arrays) + sum(array.nbytes for array in arrays)
+    moved = check(case, ours(), arrays) + sum(array.nbytes for array in arrays)
 
     contenders: dict[str, Work] = {"restride": ours}
     if torch is None:

@@ -46,8 +46,6 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
 
 
 def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
-    if rs.device_count("cuda") == 0:
-        raise ValueError(f"bench: cuda is {rs.config()['cuda']}")
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
     from restride._bench import cuda_devices, cuda_lookup, cuda_moves
@@ -96,9 +94,11 @@ def run(
         torch.set_num_threads(rs.get_num_threads())
         machine["torch"] = torch.__version__
     title = f"{machine['processor']}, {machine['threads']} threads, {machine['cpu'].split()[0]}"
+    if rs.device_count(device) == 0:
+        raise ValueError(f"bench: {device} is {machine[device]}")
     on_cuda = _cuda_suites(suites, torch) if device == "cuda" else {}
-    if on_cuda:
-        title = f"{machine['cuda']}; {title}"
+    if device != "cpu":
+        title = f"{machine[device]}; {title}"
     print(f"{title}; PyTorch {machine.get('torch', 'is not installed')}")
     print("Medians, with the interquartile range in brackets.", "Sizes are tiny." if quick else "")
     results = {}
@@ -107,7 +107,7 @@ def run(
         if missing := [name for name in needs if not importlib.util.find_spec(name)]:
             print(f"\n{suite}: skipped, because it needs {' and '.join(missing)}")
             continue
-        measure = on_cuda.get(suite) or _find_suite(suite)
+        measure = on_cuda.get(suite) or _find_suite(f"xpu_{suite}" if device == "xpu" else suite)
         results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
     if json_path:

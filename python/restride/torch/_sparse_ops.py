@@ -12,7 +12,7 @@ from restride.torch import _sparse_fakes as fakes
 from restride.torch import _sparse_gradients as gradients
 
 Function = Callable[..., Any]
-DEVICE_KEYS = ("CPU", "CUDA")
+DEVICE_KEYS = ("CPU", "CUDA", "XPU")
 LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 
 

@@ -217,7 +217,7 @@ class CudaBackend final : public Backend {
   std::deque<TablePool> tables_;
   std::deque<TaskLauncher> tasks_;
   int device_count_ = 0;
-  Failures failures_;
+  gpu::Failures failures_;
   std::deque<CudaQueue> queues_;
   std::shared_ptr<cpu::HostAllocator> pinned_;
 };
@@ -232,16 +232,13 @@ std::unique_ptr<Backend> make_backend(BackendOptions options) {
 
 std::unique_ptr<Backend> make_cuda_backend() {
   const cuda::Driver driver = cuda::load_driver();
-  const std::string& wiring = settings().cuda_peer_access;
   return cuda::make_backend(
       {.driver = driver,
        .load_compiler =
            [driver] { return cuda::load_nvrtc(settings().nvrtc, cuda::version_of(driver)); },
        .cache_folder = settings().cache_folder,
        .devices = static_cast<int>(settings().cuda_devices),
-       .peer_access = wiring.empty() ? PeerAccess::kAll
-                                     : parse_choice<PeerAccess>("RESTRIDE_CUDA_PEER_ACCESS", wiring,
-                                                                kPeerAccessNames)});
+       .peer_access = parse_wiring("RESTRIDE_CUDA_PEER_ACCESS", settings().cuda_peer_access)});
 }
 
 }  // namespace restride

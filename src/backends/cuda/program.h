@@ -1,10 +1,8 @@
 #pragma once
 
-#include <list>
-#include <mutex>
-
 #include "backends/cuda/kernel_store.h"
 #include "backends/cuda/table_pool.h"
+#include "backends/gpu/recent.h"
 #include "backends/gpu/schedule.h"
 
 namespace restride::cuda {
@@ -17,14 +15,11 @@ struct LaunchSite {
 };
 
 /// A plan, with the schedules and tables that its latest addresses needed. Thread-safe.
-class CudaProgram final : public Program {
+class CudaProgram final : public gpu::ScheduledProgram {
  public:
-  /// `plan` outlives it.
-  CudaProgram(const Plan& plan, const gpu::Options& options) : plan_(plan), options_(options) {}
+  using ScheduledProgram::ScheduledProgram;
 
-  /// For aligned buffers.
   std::string describe() const override;
-  int64_t size_bytes() const override;
 
   /// One kernel launch. The context is current.
   void launch(LaunchSite site, Handle stream, std::span<std::byte* const> addresses) const;
@@ -45,12 +40,8 @@ class CudaProgram final : public Program {
   std::shared_ptr<const Prepared> prepare(LaunchSite site,
                                           std::span<std::byte* const> addresses) const;
 
-  const Plan& plan_;
-  gpu::Options options_;
-  mutable std::mutex mutex_;
-  /// Newest first.
-  mutable std::list<std::shared_ptr<const Prepared>> prepared_;
-  mutable std::list<std::shared_ptr<const Bound>> bound_;
+  mutable gpu::Recent<Prepared> prepared_;
+  mutable gpu::Recent<Bound> bound_;
 };
 
 }  // namespace restride::cuda

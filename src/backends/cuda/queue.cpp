@@ -1,10 +1,8 @@
 #include "backends/cuda/queue.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "core/check.h"
-#include "core/text.h"
 #include "plan/vector_width.h"
 
 namespace restride::cuda {
@@ -37,46 +35,7 @@ bool suits_copy_engine(const Launch& launch) {
          });
 }
 
-struct HostCall {
-  StreamFunction function;
-  LaunchOptions options;
-  Failures& failures;
-
-  /// The driver's own thread may not call the driver, as a tensor that is freed here might.
-  static void run(void* pointer) {
-    auto* const call = static_cast<HostCall*>(pointer);
-    Failures& failures = call->failures;
-    try {
-      std::thread([call] {
-        const std::unique_ptr<HostCall> owned(call);
-        try {
-          call->function(call->options.reads, call->options.writes);
-        } catch (const std::exception& error) {
-          call->failures.add(fmt::format("{} failed: {}", quote(call->options.name), error.what()));
-        } catch (...) {
-          call->failures.add(fmt::format("{} failed", quote(call->options.name)));
-        }
-      }).join();
-    } catch (const std::system_error& error) {
-      failures.add(fmt::format("a stream's function found no thread: {}", error.what()));
-    }
-  }
-};
-
 }  // namespace
-
-void Failures::add(std::string message) {
-  const std::scoped_lock lock(mutex_);
-  messages_.push_back(std::move(message));
-}
-
-void Failures::report() {
-  const std::scoped_lock lock(mutex_);
-  if (messages_.empty()) return;
-  const std::string message = std::move(messages_.front());
-  messages_.pop_front();
-  throw DeviceError(message);
-}
 
 Handle CudaQueue::stream() const {
   const std::scoped_lock lock(mutex_);
@@ -116,8 +75,9 @@ void CudaQueue::launch(const Launch& launch) {
 void CudaQueue::call(StreamFunction function, const LaunchOptions& options) {
   const OnGpu on(site_.gpu);
   const Driver& driver = site_.gpu.driver();
-  auto call = std::make_unique<HostCall>(HostCall{std::move(function), options, failures_});
-  driver.check(driver.launch_host(stream(), HostCall::run, call.get()), "enqueue a function");
+  auto call =
+      std::make_unique<gpu::HostCall>(gpu::HostCall{std::move(function), options, failures_});
+  driver.check(driver.launch_host(stream(), gpu::HostCall::run, call.get()), "enqueue a function");
   static_cast<void>(call.release());  // NOLINT(bugprone-unused-return-value)
 }
 

@@ -5,26 +5,15 @@
 
 #include "backends/cuda/program.h"
 #include "backends/cuda/task_launcher.h"
+#include "backends/gpu/host_call.h"
 
 namespace restride::cuda {
-
-/// What users' functions threw on a stream, until a synchronization reports it. Thread-safe.
-class Failures {
- public:
-  void add(std::string message);
-  /// Throws the oldest, if there is one, as a DeviceError.
-  void report();
-
- private:
-  std::mutex mutex_;
-  std::list<std::string> messages_;
-};
 
 class CudaQueue final : public Queue {
  public:
   /// Without a `stream`, it makes one when that is first needed.
-  CudaQueue(LaunchSite site, TaskLauncher& tasks, Failures& failures, std::optional<Handle> stream,
-            int priority)
+  CudaQueue(LaunchSite site, TaskLauncher& tasks, gpu::Failures& failures,
+            std::optional<Handle> stream, int priority)
       : site_(site), tasks_(tasks), failures_(failures), stream_(stream), priority_(priority) {}
 
   void launch(const Launch& launch) override;
@@ -40,7 +29,7 @@ class CudaQueue final : public Queue {
 
   LaunchSite site_;
   TaskLauncher& tasks_;
-  Failures& failures_;
+  gpu::Failures& failures_;
   mutable std::mutex mutex_;
   mutable std::optional<Handle> stream_;
   int priority_;

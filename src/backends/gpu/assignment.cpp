@@ -44,6 +44,21 @@ void absorb(Assignment& both, const Assignment& other) {
 
 }  // namespace
 
+DType accumulator_of(DType dtype) {
+  return dtype == DType::kBool ? DType::kUInt8 : computed_in(dtype);
+}
+
+ReduceOp accumulating_op(ReduceOp op, DType dtype) {
+  using enum ReduceOp;
+  if (dtype != DType::kBool || op == kBxor) return op;
+  return op == kSum || op == kMax || op == kBor ? kBor : kBand;
+}
+
+Pointwise pointwise_of(ReduceOp op) {
+  if (op >= ReduceOp::kMin) return op == ReduceOp::kMin ? Pointwise::kMinimum : Pointwise::kMaximum;
+  return op == ReduceOp::kSum ? Pointwise::kAdd : Pointwise::kMul;
+}
+
 DType plain_dtype(int64_t size_bytes) {
   constexpr std::array kBySize = {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64,
                                   DType::kComplex128};

@@ -25,6 +25,13 @@ struct Reducer {
   friend auto operator<=>(const Reducer&, const Reducer&) = default;
 };
 
+/// What a reduction keeps its total in. Bools are 0 or 1 there.
+DType accumulator_of(DType dtype);
+/// The op that gives the same on such totals.
+ReduceOp accumulating_op(ReduceOp op, DType dtype);
+/// For one that is not bitwise.
+Pointwise pointwise_of(ReduceOp op);
+
 /// What one thread computes: a move, or several that read the same elements.
 struct Assignment {
   Dims shape;
@@ -38,6 +45,8 @@ struct Assignment {
   std::optional<Reducer> reducer;
   /// It is so small a part of its plan that it goes element by element, which compiles faster.
   bool is_minor = false;
+  /// No body is compiled for it.
+  bool is_interpreted = false;
 
   static Assignment of(const Move& move);
 

@@ -4,21 +4,23 @@
 
 #include <algorithm>
 
+#include "backends/gpu/plain_forms.h"
+
 namespace restride::gpu {
 namespace {
 
 using Kind = Instruction::Kind;
 
-Body plain_body(int64_t size_bytes, bool is_tiled, bool is_vector, Access output,
-                std::optional<Access> input) {
+Body plain_body(int64_t element_bytes, const PlainForm& form) {
+  const int64_t size_bytes = form.is_bytewise ? 1 : element_bytes;
   const DType dtype = plain_dtype(size_bytes);
-  Body body{.is_tiled = is_tiled,
-            .lanes = is_vector ? static_cast<int>(kVectorBytes / size_bytes) : 1,
+  Body body{.is_tiled = form.is_tiled,
+            .lanes = form.is_vector ? static_cast<int>(kVectorBytes / size_bytes) : 1,
             .output_dtype = dtype,
-            .output_access = output,
-            .formula = {{.kind = input ? Kind::kLoad : Kind::kConstant, .dtype = dtype}},
+            .output_access = form.output,
+            .formula = {{.kind = form.input ? Kind::kLoad : Kind::kConstant, .dtype = dtype}},
             .results = {0}};
-  if (input) body.inputs = {{dtype, *input}};
+  if (form.input) body.inputs = {{dtype, *form.input}};
   return body;
 }
 
@@ -113,21 +115,9 @@ std::vector<bool> Body::invariants() const {
   return flags;
 }
 
-std::set<Body> plain_family(int64_t size) {
-  using enum Access;
-  std::set<Body> family = {plain_body(1, false, true, kAligned, kAligned),
-                           plain_body(1, false, true, kAligned, kShifted),
-                           plain_body(1, false, true, kShifted, kShifted)};
-  for (const std::optional<Access> input : {std::optional(kStrided), std::optional<Access>()}) {
-    family.insert({plain_body(size, false, true, kShifted, input),
-                   plain_body(size, false, false, kStrided, input),
-                   plain_body(size, true, true, kAligned, input),
-                   plain_body(size, true, false, kAligned, input)});
-  }
-  if (size < kVectorBytes) {
-    family.insert({plain_body(size, true, true, kAligned, kAligned),
-                   plain_body(size, true, true, kAligned, kShifted)});
-  }
+std::vector<Body> plain_family(int64_t size_bytes) {
+  std::vector<Body> family(count_plain_forms(size_bytes));
+  for (size_t i = 0; i < family.size(); ++i) family[i] = plain_body(size_bytes, kPlainForms[i]);
   return family;
 }
 

@@ -56,10 +56,10 @@ struct Body {
   friend auto operator<=>(const Body&, const Body&) = default;
 };
 
-/// Every body that copies and fills of one element size need, misaligned elements apart. They are
-/// compiled together, so that no new shape waits for the compiler. The light ones also make a
-/// kernel by themselves, of which more blocks fit on a multiprocessor.
-std::set<Body> plain_family(int64_t size_bytes);
+/// The bodies of kPlainForms, in order. They are compiled together, so that no new shape waits for
+/// the compiler. The light ones also make a kernel by themselves, of which more blocks fit on a
+/// multiprocessor.
+std::vector<Body> plain_family(int64_t size_bytes);
 
 /// "16 B aligned <- shifted, broadcast".
 std::string to_string(const Body& body);

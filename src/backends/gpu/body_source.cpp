@@ -81,21 +81,17 @@ std::string load_constants(const Body& body) {
   return text;
 }
 
-/// Bools have become 0 or 1.
-std::string combined(ReduceOp op, bool of_bools, std::string_view a, std::string_view b) {
+std::string combined(ReduceOp op, std::string_view a, std::string_view b) {
   using enum ReduceOp;
-  if (of_bools && op != kBxor) op = op == kSum || op == kMax || op == kBor ? kBor : kBand;
   if (op >= kBand)
     return fmt::format("{} {} {}", a, op == kBand ? '&' : (op == kBor ? '|' : '^'), b);
-  Pointwise pointwise = op == kSum ? Pointwise::kAdd : Pointwise::kMul;
-  if (op >= kMin) pointwise = op == kMin ? Pointwise::kMinimum : Pointwise::kMaximum;
-  return fmt::format("compute<{}>({}, {})", enumerator(pointwise), a, b);
+  return fmt::format("compute<{}>({}, {})", enumerator(pointwise_of(op)), a, b);
 }
 
 std::string reduction_code(const Body& body) {
   const BodyInput& input = body.inputs[0];
   const Reducer& reducer = *body.reducer;
-  const DType wide = input.dtype == DType::kBool ? DType::kUInt8 : computed_in(input.dtype);
+  const DType wide = accumulator_of(input.dtype);
   std::string term =
       fmt::format("convert<{}>(lane<{}>(p, i))", type_of(wide), type_of(input.dtype));
   if (reducer.multiplies) term = fmt::format("scale<Pointwise::kMul>({}, v0)", term);
@@ -115,7 +111,7 @@ std::string reduction_code(const Body& body) {
       "}} while (io.advance());\n",
       type_of(wide), add("first", term),
       add(input.like == 0 ? "io.beside(first, s)" : "io.locate(s)",
-          combined(reducer.op, input.dtype == DType::kBool, "total[i]", term)),
+          combined(accumulating_op(reducer.op, input.dtype), "total[i]", term)),
       produce(body, "kUnroll", "", {result}));
 }
 

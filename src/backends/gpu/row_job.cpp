@@ -16,9 +16,15 @@ bool is_consecutive(const Assignment& assignment, const Operand& operand) {
   return inner_access(assignment.shape, operand) == InnerAccess::kConsecutive;
 }
 
+bool has_wide_values(const Assignment& assignment) {
+  const auto is_wide = [](const auto& value) { return itemsize(value.dtype) > 4; };
+  return std::ranges::any_of(assignment.formula, is_wide) ||
+         std::ranges::any_of(assignment.inputs, is_wide) || is_wide(assignment.outputs[0]);
+}
+
 /// A copy of consecutive elements needs to know nothing of their size, or of their alignment.
 void reduce_to_bytes(Assignment& assignment) {
-  if (!assignment.is_plain() || assignment.inputs.size() != 1 ||
+  if (!assignment.is_plain() || assignment.is_interpreted || assignment.inputs.size() != 1 ||
       !is_consecutive(assignment, assignment.outputs[0]) ||
       !is_consecutive(assignment, assignment.inputs[0])) {
     return;
@@ -141,6 +147,7 @@ int lanes_for(const Assignment& assignment) {
     widest = std::max(widest, itemsize(input.dtype) / (assignment.is_repeated(input) ? 2 : 1));
   }
   if (assignment.is_minor) return 1;
+  if (assignment.is_interpreted) return has_wide_values(assignment) ? 1 : kInterpretedLanes;
   // The time to compile grows with inputs times lanes.
   const bool is_long = !assignment.reducer && assignment.inputs.size() > kMostInputsAtOnce;
   return static_cast<int>(std::max<int64_t>(kVectorBytes / widest / (is_long ? 2 : 1), 1));
@@ -182,7 +189,8 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
   const RowCut cut = cut_rows(assignment, residues, options);
   const int repeat_dim = choose_repeat_dim(assignment, cut);
   const Body body = body_for(assignment, cut, repeat_dim, residues);
-  const int repeats = repeats_of(body, writer.num_jobs() > 16);
+  const int repeats =
+      assignment.is_interpreted ? kInterpretedUnroll : repeats_of(body, writer.num_jobs() > 16);
 
   const int64_t row_threads = repeat_dim == row
                                   ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads
@@ -207,7 +215,7 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
       writer.append_operand(operand, own.back(), {strides.begin(), strides.end()});
     }
   }
-  arguments.constants_at = writer.append(assignment.constants());
+  arguments.constants_at = writer.append_constants(assignment, body);
 
   const int64_t blocks = ceil_div(threads, kBlockThreads);
   const uint32_t at = writer.append(

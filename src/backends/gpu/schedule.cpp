@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kLeastTiles = 1024;
 /// The boxes that make up one part in this many, such as a stencil's borders, need not be fast.
 constexpr int64_t kMinorShare = 64;
+constexpr int64_t kUsualBytesPerMove = 1 * kKiB;
 
 bool has_whole_vectors(const Dims& shape, const Operand& output, Residues residues) {
   return std::min(row_alignment(output, residues),
@@ -74,15 +75,50 @@ SweepLimits limits_for(const Plan& plan, Residues residues, const Options& optio
 }
 
 /// Empty unless the plan only copies and fills.
-std::set<Body> families_of(const Plan& plan) {
+std::set<int64_t> plain_sizes(const Plan& plan) {
   std::set<int64_t> sizes;
   for (const Move& move : plan.moves()) {
     if (move.expr.kind != Expr::Kind::kFill && !move.is_plain_copy()) return {};
     sizes.insert(itemsize(move.dst.dtype));
   }
-  std::set<Body> bodies;
-  for (const int64_t size : sizes) bodies.merge(plain_family(size));
-  return bodies;
+  return sizes;
+}
+
+TableWriter write_jobs(const Plan& plan, const Placing& placing, const Options& options,
+                       bool is_interpreted) {
+  const Residues residues = placing.residues;
+  std::vector<TiledBox> tiled;
+  std::vector<Assignment> direct;
+  int64_t minor_room = plan.bytes_written();
+  for (const Sweep& sweep : group_into_sweeps(plan, limits_for(plan, residues, options))) {
+    for (const Operand& target : sweep.targets) {
+      for (TiledBox& box : boxes_of(sweep, target, options)) {
+        const int64_t bytes = product(box.shape) * itemsize(target.dtype);
+        const bool is_minor = sweep.has_formula() && kMinorShare * bytes <= minor_room;
+        if (is_minor) minor_room -= kMinorShare * bytes;
+        for (Assignment& part : box.parts) {
+          part.is_minor = is_minor;
+          part.is_interpreted = is_interpreted;
+        }
+        if (!is_minor && can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
+          tiled.push_back(std::move(box));
+        } else {
+          std::ranges::move(box.parts, std::back_inserter(direct));
+        }
+      }
+    }
+  }
+  std::vector<Assignment> pieces;
+  for (Assignment& assignment : join_readers(std::move(direct), residues)) {
+    split_for_rows(std::move(assignment), options, pieces);
+  }
+
+  TableWriter writer(tiled.size() + pieces.size());
+  const int64_t tile_bytes =
+      std::clamp(plan.bytes_written() / kLeastTiles, options.least_tile_bytes, options.tile_bytes);
+  for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, writer);
+  for (Assignment& piece : pieces) write_row_job(std::move(piece), residues, options, writer);
+  return writer;
 }
 
 }  // namespace
@@ -107,36 +143,50 @@ void Schedule::bind(std::span<std::byte* const> addresses, int64_t* words) const
 }
 
 Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& options) {
-  const Residues residues = placing.residues;
-  std::vector<TiledBox> tiled;
-  std::vector<Assignment> direct;
-  int64_t minor_room = plan.bytes_written();
-  for (const Sweep& sweep : group_into_sweeps(plan, limits_for(plan, residues, options))) {
-    for (const Operand& target : sweep.targets) {
-      for (TiledBox& box : boxes_of(sweep, target, options)) {
-        const int64_t bytes = product(box.shape) * itemsize(target.dtype);
-        const bool is_minor = sweep.has_formula() && kMinorShare * bytes <= minor_room;
-        if (is_minor) minor_room -= kMinorShare * bytes;
-        for (Assignment& part : box.parts) part.is_minor = is_minor;
-        if (!is_minor && can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
-          tiled.push_back(std::move(box));
-        } else {
-          std::ranges::move(box.parts, std::back_inserter(direct));
-        }
-      }
+  TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/false);
+  std::set<Body> family;
+  for (const int64_t size : plain_sizes(plan))
+    std::ranges::move(plain_family(size), std::inserter(family, family.end()));
+  std::set<Body> bodies = writer.bodies();
+  if (std::ranges::includes(family, bodies)) {
+    const bool is_light = std::ranges::all_of(bodies, &Body::is_light);
+    std::erase_if(family, [&](const Body& body) { return is_light && !body.is_light(); });
+    bodies = std::move(family);
+  }
+  return writer.finish(std::vector(bodies.begin(), bodies.end()), options);
+}
+
+FixedSchedule make_fixed_schedule(const Plan& plan, const Placing& placing,
+                                  const Options& options) {
+  if (const std::set<int64_t> sizes = plain_sizes(plan); sizes.size() == 1) {
+    TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/false);
+    const std::vector<Body> family = plain_family(*sizes.begin());
+    if (std::ranges::all_of(writer.bodies(), [&](const Body& body) {
+          return std::ranges::count(family, body) > 0;
+        })) {
+      Schedule schedule = writer.finish(family, options);
+      const FixedKernel kernel{static_cast<int>(*sizes.begin()), schedule.shared_bytes > 0};
+      return {std::move(schedule), kernel};
     }
   }
-  std::vector<Assignment> pieces;
-  for (Assignment& assignment : join_readers(std::move(direct), residues)) {
-    split_for_rows(std::move(assignment), options, pieces);
-  }
+  TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/true);
+  Schedule schedule = writer.finish(
+      [](const Body& body) { return interpreted_body(body.is_tiled, body.lanes); }, options);
+  const FixedKernel kernel{0, schedule.shared_bytes > 0, computes_in_float64(plan)};
+  return {std::move(schedule), kernel};
+}
 
-  TableWriter writer(tiled.size() + pieces.size());
-  const int64_t tile_bytes =
-      std::clamp(plan.bytes_written() / kLeastTiles, options.least_tile_bytes, options.tile_bytes);
-  for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, writer);
-  for (Assignment& piece : pieces) write_row_job(std::move(piece), residues, options, writer);
-  return writer.finish(families_of(plan), options);
+int64_t ScheduledProgram::size_bytes() const {
+  return (std::ssize(plan_.moves()) + 4) * kUsualBytesPerMove;
+}
+
+Placing ScheduledProgram::aligned_placing() const {
+  int buffers = 0;
+  for (const Move& move : plan_.moves()) {
+    buffers = std::max(buffers, move.dst.buffer + 1);
+    for (const Operand& source : move.sources) buffers = std::max(buffers, source.buffer + 1);
+  }
+  return {std::vector<uint8_t>(buffers)};
 }
 
 }  // namespace restride::gpu

@@ -9,7 +9,9 @@
 
 #include "backends/gpu/body.h"
 #include "backends/gpu/options.h"
+#include "backends/gpu/steps.h"
 #include "plan/plan.h"
+#include "runtime/compiled_plan.h"
 
 namespace restride::gpu {
 
@@ -46,5 +48,33 @@ struct Schedule {
 
 /// `plan` is not empty.
 Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& options);
+
+/// For kernels that were compiled with restride.
+struct FixedSchedule {
+  Schedule schedule;
+  FixedKernel kernel;
+};
+
+/// Copies and fills of one element size get their own kernel, and all else is interpreted.
+FixedSchedule make_fixed_schedule(const Plan& plan, const Placing& placing, const Options& options);
+
+/// A plan that is scheduled once its addresses are known.
+class ScheduledProgram : public Program {
+ public:
+  /// `plan` outlives it.
+  ScheduledProgram(const Plan& plan, const Options& options) : plan_(plan), options_(options) {}
+
+  int64_t size_bytes() const override;
+
+ protected:
+  const Plan& plan() const { return plan_; }
+  const Options& options() const { return options_; }
+  /// What it is described for.
+  Placing aligned_placing() const;
+
+ private:
+  const Plan& plan_;
+  Options options_;
+};
 
 }  // namespace restride::gpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/gpu/step_writer.h"
 #include "core/check.h"
 
 namespace restride::gpu {
@@ -40,19 +41,31 @@ void TableWriter::add_job(uint32_t at, int64_t blocks, int64_t shared_bytes,
   if (jobs_.size() <= kMostJobsDescribed) schedule_.description += description + "\n";
 }
 
-Schedule TableWriter::finish(const std::set<Body>& family, const Options& options) {
-  if (std::ranges::all_of(references_,
-                          [&](const auto& used) { return family.contains(used.first); })) {
-    const bool is_light =
-        std::ranges::all_of(references_, [](const auto& used) { return used.first.is_light(); });
-    for (const Body& body : family) {
-      if (!is_light || body.is_light()) references_[body];
-    }
-  }
+uint32_t TableWriter::append_constants(const Assignment& assignment, const Body& body) {
+  return assignment.is_interpreted ? append(write_steps(assignment, body))
+                                   : append(assignment.constants());
+}
+
+std::set<Body> TableWriter::bodies() const {
+  std::set<Body> used;
+  for (const auto& [body, places] : references_) used.insert(body);
+  return used;
+}
+
+Schedule TableWriter::finish(std::vector<Body> bodies, const Options& options) {
+  Schedule schedule = finish(
+      [&](const Body& body) {
+        return static_cast<uint32_t>(std::ranges::find(bodies, body) - bodies.begin());
+      },
+      options);
+  schedule.bodies = std::move(bodies);
+  return schedule;
+}
+
+Schedule TableWriter::finish(FunctionRef<uint32_t(const Body&)> number_of, const Options& options) {
   for (const auto& [body, places] : references_) {
-    const auto number = static_cast<uint32_t>(schedule_.bodies.size());
+    const uint32_t number = number_of(body);
     for (const uint32_t at : places) std::memcpy(bytes() + at, &number, sizeof(number));
-    schedule_.bodies.push_back(body);
   }
 
   int64_t total = 0;

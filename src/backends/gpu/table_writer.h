@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/gpu/schedule.h"
+#include "core/function_ref.h"
 
 namespace restride::gpu {
 
@@ -38,6 +39,8 @@ class TableWriter {
   /// An operand's words: its address, `lane_stride`, and `strides`.
   uint32_t append_operand(const Operand& operand, int64_t lane_stride,
                           std::span<const int64_t> strides);
+  /// What the body reads besides operands: constants, or an interpreter's steps.
+  uint32_t append_constants(const Assignment& assignment, const Body& body);
   size_t num_jobs() const { return num_jobs_; }
   uint32_t end() const { return static_cast<uint32_t>(schedule_.table_bytes()); }
 
@@ -45,8 +48,10 @@ class TableWriter {
   void refer_to(const Body& body, uint32_t at) { references_[body].push_back(at); }
   void add_job(uint32_t at, int64_t blocks, int64_t shared_bytes, const std::string& description);
 
-  /// If `family` has every body that is used, the kernel gets all of it.
-  Schedule finish(const std::set<Body>& family, const Options& options);
+  std::set<Body> bodies() const;
+  /// The kernel has these bodies, among them all that are used.
+  Schedule finish(std::vector<Body> bodies, const Options& options);
+  Schedule finish(FunctionRef<uint32_t(const Body&)> number_of, const Options& options);
 
  private:
   std::byte* bytes() { return reinterpret_cast<std::byte*>(schedule_.table.data()); }

@@ -185,9 +185,9 @@ class TileJobWriter {
       inputs.push_back(
           {input.dtype, input_access(input, lane_stride, run.lanes, starts, residues_)});
     }
-    arguments.constants_at = writer_.append(part.constants());
     const Body body =
         Body::of(part, /*is_tiled=*/true, run.lanes, Access::kAligned, std::move(inputs));
+    arguments.constants_at = writer_.append_constants(part, body);
     const bool does_wrap = run.inner < run.length;
     if (&part == &widest_) {
       widest_body_ = fmt::format("{} along {} elements{}, in groups of {}", to_string(body),

@@ -13,6 +13,9 @@ struct Cursor {
   const int64_t* words;
 };
 
+/// For a body that finds its kRaggedBytes among the constants, in `elements_in`.
+inline constexpr int kRaggedBytesInTable = -1;
+
 /// What a body loads from and stores to. `Body` gives kLanes, kUnroll and kRaggedBytes: the size of
 /// the outputs' elements if their rows begin or end inside a vector, and else 0.
 template <class Body>
@@ -96,6 +99,14 @@ class RowIo {
     bool exists;
   };
 
+  uint32_t elements_in(uint32_t bytes) const {
+    if constexpr (Body::kRaggedBytes == kRaggedBytesInTable) {
+      return Body::elements_in(bytes, constants());
+    } else {
+      return bytes / Body::kRaggedBytes;
+    }
+  }
+
   Item item(int u) const {
     const bool is_wanted = u == 0 || done_ + u < repeats_;
     const uint32_t repeat = is_wanted ? done_ + u : done_;
@@ -105,7 +116,7 @@ class RowIo {
     } else {
       const uint32_t start =
           output_.base + output_.offset + repeat * output_.words[kFirstStrideWord];
-      const auto phase = static_cast<int32_t>((start & job_.boundary_mask) / Body::kRaggedBytes);
+      const auto phase = static_cast<int32_t>(elements_in(start & job_.boundary_mask));
       column -= phase;
       const bool is_inside = column > -kLanes && column < job_.row_length;
       if (!is_inside) column = -(phase % kLanes);

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <string>
+
+#include "restride/runtime/stream.h"
+
+namespace restride::gpu {
+
+/// What failed on a stream, until a synchronization reports it. Thread-safe.
+class Failures {
+ public:
+  void add(std::string message);
+  /// Throws the oldest, if there is one, as a DeviceError.
+  void report();
+
+ private:
+  std::mutex mutex_;
+  std::list<std::string> messages_;
+};
+
+/// A user's function on a stream.
+struct HostCall {
+  StreamFunction function;
+  LaunchOptions options;
+  Failures& failures;
+
+  /// Runs a HostCall and deletes it. The driver's own thread may not call the driver, as a tensor
+  /// that is freed here might, so this happens on another.
+  static void run(void* pointer);
+};
+
+}  // namespace restride::gpu

@@ -1,0 +1,5 @@
+add_sycl_library(restride_sycl ${sycl_module})
+install(FILES ${sycl_module} TYPE LIB COMPONENT cpp)
+if(SKBUILD)
+  install(FILES ${sycl_module} DESTINATION restride COMPONENT python)
+endif()

@@ -1,0 +1,97 @@
+#pragma once
+
+#include "backends/gpu/kernels/kernel.h"
+#include "backends/sycl/module/registers.h"
+
+namespace restride::gpu {
+
+/// Runs the steps that a job has in place of constants.
+template <bool kHasFp64, bool kTiled, int kLaneCount>
+struct InterpretedBody {
+  static constexpr bool kIsTiled = kTiled;
+  /// It may have none.
+  static constexpr bool kHasSources = false;
+  static constexpr int kLanes = kLaneCount;
+  static constexpr int kUnroll = kInterpretedUnroll;
+  static constexpr int kRaggedBytes = kRaggedBytesInTable;
+
+  static uint32_t elements_in(uint32_t bytes, const uint8_t* constants) {
+    return bytes >> sycl::ctz(uint32_t{reinterpret_cast<const Step*>(constants)->size_bytes});
+  }
+
+  template <class Io>
+  static void run(Io& io) {
+    const auto* const steps = reinterpret_cast<const Step*>(io.constants());
+    std::array<Register, kNumRegisters> registers;  // NOLINT(*-member-init)
+    do {
+      uint32_t source = 1;
+      for (const Step* step = steps + 1; step->kind != Step::Kind::kEnd; ++step) {
+        if (step->kind == Step::Kind::kLoad) {
+          const Cursor from = io.locate(step->index == Step::kCurrentSource ? source : step->index);
+          for_size(*step, [&]<int kSize>() {
+            load<kSize>(io, from, step->access, registers[step->result]);
+          });
+        } else if (step->kind == Step::Kind::kStore) {
+          for_size(*step,
+                   [&]<int kSize>() { store<kSize>(io, *step, registers[step->operands[0]]); });
+        } else if (step->kind > Step::Kind::kEnd) {
+          evaluate<kHasFp64>(*step, registers);
+        } else if (step->kind == Step::Kind::kJump || ++source == io.num_operands()) {
+          step = steps + step->index - 1;
+        }
+      }
+    } while (io.advance());
+  }
+
+ private:
+  template <class Visit>
+  static void for_size(const Step& step, const Visit& visit) {
+    if (step.size_bytes == 1) visit.template operator()<1>();
+    if (step.size_bytes == 2) visit.template operator()<2>();
+    if (step.size_bytes == 4) visit.template operator()<4>();
+    if constexpr (kLanes == 1) {
+      if (step.size_bytes == 8) visit.template operator()<8>();
+      if (step.size_bytes == 16) visit.template operator()<16>();
+    }
+  }
+
+  template <int kSize, class Io>
+  static void load(Io& io, const Cursor& from, Access access, Register& result) {
+    const auto fetch = [&]<Access kAccess>() {
+      return arrived(io.template fetch<kSize, kAccess>(from));
+    };
+    Batch<kSize * kLanes, kUnroll> batch{};
+    if (kLanes > 1 && access == Access::kAligned) {
+      batch = fetch.template operator()<Access::kAligned>();
+    } else if (kSize > 1 && access == Access::kUnaligned) {
+      batch = fetch.template operator()<Access::kUnaligned>();
+    } else {
+      batch = fetch.template operator()<Access::kStrided>();
+    }
+    if constexpr (kLanes == 1) result = {};
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kUnroll * kLanes; ++i) {
+      result.set_packed(i, batch[i / kLanes].template element<kSize>(i % kLanes));
+    }
+  }
+
+  template <int kSize, class Io>
+  static void store(Io& io, const Step& step, const Register& value) {
+    Batch<kSize * kLanes, kUnroll> batch{};
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kUnroll * kLanes; ++i) {
+      Packed<kSize> element = value.packed<kSize>(i);
+      if constexpr (kSize < 4) element.words[0] &= (1U << 8 * kSize) - 1;
+      batch[i / kLanes].set(i % kLanes, element);
+    }
+    if constexpr (kLanes > 1 || kIsTiled) {
+      io.template store<Access::kShifted>(step.index, batch);
+    } else if (kSize > 1 && step.access == Access::kUnaligned) {
+      io.template store<Access::kUnaligned>(step.index, batch);
+    } else {
+      io.template store<Access::kStrided>(step.index, batch);
+    }
+  }
+};
+
+}  // namespace restride::gpu

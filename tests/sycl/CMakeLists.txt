@@ -1,0 +1,1 @@
+add_sycl_library(outside_library ${outside_library})
