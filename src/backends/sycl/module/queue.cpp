@@ -74,8 +74,9 @@ class InOrderQueue final : public NativeQueue {
     return std::make_shared<Barrier>(std::move(events),
                                      outside_ == 0 ? std::optional(queue_) : std::nullopt);
   }
+  /// A barrier with a list of events would block the host while a host task precedes them.
   void wait_for(const Marker& marker) override {
-    queue_.ext_oneapi_submit_barrier(static_cast<const Barrier&>(marker).events());
+    queue_.single_task(static_cast<const Barrier&>(marker).events(), [] {});
   }
 
  private:
