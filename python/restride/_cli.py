@@ -27,7 +27,11 @@ BENCH_SUITES = (
     "sparse",
     "torchrec",
 )
-SUITES_BY_DEVICE = {"cpu": BENCH_SUITES, "cuda": ("moves", "permutations", "fusion", "devices", "lookup"), "xpu": ("moves",)}
+SUITES_BY_DEVICE = {
+    "cpu": BENCH_SUITES,
+    "cuda": ("moves", "permutations", "fusion", "devices", "lookup"),
+    "xpu": ("moves",),
+}
 
 
 def _count(number: int, noun: str) -> str:

@@ -21,7 +21,9 @@ def three():
         yield
 
 
-@pytest.mark.skipif("rs.device_count('cuda') + rs.device_count('xpu') > 0", reason="this machine has a GPU")
+@pytest.mark.skipif(
+    "rs.device_count('cuda') + rs.device_count('xpu') > 0", reason="this machine has a GPU"
+)
 def test_without_a_simulation_there_is_only_the_cpu():
     assert [rs.device_count(kind) for kind in ("cpu", "sim", "cuda", "xpu", None)] == [
         1,

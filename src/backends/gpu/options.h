@@ -19,6 +19,8 @@ struct Options {
   /// The vectors of long rows count from a multiple of this.
   int64_t boundary_bytes = 128;
   int64_t least_round_blocks = 256;
+  /// For the OpenCL CPU device, whose compiler would make gathers of a work-group's loads.
+  bool takes_turns = false;
   /// Larger moves are split, so that kernels count in 32 bits.
   int64_t most_items = int64_t{1} << 30;
 };

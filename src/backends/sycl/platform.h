@@ -41,6 +41,8 @@ struct MoveLaunch {
   const std::byte* table;
   uint32_t blocks;
   uint32_t shared_bytes;
+  /// One work-item does a whole block, thread after thread.
+  bool takes_turns;
 };
 
 /// An in-order queue in the platform's default context.
@@ -56,6 +58,8 @@ class NativeQueue {
   virtual void call(std::function<void()> function) = 0;
   virtual std::shared_ptr<Marker> mark(bool timed) = 0;
   virtual void wait_for(const Marker& marker) = 0;
+  /// Blocks the host. The CPU device lets this thread help, which waiting for a marker does not.
+  virtual void finish() = 0;
 };
 
 /// Root devices of one SYCL platform. They are named by their place in `devices`.

@@ -114,8 +114,8 @@ void SyclQueue::launch(const Launch& launch) {
             [&] { native().copy(start(move.dst), start(move.sources[0]), plan.bytes_written()); });
     return;
   }
-  const auto prepared =
-      static_cast<const SyclProgram&>(*launch.compiled->program).prepare(launch.addresses);
+  const auto& program = static_cast<const SyclProgram&>(*launch.compiled->program);
+  const auto prepared = program.prepare(launch.addresses);
   const gpu::Schedule& schedule = prepared->fixed.schedule;
   std::vector<int64_t> words(schedule.table.size());
   schedule.bind(launch.addresses, words.data());
@@ -131,7 +131,8 @@ void SyclQueue::launch(const Launch& launch) {
     table_words_ = std::move(words);
   }
   attempt("launch a kernel", [&] {
-    native().move({prepared->fixed.kernel, table_, schedule.blocks, schedule.shared_bytes});
+    native().move({prepared->fixed.kernel, table_, schedule.blocks, schedule.shared_bytes,
+                   program.takes_turns()});
   });
 }
 
@@ -157,15 +158,13 @@ void SyclQueue::run(const tasks::Task& task, const LaunchOptions& /*accesses*/) 
   tasks::Task own = task;
   if (own.findings == nullptr) own.findings = reinterpret_cast<tasks::Findings*>(findings_);
   attempt("launch a kernel", [&] { native().run(own); });
-  if (++tasks_since_copy_ >= kMostTasksUnchecked) mark(/*timed=*/false);
+  if (++tasks_since_copy_ >= kMostTasksUnchecked) fetch_findings();
 }
 
-std::shared_ptr<Marker> SyclQueue::mark(bool timed) {
-  return attempt("record an event", [&] {
-    if (std::exchange(tasks_since_copy_, 0) > 0) {
-      findings_copied_ = native().copy(findings_on_host_->data, findings_, sizeof(tasks::Findings));
-    }
-    return native().mark(timed);
+void SyclQueue::fetch_findings() {
+  if (std::exchange(tasks_since_copy_, 0) == 0) return;
+  findings_copied_ = attempt("start a copy", [&] {
+    return native().copy(findings_on_host_->data, findings_, sizeof(tasks::Findings));
   });
 }
 
@@ -192,7 +191,9 @@ void SyclQueue::report_findings() {
 
 std::shared_ptr<NativeEvent> SyclQueue::record(bool timed) {
   const std::scoped_lock lock(mutex_);
-  return std::make_shared<SyclEvent>(mark(timed));
+  fetch_findings();
+  return std::make_shared<SyclEvent>(
+      attempt("record an event", [&] { return native().mark(timed); }));
 }
 
 void SyclQueue::wait(const NativeEvent& event) {
@@ -204,9 +205,9 @@ void SyclQueue::wait(const NativeEvent& event) {
 void SyclQueue::finish() {
   std::unique_lock lock(mutex_);
   if (!native_) return;
-  SyclEvent end(mark(/*timed=*/false));
+  fetch_findings();
   lock.unlock();
-  end.synchronize();
+  attempt("finish the device's work", [&] { native_->finish(); });
 }
 
 }  // namespace restride::xpu

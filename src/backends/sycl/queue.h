@@ -56,7 +56,7 @@ class SyclQueue final : public Queue {
   NativeQueue& native() const;
   std::byte* allocate(int64_t size_bytes);
   void upload(std::byte* to, const void* from, int64_t size_bytes);
-  std::shared_ptr<Marker> mark(bool timed);
+  void fetch_findings();
 
   QueueHome home_;
   QueueSpec spec_;

@@ -50,6 +50,13 @@ class Kernel {
     writer.write_partial_vectors(thread);
   }
 
+  /// A whole block on one thread.
+  void take_turns() const {
+    bool goes_on = false;
+    for (uint32_t thread = 0; thread < kBlockThreads; ++thread) goes_on = begin(thread);
+    for (uint32_t thread = 0; goes_on && thread < kBlockThreads; ++thread) finish(thread);
+  }
+
  private:
   const JobHeader& job() const { return *table_.at<JobHeader>(job_at_); }
   Tile tile() const { return {table_, *table_.at<TileJob>(job_at_), block_, shared_}; }

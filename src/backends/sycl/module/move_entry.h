@@ -5,29 +5,36 @@
 
 namespace restride::xpu {
 
-/// A table without tiles needs neither local memory nor a barrier.
+template <class Kernel, bool kHasTiles>
+void launch_blocks(sycl::handler& handler, const MoveLaunch& launch) {
+  const gpu::Table table{reinterpret_cast<const uint8_t*>(launch.table)};
+  const sycl::local_accessor<gpu::Chunk> image(launch.shared_bytes / sizeof(gpu::Chunk) + 1,
+                                               handler);
+  const auto kernel_of = [=](sycl::nd_item<1> item) {
+    return Kernel(table, item.get_group(0), reinterpret_cast<uint8_t*>(&image[0]));
+  };
+  if (launch.takes_turns) {
+    handler.parallel_for(sycl::nd_range<1>(launch.blocks, 1),
+                         [=](sycl::nd_item<1> item)
+                             [[sycl::reqd_work_group_size(1)]] { kernel_of(item).take_turns(); });
+    return;
+  }
+  const sycl::nd_range<1> range(size_t{launch.blocks} * gpu::kBlockThreads, gpu::kBlockThreads);
+  handler.parallel_for(
+      range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads)]] {
+        const Kernel kernel = kernel_of(item);
+        const bool goes_on = kernel.begin(item.get_local_id(0));
+        if constexpr (kHasTiles) {
+          sycl::group_barrier(item.get_group());
+          if (goes_on) kernel.finish(item.get_local_id(0));
+        }
+      });
+}
+
 template <class... Bodies>
 void launch_bodies(sycl::queue& queue, const MoveLaunch& launch) {
-  using Kernel = gpu::Kernel<Bodies...>;
-  const gpu::Table table{reinterpret_cast<const uint8_t*>(launch.table)};
-  const sycl::nd_range<1> range(size_t{launch.blocks} * gpu::kBlockThreads, gpu::kBlockThreads);
   sycl::ext::oneapi::experimental::submit(queue, [&](sycl::handler& handler) {
-    if constexpr ((Bodies::kIsTiled || ...)) {
-      const sycl::local_accessor<gpu::Chunk> image(launch.shared_bytes / sizeof(gpu::Chunk) + 1,
-                                                   handler);
-      handler.parallel_for(
-          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads)]] {
-            const Kernel kernel(table, item.get_group(0), reinterpret_cast<uint8_t*>(&image[0]));
-            const bool is_tiled = kernel.begin(item.get_local_id(0));
-            sycl::group_barrier(item.get_group());
-            if (is_tiled) kernel.finish(item.get_local_id(0));
-          });
-    } else {
-      handler.parallel_for(
-          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads)]] {
-            Kernel(table, item.get_group(0), nullptr).begin(item.get_local_id(0));
-          });
-    }
+    launch_blocks<gpu::Kernel<Bodies...>, (Bodies::kIsTiled || ...)>(handler, launch);
   });
 }
 

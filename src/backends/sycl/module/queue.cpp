@@ -78,6 +78,7 @@ class InOrderQueue final : public NativeQueue {
   void wait_for(const Marker& marker) override {
     queue_.single_task(static_cast<const Barrier&>(marker).events(), [] {});
   }
+  void finish() override { outside_ == 0 ? queue_.wait_and_throw() : queue_.wait(); }
 
  private:
   sycl::queue queue_;
