@@ -99,14 +99,6 @@ class RowIo {
     bool exists;
   };
 
-  uint32_t elements_in(uint32_t bytes) const {
-    if constexpr (Body::kRaggedBytes == kRaggedBytesInTable) {
-      return Body::elements_in(bytes, constants());
-    } else {
-      return bytes / Body::kRaggedBytes;
-    }
-  }
-
   Item item(int u) const {
     const bool is_wanted = u == 0 || done_ + u < repeats_;
     const uint32_t repeat = is_wanted ? done_ + u : done_;
@@ -116,7 +108,12 @@ class RowIo {
     } else {
       const uint32_t start =
           output_.base + output_.offset + repeat * output_.words[kFirstStrideWord];
-      const auto phase = static_cast<int32_t>(elements_in(start & job_.boundary_mask));
+      int32_t phase = 0;
+      if constexpr (Body::kRaggedBytes == kRaggedBytesInTable) {
+        phase = static_cast<int32_t>(Body::elements_in(start & job_.boundary_mask, constants()));
+      } else {
+        phase = static_cast<int32_t>((start & job_.boundary_mask) / Body::kRaggedBytes);
+      }
       column -= phase;
       const bool is_inside = column > -kLanes && column < job_.row_length;
       if (!is_inside) column = -(phase % kLanes);

@@ -7,7 +7,7 @@ namespace {
 template <int kSize, size_t... kNumbers>
 void launch_forms(sycl::queue& queue, const MoveLaunch& launch,
                   std::index_sequence<kNumbers...> /*numbers*/) {
-  launch_bodies<gpu::PlainBody<kSize, kNumbers>...>(queue, launch);
+  launch_bodies</*kHasFp64=*/false, gpu::PlainBody<kSize, kNumbers>...>(queue, launch);
 }
 
 template <int kSize>

@@ -9,10 +9,11 @@ void launch_as(sycl::queue& queue, const MoveLaunch& launch) {
   using Vectors = gpu::InterpretedBody<kHasFp64, false, gpu::kInterpretedLanes>;
   using Elements = gpu::InterpretedBody<kHasFp64, false, 1>;
   if (launch.kernel.has_tiles) {
-    launch_bodies<Vectors, Elements, gpu::InterpretedBody<kHasFp64, true, gpu::kInterpretedLanes>,
+    launch_bodies<kHasFp64, Vectors, Elements,
+                  gpu::InterpretedBody<kHasFp64, true, gpu::kInterpretedLanes>,
                   gpu::InterpretedBody<kHasFp64, true, 1>>(queue, launch);
   } else {
-    launch_bodies<Vectors, Elements>(queue, launch);
+    launch_bodies<kHasFp64, Vectors, Elements>(queue, launch);
   }
 }
 

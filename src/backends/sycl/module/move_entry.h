@@ -5,7 +5,8 @@
 
 namespace restride::xpu {
 
-template <class Kernel, bool kHasTiles>
+/// The compiler warns of a kernel that needs more of a device than fp16 and `kAspect`.
+template <class Kernel, bool kHasTiles, sycl::aspect kAspect>
 void launch_blocks(sycl::handler& handler, const MoveLaunch& launch) {
   const gpu::Table table{reinterpret_cast<const uint8_t*>(launch.table)};
   const sycl::local_accessor<gpu::Chunk> image(launch.shared_bytes / sizeof(gpu::Chunk) + 1,
@@ -21,7 +22,8 @@ void launch_blocks(sycl::handler& handler, const MoveLaunch& launch) {
   }
   const sycl::nd_range<1> range(size_t{launch.blocks} * gpu::kBlockThreads, gpu::kBlockThreads);
   handler.parallel_for(
-      range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads)]] {
+      range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads),
+                                          sycl::device_has(sycl::aspect::fp16, kAspect)]] {
         const Kernel kernel = kernel_of(item);
         const bool goes_on = kernel.begin(item.get_local_id(0));
         if constexpr (kHasTiles) {
@@ -31,10 +33,11 @@ void launch_blocks(sycl::handler& handler, const MoveLaunch& launch) {
       });
 }
 
-template <class... Bodies>
+template <bool kHasFp64, class... Bodies>
 void launch_bodies(sycl::queue& queue, const MoveLaunch& launch) {
   sycl::ext::oneapi::experimental::submit(queue, [&](sycl::handler& handler) {
-    launch_blocks<gpu::Kernel<Bodies...>, (Bodies::kIsTiled || ...)>(handler, launch);
+    launch_blocks<gpu::Kernel<Bodies...>, (Bodies::kIsTiled || ...),
+                  kHasFp64 ? sycl::aspect::fp64 : sycl::aspect::fp16>(handler, launch);
   });
 }
 

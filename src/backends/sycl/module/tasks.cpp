@@ -39,12 +39,14 @@ void launch_task(sycl::queue& queue, const tasks::Task& task) {
         const tasks::Launched<Work> launched{work, task.items, task.findings, task.op};
         sycl::ext::oneapi::experimental::nd_launch(
             queue, range,
-            [=](sycl::nd_item<1> item) [[sycl::reqd_sub_group_size(SubGroup::kSize)]] {
-              const sycl::sub_group group = item.get_sub_group();
-              launched.run(SubGroup{group, static_cast<int>(group.get_local_linear_id())},
-                           static_cast<int64_t>(item.get_group(0) * tasks::kWarpsPerBlock +
-                                                group.get_group_linear_id()));
-            });
+            [=](sycl::nd_item<1> item)
+                [[sycl::reqd_sub_group_size(SubGroup::kSize),
+                  sycl::device_has(sycl::aspect::fp16, sycl::aspect::atomic64)]] {
+                  const sycl::sub_group group = item.get_sub_group();
+                  launched.run(SubGroup{group, static_cast<int>(group.get_local_linear_id())},
+                               static_cast<int64_t>(item.get_group(0) * tasks::kWarpsPerBlock +
+                                                    group.get_group_linear_id()));
+                });
       },
       task.work);
 }
