@@ -1,6 +1,6 @@
 """Serves GPT-2's token embeddings in 4 bits from four simulated devices, and compares sentences.
 
-usage: gpt2_embeddings.py [FOLDER]    with model.safetensors and tokenizer.json; by default the hub's
+usage: gpt2_embeddings.py [FOLDER]    with model.safetensors and tokenizer.json; else from the hub
 """
 
 import sys

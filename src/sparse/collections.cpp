@@ -82,6 +82,7 @@ class Forward {
 
   static std::vector<size_t> features_of(std::span<const Member> members) {
     std::vector<size_t> features;
+    features.reserve(members.size());
     for (const Member& member : members) features.push_back(member.feature);
     return features;
   }
@@ -210,6 +211,7 @@ class Forward {
   void add_whole(const RankTables& rank) {
     const Batch batch = select(batch_, features_of(rank.whole), rank.device);
     std::vector<Tensor> places;
+    places.reserve(rank.whole.size());
     for (const Member& member : rank.whole) places.push_back(place_of(member));
     if (reaches_result(rank.device))
       return add_job(rank.memory, rank.whole, batch, result_, places);
@@ -290,6 +292,7 @@ class Forward {
   /// Starts the jobs together, and then the copies from those that could not reach their place.
   void look_up() {
     std::vector<TaskLaunch> launches;
+    launches.reserve(jobs_.size());
     for (Job& job : jobs_)
       launches.push_back({job.task, job.device.index, job.arguments.accesses()});
     if (!launches.empty()) Runtime::of(jobs_.front().device)->executor().run_tasks(launches);

@@ -10,9 +10,9 @@ using tasks::Rule;
 
 struct Picking {
   const Tensor& picks;
-  Rule pick_rule;
+  Rule pick_rule{};
   std::optional<int64_t> hint;
-  Rule hint_rule;
+  Rule hint_rule{};
 };
 
 /// The segments that the picks choose. The call waits for their total if there is no hint.

@@ -9,7 +9,7 @@ namespace restride::sparse {
 /// Lengths, each from 0 to `most`.
 struct Lengths {
   const Tensor& values;
-  int64_t most;
+  int64_t most = 0;
   /// Length i is number picks[i], if there are picks.
   const Tensor* picks = nullptr;
   /// `values` are offsets, whose differences are the lengths.

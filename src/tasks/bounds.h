@@ -10,13 +10,13 @@ namespace restride::tasks {
 struct RepairOffsets {
   static constexpr const char* kName = "RepairOffsets";
   /// From CheckOffsets.
-  const int64_t* verdicts;
-  int64_t num_verdicts;
+  const int64_t* verdicts = nullptr;
+  int64_t num_verdicts = 0;
   Ints offsets;
-  int64_t num_bags;
-  int64_t num_ids;
+  int64_t num_bags = 0;
+  int64_t num_ids = 0;
   /// Set to the number of repairs, if there is one.
-  int64_t* counter;
+  int64_t* counter = nullptr;
 
   template <class Team>
   void run(const Team& team, int64_t /*item*/) const {
@@ -53,13 +53,13 @@ struct CheckIds {
   static constexpr const char* kName = "CheckIds";
   Ints ids;
   Ints offsets;
-  int64_t num_bags;
+  int64_t num_bags = 0;
   /// Of the features, among the bags.
   Boundaries features;
   Ints num_rows;
   /// Bad ids become 0, instead of being reported.
-  bool repairs;
-  int64_t* counter;
+  bool repairs = false;
+  int64_t* counter = nullptr;
   Grid grid;
 
   template <class Team>

@@ -9,12 +9,12 @@ namespace restride::tasks {
 
 /// Bags, and each item's counters.
 struct BucketedBags {
-  const int64_t* offsets;
-  int64_t num_ids;
-  int32_t num_buckets;
+  const int64_t* offsets = nullptr;
+  int64_t num_ids = 0;
+  int32_t num_buckets = 0;
   Grid grid;
-  int64_t* counters;
-  int64_t counters_pitch;
+  int64_t* counters = nullptr;
+  int64_t counters_pitch = 0;
 
   int64_t* counters_of(int64_t item) const { return counters + item * counters_pitch; }
   Range ids_of(int64_t bag) const {
@@ -243,7 +243,7 @@ struct ReplayBuckets {
   static constexpr const char* kName = "ReplayBuckets";
   BucketedBags bags;
   /// The complete sums of the bucketized lengths.
-  const int64_t* starts;
+  const int64_t* starts = nullptr;
   Ints buckets;
   Ints positions;
 

@@ -79,10 +79,10 @@ void copy_and_pad(const Team& team, uint8_t* out, Range run, const uint8_t* in, 
 
 struct PadJagged {
   static constexpr const char* kName = "PadJagged";
-  Words<16> padding;
+  Words<16> padding{};
   JaggedShape shape;
-  const uint8_t* values;
-  uint8_t* dense;
+  const uint8_t* values = nullptr;
+  uint8_t* dense = nullptr;
   Grid grid;
 
   template <class Team>
@@ -105,8 +105,8 @@ struct PadJagged {
 struct UnpadJagged {
   static constexpr const char* kName = "UnpadJagged";
   JaggedShape shape;
-  const uint8_t* dense;
-  uint8_t* values;
+  const uint8_t* dense = nullptr;
+  uint8_t* values = nullptr;
   Grid grid;
 
   template <class Team>

@@ -9,7 +9,7 @@ struct LookupBatch {
   Feature feature;
   Range bags;
   /// A bag's row of the output is its number plus this.
-  int64_t row_shift;
+  int64_t row_shift = 0;
 };
 
 /// What all lookups take. With pooling, an item is a stretch of one feature's bags, and without it
@@ -96,7 +96,7 @@ struct Lookup : LookupArguments {
         const Range range = ids_of(team, number);
         PartSums sums{};
         bool has_all = true;
-        visit_row_type(own.type, [&]<RowType kType>() {
+        visit_row_type(own.type, [&]<RowType kType> {
           has_all = pool_part<kType, Team>(own, bag, range, column, sums);
         });
         if (!has_all && column == 0) check_ids(team, own, range);
@@ -145,15 +145,15 @@ struct LookupRaw : LookupArguments {
 struct CombineShards {
   static constexpr const char* kName = "CombineShards";
   /// Each `column` is the output's. In a shard's sums, the features lie side by side.
-  const Feature* features;
+  const Feature* features = nullptr;
   Ints shard_columns;
   Ints lengths;
   /// [shard, bag, column].
-  const float* sums;
-  int64_t num_shards;
-  int64_t shard_width;
+  const float* sums = nullptr;
+  int64_t num_shards = 0;
+  int64_t shard_width = 0;
   Floats out;
-  int64_t out_pitch;
+  int64_t out_pitch = 0;
   Grid grid;
 
   template <class Team>

@@ -64,9 +64,9 @@ inline constexpr float kRounder = 0x1p23F;
 struct Quantize {
   static constexpr const char* kName = "Quantize";
   Floats in;
-  int64_t width;
+  int64_t width = 0;
   QuantizedFormat format;
-  uint8_t* out;
+  uint8_t* out = nullptr;
   Grid grid;
   /// If there are any, they cut each row into parts that are quantized one after another.
   Boundaries parts{};
@@ -135,8 +135,8 @@ struct Quantize {
 
 struct Dequantize {
   static constexpr const char* kName = "Dequantize";
-  const uint8_t* in;
-  int64_t width;
+  const uint8_t* in = nullptr;
+  int64_t width = 0;
   QuantizedFormat format;
   Floats out;
   Grid grid;

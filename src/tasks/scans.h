@@ -43,7 +43,7 @@ struct SumChunks {
   static constexpr const char* kName = "SumChunks";
   Terms terms;
   Grid row;
-  int64_t* sums;
+  int64_t* sums = nullptr;
 
   Range chunk_of(int64_t item) const {
     const int64_t first = item / row.count * row.total;
@@ -124,8 +124,8 @@ struct ScanChunks {
 struct ScanFloats {
   static constexpr const char* kName = "ScanFloats";
   Floats in;
-  int64_t length;
-  ScanKind kind;
+  int64_t length = 0;
+  ScanKind kind{};
   Floats out;
 
   template <class Team>

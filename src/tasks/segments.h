@@ -13,12 +13,12 @@ struct CopySegments {
   Ints picks;
   Boundaries from;
   Boundaries to;
-  const uint8_t* in;
-  uint8_t* out;
-  int64_t in_rows;
-  int64_t out_rows;
-  int64_t row_units;
-  int64_t unit_bytes;
+  const uint8_t* in = nullptr;
+  uint8_t* out = nullptr;
+  int64_t in_rows = 0;
+  int64_t out_rows = 0;
+  int64_t row_units = 0;
+  int64_t unit_bytes = 0;
   /// Over the output's units. Further items repeat it, on arrays that follow these.
   Grid grid;
 
@@ -65,7 +65,7 @@ struct CheckPicks {
   Ints picks;
   Boundaries from;
   Boundaries to;
-  Rule rule;
+  Rule rule{};
   Grid grid;
 
   template <class Team>

@@ -51,6 +51,7 @@ class StrictBackend final : public Backend {
       tasks::Task own = task;
       if (own.findings == nullptr) own.findings = &ignored;
       std::vector<std::string> copies;
+      copies.reserve(backend_.segments_.size());
       for (const auto& [segment, bytes] : backend_.segments_) copies.emplace_back(watched(bytes));
       cpu_.run(own, accesses);
       for (size_t i = 0; i < copies.size(); ++i) {

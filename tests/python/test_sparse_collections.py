@@ -242,7 +242,7 @@ def test_lookups_write_into_the_result_where_they_reach_it(wiring, is_direct):
 
 ROWS = distinct(4, 8)
 BAD_TABLES = [
-    ("list of tables is empty", lambda: []),
+    ("list of tables is empty", list),
     ("'t' is there twice", lambda: [Table("t", ROWS)] * 2),
     ("the feature 't'", lambda: [Table("t", ROWS), Table("u", ROWS, features=["t"])]),
     ("must have 2 dimensions", lambda: [Table("t", ROWS[0])]),

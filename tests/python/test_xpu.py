@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import restride as rs
-import restride.torch  # noqa: F401
+import restride.torch
 from helpers import ROOT, assert_refused, assert_same_bits, cli, iota, random_bits, run_python
 
 xpu = pytest.mark.xpu

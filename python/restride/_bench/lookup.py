@@ -83,7 +83,7 @@ def run(settings: Settings) -> Iterator[Row]:
                 tables.arguments(tables.ids(spread, 8 if settings.quick else 512))
                 for _ in range(3 * rounds)
             ]
-            contenders = {
+            contenders: dict[str, Work] = {
                 "restride": _in_turn(ours, batches[0::3]),
                 "restride, 1 thread": partial(on_threads, 1, _in_turn(ours, batches[1::3])),
             }

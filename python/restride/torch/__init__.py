@@ -14,7 +14,7 @@ _sparse_ops.register()
 
 
 def accelerate_fbgemm(enabled: bool = True) -> None:
-    """Serves torch.ops.fbgemm's sparse and cross-device ops with restride, with or without FBGEMM."""
+    """Serves torch.ops.fbgemm's sparse and cross-device ops, with or without FBGEMM."""
     _fbgemm.accelerate(enabled)
 
 

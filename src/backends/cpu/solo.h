@@ -35,9 +35,8 @@ struct OneLane {
   /// The index may be out of bounds.
   template <class T>
   static void expect_write(T* array, uint64_t index) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + index * sizeof(T)), 1);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<void*>(address), 1);  // NOLINT(performance-no-int-to-ptr)
   }
 };
 

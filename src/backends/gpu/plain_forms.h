@@ -11,11 +11,11 @@ namespace restride::gpu {
 
 struct PlainForm {
   /// It moves bytes, whatever the elements are.
-  bool is_bytewise;
-  bool is_tiled;
+  bool is_bytewise = false;
+  bool is_tiled = false;
   /// It takes 16 bytes at a time, and else one element.
-  bool is_vector;
-  Access output;
+  bool is_vector = false;
+  Access output{};
   /// A fill has none.
   std::optional<Access> input;
 };

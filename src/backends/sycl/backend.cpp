@@ -151,6 +151,7 @@ class SyclBackend final : public Backend {
   std::vector<SyclQueue*> all_queues() {
     const std::scoped_lock lock(mutex_);
     std::vector<SyclQueue*> all;
+    all.reserve(queues_.size());
     for (SyclQueue& queue : queues_) all.push_back(&queue);
     return all;
   }
@@ -193,7 +194,7 @@ std::unique_ptr<Backend> make_xpu_backend() {
   dladdr(reinterpret_cast<void*>(&make_xpu_backend), &own);
   const std::filesystem::path path = own.dli_fname != nullptr ? own.dli_fname : "";
   return xpu::make_backend(
-      xpu::BackendOptions::load(path.parent_path() / ("librestride-sycl-" RESTRIDE_VERSION ".so")));
+      xpu::BackendOptions::load(path.parent_path() / "librestride-sycl-" RESTRIDE_VERSION ".so"));
 }
 
 }  // namespace restride

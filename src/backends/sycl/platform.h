@@ -38,11 +38,11 @@ class Marker {
 struct MoveLaunch {
   gpu::FixedKernel kernel;
   /// In the device's memory.
-  const std::byte* table;
-  uint32_t blocks;
-  uint32_t shared_bytes;
+  const std::byte* table = nullptr;
+  uint32_t blocks = 0;
+  uint32_t shared_bytes = 0;
   /// One work-item does a whole block, thread after thread.
-  bool takes_turns;
+  bool takes_turns = false;
 };
 
 /// An in-order queue in the platform's default context.

@@ -23,7 +23,8 @@ class SyclEvent final : public NativeEvent {
   explicit SyclEvent(std::shared_ptr<Marker> marker) : marker_(std::move(marker)) {}
   ~SyclEvent() override {
     // A forked child has none of SYCL's threads, and may have its locks taken.
-    if (fork_.has_forked()) static_cast<void>(new std::shared_ptr(std::move(marker_)));
+    if (fork_.has_forked())
+      static_cast<void>(new (std::nothrow) std::shared_ptr(std::move(marker_)));
   }
   SyclEvent(const SyclEvent&) = delete;
   SyclEvent& operator=(const SyclEvent&) = delete;
