@@ -109,9 +109,24 @@ print(x.numpy())
 
 @xpu
 def test_a_process_may_end_with_work_in_flight():
-    assert run_python(
-        "import restride as rs; rs.pad(rs.zeros(1 << 26, device='xpu:0'), (1, 1)); print(1)"
-    )
+    printed = run_python("""
+import restride as rs, time
+x = rs.pad(rs.zeros(1 << 24, device="xpu:0"), (1, 1))
+for _ in range(2):
+    rs.current_stream("xpu:0").launch(lambda: time.sleep(0.5))
+    x.fill_(1)
+print("done")
+""")
+    assert printed == "done\n"
+
+
+@xpu
+def test_a_stream_that_has_been_waited_for_is_idle():
+    stream, x = rs.current_stream("xpu:0"), rs.zeros(4, device="xpu:0")
+    for value in range(100):
+        x.fill_(value)
+        stream.synchronize()
+        assert stream.query()
 
 
 class Managed(ctypes.Structure):

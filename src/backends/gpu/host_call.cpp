@@ -1,11 +1,44 @@
 #include "backends/gpu/host_call.h"
 
+#include <condition_variable>
+#include <cstdlib>
 #include <thread>
 
 #include "core/check.h"
+#include "core/fork.h"
+#include "core/process_wide.h"
 #include "core/text.h"
 
 namespace restride::gpu {
+namespace {
+
+struct Waiting {
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool is_exiting = false;
+};
+
+Waiting& waiting() {
+  return process_wide([] { return Waiting(); });
+}
+
+void raise_flag(bool& flag) {
+  const std::scoped_lock lock(waiting().mutex);
+  flag = true;
+  waiting().changed.notify_all();
+}
+
+void run_and_delete(std::unique_ptr<HostCall> call) {
+  try {
+    call->function(call->options.reads, call->options.writes);
+  } catch (const std::exception& error) {
+    call->failures.add(fmt::format("{} failed: {}", quote(call->options.name), error.what()));
+  } catch (...) {
+    call->failures.add(fmt::format("{} failed", quote(call->options.name)));
+  }
+}
+
+}  // namespace
 
 void Failures::add(std::string message) {
   const std::scoped_lock lock(mutex_);
@@ -22,21 +55,25 @@ void Failures::report() {
 
 void HostCall::run(void* pointer) {
   auto* const call = static_cast<HostCall*>(pointer);
-  Failures& failures = call->failures;
+  const auto is_done = std::make_shared<bool>(false);
+  std::unique_lock lock(waiting().mutex);
+  if (waiting().is_exiting) return;
   try {
-    std::thread([call] {
-      const std::unique_ptr<HostCall> owned(call);
-      try {
-        call->function(call->options.reads, call->options.writes);
-      } catch (const std::exception& error) {
-        call->failures.add(fmt::format("{} failed: {}", quote(call->options.name), error.what()));
-      } catch (...) {
-        call->failures.add(fmt::format("{} failed", quote(call->options.name)));
-      }
-    }).join();
+    std::thread([call, is_done] {
+      run_and_delete(std::unique_ptr<HostCall>(call));
+      raise_flag(*is_done);
+    }).detach();
   } catch (const std::system_error& error) {
-    failures.add(fmt::format("a stream's function found no thread: {}", error.what()));
+    return call->failures.add(fmt::format("a stream's function found no thread: {}", error.what()));
   }
+  waiting().changed.wait(lock, [&] { return *is_done || waiting().is_exiting; });
+}
+
+void HostCall::abandon_at_exit() {
+  static const ForkDetector kFork;
+  std::atexit([] {
+    if (!kFork.has_forked()) raise_flag(waiting().is_exiting);
+  });
 }
 
 }  // namespace restride::gpu

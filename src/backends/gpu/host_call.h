@@ -29,6 +29,9 @@ struct HostCall {
   /// Runs a HostCall and deletes it. The driver's own thread may not call the driver, as a tensor
   /// that is freed here might, so this happens on another.
   static void run(void* pointer);
+  /// For a driver that is loaded, and would wait for `run` as the process exits. By then a Python
+  /// function can no longer finish.
+  static void abandon_at_exit();
 };
 
 }  // namespace restride::gpu

@@ -183,7 +183,9 @@ BackendOptions BackendOptions::load(const std::string& path) {
 }
 
 std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
-  return std::make_unique<SyclBackend>(options);
+  auto backend = std::make_unique<SyclBackend>(options);
+  gpu::HostCall::abandon_at_exit();
+  return backend;
 }
 
 }  // namespace xpu

@@ -66,17 +66,21 @@ class InOrderQueue final : public NativeQueue {
 
   std::shared_ptr<Marker> mark(bool timed) override {
     const std::scoped_lock lock(mutex_);
+    const std::optional reporter = outside_ == 0 ? std::optional(queue_) : std::nullopt;
+    if (last_copy_ && is_complete(*last_copy_)) last_copy_.reset();
+    // Even on an idle queue a barrier takes a while, in which a query would call it busy.
+    if (!timed && !last_copy_ && queue_.ext_oneapi_empty())
+      return std::make_shared<Barrier>(std::vector<sycl::event>(), reporter);
     std::vector events = {timed ? sycl::ext::oneapi::experimental::submit_profiling_tag(queue_)
                                 : queue_.ext_oneapi_submit_barrier()};
     // A barrier has been reported to miss a copy to the host that came before it.
-    if (last_copy_ && is_complete(*last_copy_)) last_copy_.reset();
     if (last_copy_) events.push_back(*last_copy_);
-    return std::make_shared<Barrier>(std::move(events),
-                                     outside_ == 0 ? std::optional(queue_) : std::nullopt);
+    return std::make_shared<Barrier>(std::move(events), reporter);
   }
   /// A barrier with a list of events would block the host while a host task precedes them.
   void wait_for(const Marker& marker) override {
-    queue_.single_task(static_cast<const Barrier&>(marker).events(), [] {});
+    const std::vector<sycl::event>& events = static_cast<const Barrier&>(marker).events();
+    if (!events.empty()) queue_.single_task(events, [] {});
   }
   void finish() override { outside_ == 0 ? queue_.wait_and_throw() : queue_.wait(); }
 
