@@ -41,7 +41,14 @@ class GpuDevices {
     if (const std::shared_ptr<Runtime> started = Runtime::find_started(type)) started->close();
     runtime->install();
   }
-  ~GpuDevices() { runtime->close(); }
+  ~GpuDevices() {
+    // The runtime's memory goes with it, and SYCL's free does not wait as CUDA's does.
+    for (int i = 0; runtime->type() == DeviceType::kXpu && i < runtime->backend().device_count();
+         ++i) {
+      runtime->backend().synchronize(i);
+    }
+    runtime->close();
+  }
   GpuDevices(const GpuDevices&) = delete;
   GpuDevices& operator=(const GpuDevices&) = delete;
 
