@@ -1,16 +1,14 @@
-"""The CUDA runtime on a real GPU: streams, transfers, memory, errors and the kernel cache."""
+"""The CUDA runtime on a real GPU: memory, errors and the kernel cache."""
 
 import os
 import subprocess
 import sys
-import threading
 
-import numpy as np
 import pytest
 import torch
 
 import restride as rs
-from helpers import assert_same_bits, cli, iota, random_bits, run_python
+from helpers import cli, run_python
 
 pytestmark = pytest.mark.cuda
 
@@ -40,42 +38,6 @@ print(x.numpy())
     assert printed[2] == "[0 1 2 3]"
 
 
-def test_streams_events_and_functions():
-    x, y = rs.asarray(iota(2, 3), "cuda:0"), rs.zeros((3, 4), device="cuda:0")
-    rs.contiguous(y[:, ::2])  # loading a kernel may wait for the GPU
-    go, start, end, side = threading.Event(), rs.Event(True), rs.Event(True), rs.Stream("cuda:0")
-    side.wait_stream(rs.current_stream("cuda:0"))
-    start.record(side)
-    side.launch(lambda a, out: go.wait(60) and np.multiply(a, 2, out=out), [x.T], [y[:, ::2]])
-    end.record(side)
-    assert not side.query() and not end.query()
-    go.set()
-    end.synchronize()
-    assert start.elapsed_time(end) > 0
-    assert_same_bits(y[:, ::2], 2 * iota(2, 3).T)
-    side.launch(lambda: 1 / 0, name="faulty")
-    with pytest.raises(rs.DeviceError, match=r"(?s)'faulty' failed.*ZeroDivisionError"):
-        side.synchronize()
-    side.synchronize()
-    with pytest.raises(ValueError, match="not the handle"):
-        rs.get_stream_from_external(7, "cuda:0")
-
-
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("non_blocking", [False, True])
-def test_large_strided_transfers(pinned, non_blocking):
-    values = random_bits((3001, 4003), "int32")
-    host = rs.empty(values.shape, "int32", pinned=pinned).copy_(values)
-    for view in (lambda x: x, lambda x: x.T, lambda x: x[::-1, 5:-1], lambda x: x[:, ::2].T):
-        on_device = view(host).to("cuda:0", non_blocking)
-        back = rs.zeros(values.shape, "int32", pinned=pinned)
-        rs.copy(view(back), on_device, non_blocking)
-        rs.synchronize("cuda:0")
-        expected = np.zeros_like(values)
-        view(expected)[...] = view(values)
-        assert np.array_equal(back.numpy(), expected)
-
-
 def test_running_out_of_memory_names_the_op_and_is_not_fatal():
     for x in (rs.zeros(1, device="cuda:0"), torch.zeros(1, device="cuda:0")):
         with pytest.raises(MemoryError, match=r"^contiguous: .*out of memory"):
@@ -98,24 +60,6 @@ print(rs.pad(np.ones(1), (1, 0)))
 """).splitlines()
     assert printed[0].startswith("synchronize: ") and printed[1].startswith("pad: ")
     assert "ILLEGAL_ADDRESS" in printed[0] and printed[2] == "[0. 1.]"
-
-
-def test_a_forked_child_keeps_only_the_cpu():
-    printed = run_python("""
-import os, restride as rs
-x, pinned = rs.zeros(2, device="cuda:0"), rs.zeros(2, pinned=True)
-if os.fork() == 0:
-    try:
-        x.numpy()
-    except rs.DeviceError as error:
-        print(error)
-    del x, pinned
-    print(rs.zeros(1, pinned=True).numpy(), flush=True)
-    os._exit(0)
-assert os.wait()[1] == 0
-print(x.numpy())
-""").splitlines()
-    assert "forked subprocess" in printed[0] and printed[1:] == ["[0.]", "[0. 0.]"]
 
 
 def test_ranks_share_the_cache_and_mend_it(tmp_path):

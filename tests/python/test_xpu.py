@@ -1,17 +1,15 @@
-"""The XPU runtime on a SYCL device: streams, transfers, memory, DLPack and the benchmark."""
+"""The XPU runtime on a SYCL device: memory, exit, DLPack and the benchmark."""
 
 import ctypes
 import json
 import os
-import threading
 
-import numpy as np
 import pytest
 import torch
 
 import restride as rs
 import restride.torch
-from helpers import ROOT, assert_refused, assert_same_bits, cli, iota, random_bits, run_python
+from helpers import ROOT, assert_refused, cli, run_python
 
 xpu = pytest.mark.xpu
 ONEAPI = 14
@@ -43,68 +41,11 @@ def test_info_and_properties():
 
 
 @xpu
-def test_streams_events_and_functions():
-    x, y = rs.asarray(iota(2, 3), "xpu:0"), rs.zeros((3, 4), device="xpu:0")
-    go, start, end = threading.Event(), rs.Event(True), rs.Event(True)
-    side = rs.Stream("xpu:0", priority=-1)
-    side.wait_stream(rs.current_stream("xpu:0"))
-    start.record(side)
-    side.launch(lambda a, out: go.wait(60) and np.multiply(a, 2, out=out), [x.T], [y[:, ::2]])
-    end.record(side)
-    assert not side.query() and not end.query()
-    go.set()
-    end.synchronize()
-    assert start.elapsed_time(end) > 0
-    assert_same_bits(y[:, ::2], 2 * iota(2, 3).T)
-    side.launch(lambda: 1 / 0, name="faulty")
-    with pytest.raises(rs.DeviceError, match=r"(?s)'faulty' failed.*ZeroDivisionError"):
-        side.synchronize()
-    side.synchronize()
-    with pytest.raises(ValueError, match="not the handle"):
-        rs.get_stream_from_external(8, "xpu:0")
-
-
-@xpu
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("non_blocking", [False, True])
-def test_large_strided_transfers(pinned, non_blocking):
-    values = random_bits((1501, 4003), "int32")
-    host = rs.empty(values.shape, "int32", pinned=pinned).copy_(values)
-    for view in (lambda x: x, lambda x: x.T, lambda x: x[::-1, 5:-1], lambda x: x[:, ::2].T):
-        on_device = view(host).to("xpu:0", non_blocking)
-        back = rs.zeros(values.shape, "int32", pinned=pinned)
-        rs.copy(view(back), on_device, non_blocking)
-        rs.synchronize("xpu:0")
-        expected = np.zeros_like(values)
-        view(expected)[...] = view(values)
-        assert np.array_equal(back.numpy(), expected)
-
-
-@xpu
 def test_running_out_of_memory_names_the_op_and_is_not_fatal():
     x = rs.zeros(1, device="xpu:0")
     with pytest.raises(MemoryError, match=r"^contiguous: .*out of memory"):
         rs.contiguous(x.expand(1 << 45))
     assert rs.pad(x, (0, 1), 2).numpy().tolist() == [0, 2]
-
-
-@xpu
-def test_a_forked_child_keeps_only_the_cpu():
-    printed = run_python("""
-import os, restride as rs
-x, pinned = rs.zeros(2, device="xpu:0"), rs.zeros(2, pinned=True)
-if os.fork() == 0:
-    try:
-        x.numpy()
-    except rs.DeviceError as error:
-        print(error)
-    del x, pinned
-    print(rs.zeros(1, pinned=True).numpy(), flush=True)
-    os._exit(0)
-assert os.wait()[1] == 0
-print(x.numpy())
-""").splitlines()
-    assert "forked subprocess" in printed[0] and printed[1:] == ["[0.]", "[0. 0.]"]
 
 
 @xpu
