@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from restride import _core
+from restride._threads import BackgroundThread
 
 # Gloo closes every connection when one wait times out, so restride keeps the time itself.
 FOREVER = timedelta(days=3650)
@@ -35,7 +36,7 @@ class _Request:
             self._done.set()
         else:
             _under_way.add(self)
-            threading.Thread(target=self._finish, args=(work,), daemon=True).start()
+            BackgroundThread(lambda: self._finish(work)).start()
 
     def _finish(self, work: Any) -> None:
         try:
@@ -56,7 +57,6 @@ class _Request:
             self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(
                 timedelta(milliseconds=1)
             )
-        self._done.wait(1)
 
 
 _under_way: set[_Request] = set()
@@ -64,7 +64,7 @@ _under_way: set[_Request] = set()
 
 @atexit.register
 def _break_off_requests() -> None:
-    """A thread that came back from Gloo while Python shuts down would abort the process."""
+    """So that their threads end before Python does."""
     for request in list(_under_way):
         request.break_off()
 

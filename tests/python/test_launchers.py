@@ -25,7 +25,9 @@ def run_together(*commands):
     finally:
         for process in processes:
             process.kill()
-    assert [p.returncode for p in processes] == [0] * len(processes), outputs
+    for out, errors in outputs:
+        print(out, errors)
+    assert [p.returncode for p in processes] == [0] * len(processes)
     return sorted(
         line for out, _ in outputs for line in out.splitlines() if line.startswith("rank")
     )
@@ -159,6 +161,27 @@ def test_a_death_on_another_host_is_an_error(hosts):
         *([*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts))
     )
     assert line.startswith("rank 0 has 2.0 all_reduce: rank 1 is lost (Gloo: ")
+
+
+def test_exit_waits_for_the_threads_that_are_inside_pytorch(hosts):
+    # The threads linger, so that the main one gets to the exit first.
+    code = """if True:
+        import atexit, os, threading, time
+        atexit.register(lambda: print("rank", os.environ["RANK"], threading.active_count()))
+        def run_late(thread, run=threading.Thread.run):
+            run(thread)
+            time.sleep(0.5)
+        threading.Thread.run = run_late
+
+        import restride.torch, torch, torch.distributed as dist
+        dist.init_process_group("restride")
+        dist.all_reduce(torch.ones(1000), async_op=True).get_future().then(id).wait()
+    """
+    job = [f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29502", "WORLD_SIZE=2"]
+    commands = (
+        [*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts)
+    )
+    assert run_together(*commands) == ["rank 0 1", "rank 1 1"]
 
 
 @needs("mpirun.openmpi")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from restride import _core
+from restride._threads import BackgroundThread
 
 PREFIX = "restride"
 
@@ -40,6 +41,6 @@ def end_after(span: Any, pending: Sequence[_core.Work]) -> threading.Thread:
                 work.wait()
         done.set_result(None)
 
-    watcher = threading.Thread(target=watch, daemon=True)
+    watcher = BackgroundThread(watch)
     watcher.start()
     return watcher

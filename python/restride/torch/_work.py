@@ -1,5 +1,7 @@
 """restride's handles as PyTorch's."""
 
+import atexit
+import contextlib
 import queue
 import threading
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from restride import _core
+from restride._threads import BackgroundThread
 
 
 class InvalidArgument(RuntimeError, ValueError):
@@ -32,21 +35,27 @@ class _Completer:
         with self._lock:
             self._queue.put(future)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, daemon=True)
+                self._thread = BackgroundThread(self._serve)
                 self._thread.start()
+
+    def wake(self) -> None:
+        """An idle thread ends at once."""
+        self._queue.put(None)
 
     def _serve(self) -> None:
         while True:
-            try:
-                self._queue.get(timeout=1).set_result(None)
-            except queue.Empty:
-                with self._lock:
-                    if self._queue.empty():
-                        self._thread = None
-                        return
+            with contextlib.suppress(queue.Empty):
+                while (future := self._queue.get(timeout=1)) is not None:
+                    future.set_result(None)
+                    del future
+            with self._lock:
+                if self._queue.empty():
+                    self._thread = None
+                    return
 
 
 _completer = _Completer()
+atexit.register(_completer.wake)
 
 
 class Work(dist.Work):  # type: ignore[misc]
