@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_core PRIVATE ../restride/torch)
 target_link_libraries(_core PRIVATE restride_objects restride_warnings Python::NumPy)
 if(TARGET restride_sycl)
   add_dependencies(_core restride_sycl)

@@ -57,6 +57,9 @@ void bind_properties(nb::module_& module) {
       .def_ro("has_fp64", &Properties::has_fp64)
       .def_ro("has_atomic64", &Properties::has_atomic64)
       .def_ro("has_bfloat16_conversions", &Properties::has_bfloat16_conversions)
+      .def(
+          "__eq__", [](const Properties& self, const Properties& other) { return self == other; },
+          nb::is_operator())
       .def("__repr__", [](const Properties& self) {
         return fmt::format("DeviceProperties(name='{}', vendor='{}', total_memory={})", self.name,
                            self.vendor, self.total_memory);

@@ -9,6 +9,7 @@
 #include "restride/ops/ops.h"
 #include "restride/runtime/stream.h"
 #include "runtime/lender.h"
+#include "sim_blocks.h"
 
 namespace restride::python {
 namespace {
@@ -71,19 +72,10 @@ template <class Managed>
 struct Shared {
   Managed managed;
   Tensor tensor;
+  std::shared_ptr<void> listing{};
 
   static void release(Managed* self) { delete static_cast<Shared*>(self->context); }
 };
-
-/// A simulated device means nothing to other libraries, so only our own export can come back.
-template <class Managed>
-Tensor adopt(std::string_view op, Managed* managed, WrapOptions options) {
-  if (managed->view.device_type == dlpack::kExtension &&
-      managed->deleter == Shared<Managed>::release) {
-    return static_cast<Shared<Managed>*>(managed->context)->tensor;
-  }
-  return from_dlpack_view(op, managed->view, std::move(options));
-}
 
 /// Makes the consumer's stream wait for the current one. None is the default stream, and -1 none.
 void order_for_consumer(const Tensor& tensor, nb::handle stream) {
@@ -115,6 +107,7 @@ void order_for_consumer(const Tensor& tensor, nb::handle stream) {
 template <class Managed>
 Managed* share(const Tensor& tensor) {
   auto* shared = new Shared<Managed>{{}, tensor};
+  if (tensor.device().type == DeviceType::kSim) shared->listing = list_block(tensor.storage());
   shared->managed.context = shared;
   shared->managed.deleter = Shared<Managed>::release;
   // The offset is folded into the address, because consumers have been known to ignore it.
@@ -158,9 +151,14 @@ Device gpu_of(const dlpack::View& view) {
 }
 
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
+  const bool is_simulated =
+      view.device_type == dlpack::kExtension &&
+      (view.data == nullptr ? Runtime::find(DeviceType::kSim) != nullptr
+                            : find_block(view.data) != nullptr);
   if (is_cuda(view.device_type) || view.device_type == dlpack::kOneApi) {
     options.device = gpu_of(view);
-  } else if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaHost) {
+  } else if (!is_simulated && view.device_type != dlpack::kCpu &&
+             view.device_type != dlpack::kCudaHost) {
     fail<DeviceError>(
         "{}: the tensor is on a device (DLPack type {}); this build has no backend for it", op,
         view.device_type);
@@ -178,7 +176,10 @@ Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptio
   }
   void* data =
       view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
-  return Tensor::wrap(data, Dims(std::span(view.shape, view.ndim)), dtype, std::move(options));
+  const Dims shape(std::span(view.shape, view.ndim));
+  if (!is_simulated) return Tensor::wrap(data, shape, dtype, std::move(options));
+  const Layout layout = options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);
+  return view_of_block(op, data, layout, dtype, view.device_id);
 }
 
 Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
@@ -186,8 +187,8 @@ Tensor from_dlpack_tensor(std::string_view op, dlpack::Versioned* managed) {
   RESTRIDE_CHECK(managed->version.major == dlpack::kVersion.major,
                  "{}: the tensor uses DLPack {}.x; only 1.x and older are supported", op,
                  managed->version.major);
-  return adopt(
-      op, managed,
+  return from_dlpack_view(
+      op, managed->view,
       {.owner = std::move(owner), .read_only = (managed->flags & dlpack::kReadOnlyFlag) != 0});
 }
 
@@ -215,7 +216,7 @@ Tensor from_dlpack_producer(std::string_view op, nb::handle producer, bool waits
   auto* legacy = consume<dlpack::Legacy>(capsule);
   if (legacy == nullptr)
     wrong_type(op, "the result of __dlpack__", capsule, "an unused DLPack capsule");
-  return adopt(op, legacy, {.owner = owner_of(legacy)});
+  return from_dlpack_view(op, legacy->view, {.owner = owner_of(legacy)});
 }
 
 dlpack::Versioned* to_dlpack_tensor(const Tensor& tensor) {

@@ -48,7 +48,7 @@ nb::object Origin::give(const Tensor& tensor) const {
 }
 
 bool Origin::can_take(Device device) const {
-  if (kind_ == Kind::kRestride || device.type == DeviceType::kSim) return false;
+  if (kind_ == Kind::kRestride) return false;
   if (device == Device()) return type_ == DeviceType::kCpu;
   return (kind_ == Kind::kTorch ? torch_has(device.type) : type_ == device.type) &&
          hardware_device(device) == device;

@@ -101,6 +101,7 @@ NB_MODULE(_core, module) {
   python::bind_dist(module);
   python::bind_collectives(module);
   python::bind_checkpoints(module);
+  python::bind_torch_sim(module);
   python::bind_sparse();
   restride::interrupt_check = python::check_signals;
 }

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <set>
-
 namespace restride::python {
 
 namespace {
@@ -23,24 +21,6 @@ auto acquire_or_sleep(const Acquire& acquire) {
 
 void ReleaseGil::reacquire(PyThreadState* state) {
   acquire_or_sleep([&] { PyEval_RestoreThread(state); });
-}
-
-CallSite ReleaseGil::calling_line() {
-  // Reports outlive code objects, so file names are kept for good. The GIL guards all three.
-  static auto* const names = new std::set<std::string>;
-  static PyObject* last_file = nullptr;
-  static const char* last_name = nullptr;
-  PyFrameObject* const frame = PyEval_GetFrame();
-  if (frame == nullptr) return {};
-  PyCodeObject* const code = PyFrame_GetCode(frame);
-  const nb::object keep = nb::steal(reinterpret_cast<PyObject*>(code));
-  if (code->co_filename != last_file) {
-    const nb::object bytes =
-        own(PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace"));
-    last_name = names->emplace(PyBytes_AsString(bytes.ptr())).first->c_str();
-    Py_XSETREF(last_file, Py_NewRef(code->co_filename));
-  }
-  return {last_name, PyFrame_GetLineNumber(frame)};
 }
 
 AcquireGil::AcquireGil() : state_(acquire_or_sleep(PyGILState_Ensure)) {}

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "calling_line.h"
 #include "core/check.h"
-#include "runtime/call_site.h"
 #include "runtime/runtime.h"
 
 namespace restride::python {
@@ -50,7 +50,6 @@ class ReleaseGil {
   ReleaseGil& operator=(const ReleaseGil&) = delete;
 
  private:
-  static CallSite calling_line();
   static void reacquire(PyThreadState* state);
 
   std::optional<CallScope> scope_;
@@ -90,6 +89,7 @@ void bind_launching(nb::module_& module);
 void bind_c10d(nb::module_& module);
 void bind_dist(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
+void bind_torch_sim(nb::module_& module);
 /// Makes the module restride.sparse.
 void bind_sparse();
 

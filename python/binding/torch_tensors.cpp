@@ -101,9 +101,10 @@ bool torch_records_gradients() {
 bool torch_has(DeviceType type) {
   static std::array<bool, kDeviceTypes.size()> all{};  // the GIL guards it
   bool& is_known_to = all.at(static_cast<size_t>(type));
-  is_known_to =
-      is_known_to ||
-      nb::cast<bool>(torch.module.attr(to_python(to_string(type))).attr("is_available")());
+  if (is_known_to) return true;
+  // torch.sim exists only once it has been asked for.
+  const nb::object module = nb::getattr(torch.module, to_python(to_string(type)), nb::none());
+  is_known_to = !module.is_none() && nb::cast<bool>(module.attr("is_available")());
   return is_known_to;
 }
 
@@ -130,7 +131,7 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
 
 nb::object to_torch(const Tensor& tensor) {
   if (torch.api == nullptr) return torch.module.attr("from_dlpack")(tensor);
-  if (tensor.device() != Device()) {
+  if (tensor.device().type >= DeviceType::kCuda) {
     if (nb::object own = torch.lender->hand_over(tensor)) return own;
   }
   void* object = nullptr;

@@ -85,6 +85,13 @@ def _info(args: argparse.Namespace) -> int:
     return 0
 
 
+def _check(args: argparse.Namespace) -> int:
+    from restride._check import check
+
+    names = ("devices", "peer_access", "seed", "alias", "trace")
+    return check(args.script, args.arguments, **{name: getattr(args, name) for name in names})
+
+
 def _bench(args: argparse.Namespace) -> int:
     known = SUITES_BY_DEVICE[args.device]
     for suite in args.suites:
@@ -133,6 +140,19 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", metavar="PATH", help=source_help)
 
     commands.add_parser("info", help="show the build and this machine").set_defaults(run=_info)
+
+    check = commands.add_parser(
+        "check", help="run a PyTorch script on simulated devices, and find races", allow_abbrev=False
+    )
+    check.set_defaults(run=_check)
+    add = check.add_argument
+    add("--devices", type=int, default=4, metavar="N", help="how many (default 4)")
+    add("--alias", choices=("cuda", "xpu"), help="let this name the simulated devices too")
+    add("--peer-access", default="all", metavar="WIRING", help="all, none, ring or line")
+    add("--seed", type=int, default=0, metavar="N", help="picks the order of unordered work")
+    add("--trace", metavar="FILE", help="save a trace that Perfetto opens")
+    add("script", metavar="SCRIPT")
+    add("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own").required = False
 
     bench = commands.add_parser(
         "bench", help="measure restride beside the installed peers", allow_abbrev=False

@@ -1,12 +1,52 @@
 """The pytest plug-in. It does nothing unless one of its options is given."""
 
+from collections.abc import Generator
 from typing import Any
+
+import pytest
+
+from restride import _core
 
 
 def pytest_addoption(parser: Any) -> None:
-    parser.getgroup("restride").addoption(
-        "--restride-fbgemm", action="store_true", help="serve torch.ops.fbgemm.* with restride"
-    )
+    add = parser.getgroup("restride").addoption
+    add("--restride-fbgemm", action="store_true", help="serve torch.ops.fbgemm.* with restride")
+    add("--sim-devices", type=int, metavar="N", help="simulate N devices; a race fails its test")
+    add("--sim-alias", choices=("cuda", "xpu"), help="let this name the simulated devices too")
+    add("--sim-peer-access", default="all", metavar="WIRING", help="all, none, ring or line")
+
+
+def _raising_races() -> Generator[None, Any, Any]:
+    """A failure of the test, which a race may have caused, becomes the race's context."""
+    try:
+        return (yield)
+    finally:
+        _core.sim_raise_new_races()
+
+
+class _FailRaces:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
+        return (yield from _raising_races())
+
+    pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+
+
+# Before any conftest.py, which may ask for the devices.
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: Any) -> None:
+    options = early_config.known_args_namespace
+    if options.sim_devices is None:
+        if options.sim_alias:
+            raise pytest.UsageError("--sim-alias needs --sim-devices")
+        return
+    from restride.torch import simulate
+
+    try:
+        simulate(options.sim_devices, options.sim_peer_access, alias=options.sim_alias)
+    except (ValueError, _core.Error) as error:
+        raise pytest.UsageError(f"--sim-devices: {error}") from None
+    early_config.pluginmanager.register(_FailRaces())
 
 
 def pytest_configure(config: Any) -> None:
@@ -17,4 +57,7 @@ def pytest_configure(config: Any) -> None:
 
 
 def pytest_report_header(config: Any) -> list[str]:
-    return ["restride serves torch.ops.fbgemm"] * config.getoption("restride_fbgemm")
+    lines = ["restride serves torch.ops.fbgemm"] * config.getoption("restride_fbgemm")
+    if count := config.getoption("sim_devices"):
+        lines.append(f"restride checks {count} simulated devices")
+    return lines

@@ -9,6 +9,7 @@ namespace restride {
 
 inline constexpr int64_t kKiB = 1024;
 inline constexpr int64_t kMiB = 1024 * kKiB;
+inline constexpr int64_t kGiB = 1024 * kMiB;
 
 /// The largest element count or offset. Times 16 bytes, two of them still add without overflow.
 inline constexpr int64_t kMaxElements = (int64_t{1} << 58) - 1;

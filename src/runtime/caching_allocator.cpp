@@ -102,7 +102,7 @@ CachingAllocator::Block* CachingAllocator::acquire(int64_t size_bytes, Queue& st
   for (const int64_t segment_bytes : {segment_size(rounded), rounded}) {
     if (Block* block = take_new(wanted, segment_bytes)) return block;
   }
-  const int64_t total = backend_->properties(device_.index).total_memory;
+  const int64_t total = std::min(backend_->properties(device_.index).total_memory, limit_bytes());
   const std::scoped_lock lock(mutex_);
   ++num_ooms_;
   fail<MemoryError>(
@@ -124,6 +124,10 @@ CachingAllocator::Block* CachingAllocator::take_cached(const Block& wanted) {
 }
 
 CachingAllocator::Block* CachingAllocator::take_new(const Block& wanted, int64_t segment_bytes) {
+  if (const std::scoped_lock lock(mutex_);
+      segment_bytes > limit_bytes_ - counters_[kReserved][0].current) {
+    return nullptr;
+  }
   auto block = std::make_unique<Block>(wanted);
   try {
     block->segment = backend_->allocate(device_.index, segment_bytes);
@@ -293,6 +297,14 @@ void CachingAllocator::reset_peaks() {
   const std::scoped_lock lock(mutex_);
   for (auto& pools : counters_) {
     for (Counter& counter : pools) counter.peak = counter.current;
+  }
+}
+
+void CachingAllocator::reset_totals() {
+  const std::scoped_lock lock(mutex_);
+  num_retries_ = num_ooms_ = 0;
+  for (auto& pools : counters_) {
+    for (Counter& counter : pools) counter.allocated = counter.freed = 0;
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <map>
 #include <memory>
@@ -33,6 +34,11 @@ class CachingAllocator : public std::enable_shared_from_this<CachingAllocator> {
 
   std::map<std::string, int64_t> stats();
   void reset_peaks();
+  /// Sets the counts of what has been allocated and freed to 0.
+  void reset_totals();
+  /// From now on it reserves no more than this.
+  void set_limit(int64_t limit_bytes) { limit_bytes_ = limit_bytes; }
+  int64_t limit_bytes() const { return limit_bytes_; }
 
  private:
   struct Block;
@@ -63,6 +69,7 @@ class CachingAllocator : public std::enable_shared_from_this<CachingAllocator> {
   Device device_;
   uint64_t runtime_id_;
   ForkDetector fork_;
+  std::atomic<int64_t> limit_bytes_{INT64_MAX};
 
   std::mutex mutex_;
   std::set<Block*, BestFit> available_;

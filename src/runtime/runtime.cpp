@@ -198,6 +198,14 @@ StreamState& Runtime::pooled_stream(int device, int priority) {
   return *pool.streams[pool.handed_out++ % kPoolSize];
 }
 
+StreamState& Runtime::stream_with_id(int device, int64_t stream_id) {
+  const std::scoped_lock lock(streams_mutex_);
+  for (StreamState& stream : streams_) {
+    if (stream.spec.device == device && stream.spec.stream_id == stream_id) return stream;
+  }
+  fail("{} has no stream with the id {}", to_string(Device{type_, device}), stream_id);
+}
+
 StreamState& Runtime::external_stream(int device, uintptr_t handle) {
   const std::scoped_lock lock(streams_mutex_);
   for (StreamState& stream : streams_) {

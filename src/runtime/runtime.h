@@ -77,6 +77,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   StreamState& default_stream(int device) { return *defaults_[device]; }
   StreamState& pooled_stream(int device, int priority);
+  /// Throws ValueError if the device has no such stream.
+  StreamState& stream_with_id(int device, int64_t stream_id);
   StreamState& external_stream(int device, uintptr_t handle);
   /// Link 0 is the stream itself.
   Queue& link_of(StreamState& stream, int link);

@@ -66,6 +66,8 @@ struct DeviceProperties {
   bool has_fp64 = true;
   bool has_atomic64 = true;
   bool has_bfloat16_conversions = true;
+
+  friend bool operator==(const DeviceProperties&, const DeviceProperties&) = default;
 };
 
 RESTRIDE_API DeviceProperties get_device_properties(std::optional<Device> device = std::nullopt);

@@ -6,8 +6,9 @@ Importing this registers the torch.distributed backend "restride", and torch.ops
 from typing import Any
 
 from restride.torch import _backend, _fbgemm, _sparse_ops
+from restride.torch._simulate import simulate
 
-__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "redistribute"]
+__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "redistribute", "simulate"]
 
 _backend.register()
 _sparse_ops.register()

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
-from restride.torch._sparse_ops import OPS
+from restride.torch._sparse_ops import OPS, SIM_KEYS
 
 _PACKAGE = "fbgemm_gpu"
 # The schemas that FBGEMM lacks, which stay for good, and our kernels over its own.
 _schemas: Any = None
 _kernels: Any = None
+_sim_kernels: Any = None
+# FBGEMM builds it from other ops, and a kernel for a device would cut off its gradient.
+_COMPOSITE = "jagged_index_select"
 
 
 class _RefuseFbgemm:
@@ -70,3 +73,12 @@ def accelerate(enabled: bool) -> None:
         for op in OPS:
             if not _is_composite(op.name):
                 op.serve(_kernels)
+
+
+def serve_on_sim() -> None:
+    """For whoever defines the ops, now or later."""
+    global _sim_kernels
+    _sim_kernels = torch.library.Library("fbgemm", "IMPL")
+    for op in OPS:
+        if op.name != _COMPOSITE:
+            op.serve(_sim_kernels, SIM_KEYS)

@@ -1,6 +1,6 @@
 """FBGEMM's schemas, and how restride serves each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from restride.torch import _sparse_gradients as gradients
 
 Function = Callable[..., Any]
 DEVICE_KEYS = ("CPU", "CUDA", "XPU")
+SIM_KEYS = ("PrivateUse1",)
 LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 
 
@@ -43,8 +44,8 @@ class Op:
                 name, backward, setup_context=self.gradient.save, lib=library
             )
 
-    def serve(self, library: Any) -> None:
-        for key in DEVICE_KEYS if self.fake else ():
+    def serve(self, library: Any, keys: Sequence[str] = DEVICE_KEYS) -> None:
+        for key in keys if self.fake else ():
             library.impl(self.name, self._run, key, allow_override=True)
 
     def _run(self, *args: Any) -> Any:
@@ -286,3 +287,8 @@ def register() -> None:
     for op in OPS:
         op.define(_library)
         op.serve(_library)
+
+
+def serve_on_sim() -> None:
+    for op in OPS:
+        op.serve(_library, SIM_KEYS)

@@ -1,6 +1,7 @@
 #include "backends/sim/backend.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/sim/work.h"
 #include "core/check.h"
@@ -297,6 +298,20 @@ std::optional<std::string> SimBackend::wait_for_queues(std::optional<int> device
   return wait_for(events);
 }
 
+void SimBackend::take_turn(Queue& queue, const LaunchOptions& accesses) {
+  auto& own = static_cast<SimQueue&>(queue);
+  enqueue(own, accesses.name, make_turn_work(accesses),
+          options_.check ? accesses_of(accesses) : std::vector<Access>(), 0);
+  Scheduler::Lock lock = enter(accesses.name);
+  scheduler_->run_until(lock, std::array{own.lane.end()});
+}
+
+bool SimBackend::is_untouched() {
+  const Scheduler::Lock lock = scheduler_->lock();
+  return scheduler_->count() == 0 &&
+         std::ranges::count(free_bytes_, options_.total_memory) == options_.devices;
+}
+
 void SimBackend::synchronize(int device) { throw_if_failed(wait_for_queues(device)); }
 
 std::optional<std::string> SimBackend::drain() { return wait_for_queues(std::nullopt); }
@@ -341,6 +356,13 @@ void SimBackend::save_trace() {
 Reports SimBackend::reports() {
   const Scheduler::Lock lock = scheduler_->lock();
   return checker_.reports();
+}
+
+Reports SimBackend::take_reports() {
+  const Scheduler::Lock lock = scheduler_->lock();
+  Reports fresh;
+  fresh.on_report = checker_.reports().on_report;
+  return std::exchange(checker_.reports(), fresh);
 }
 
 }  // namespace restride::sim

@@ -40,6 +40,13 @@ class SimBackend final : public Backend {
   void observe_host(const Launch& launch) override;
   void observe_host(const LaunchOptions& accesses) override;
 
+  /// For a kernel that the caller is about to run on its own thread, as the queue's next work. It
+  /// is checked as such, and all that comes before it has run on return. That is no
+  /// synchronization: the checker does not count it as a wait of the host.
+  void take_turn(Queue& queue, const LaunchOptions& accesses);
+  /// Whether nothing has been allocated or enqueued so far, so that there are no threads either.
+  bool is_untouched();
+
   /// Runs all that is left. Returns the error that no synchronization has thrown.
   std::optional<std::string> drain();
   /// Nothing runs after this.
@@ -48,6 +55,8 @@ class SimBackend final : public Backend {
   void save_trace();
 
   Reports reports();
+  /// The same, and it starts afresh: a race that happens again is reported again.
+  Reports take_reports();
 
  private:
   class SimQueue;

@@ -52,21 +52,31 @@ class MoveWork final : public Work {
   UsedMemory memory_;
 };
 
-class TaskWork final : public Work {
+class TurnWork : public Work {
  public:
-  TaskWork(const tasks::Task& task, const LaunchOptions& accesses) : task_(task) {
+  explicit TurnWork(const LaunchOptions& accesses) {
     for (const Tensor& tensor : accesses.reads) memory_.add(tensor);
     for (const Tensor& tensor : accesses.writes) memory_.add(tensor);
   }
 
+  void run() override { memory_.begin_use(); }
+
+ private:
+  UsedMemory memory_;
+};
+
+class TaskWork final : public TurnWork {
+ public:
+  TaskWork(const tasks::Task& task, const LaunchOptions& accesses)
+      : TurnWork(accesses), task_(task) {}
+
   void run() override {
-    memory_.begin_use();
+    TurnWork::run();
     Runtime::cpu().default_stream(0).queue.run(task_, {});
   }
 
  private:
   tasks::Task task_;
-  UsedMemory memory_;
 };
 
 class FunctionWork final : public Work {
@@ -123,6 +133,10 @@ std::unique_ptr<Work> make_task_work(const tasks::Task& task, const LaunchOption
 
 std::unique_ptr<Work> make_function_work(StreamFunction function, const LaunchOptions& options) {
   return std::make_unique<FunctionWork>(std::move(function), options);
+}
+
+std::unique_ptr<Work> make_turn_work(const LaunchOptions& accesses) {
+  return std::make_unique<TurnWork>(accesses);
 }
 
 std::unique_ptr<Work> make_timestamp_work(std::shared_ptr<Time> time) {

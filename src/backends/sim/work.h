@@ -14,6 +14,9 @@ std::unique_ptr<Work> make_task_work(const tasks::Task& task, const LaunchOption
 
 std::unique_ptr<Work> make_function_work(StreamFunction function, const LaunchOptions& options);
 
+/// Stands for a kernel that the host runs itself.
+std::unique_ptr<Work> make_turn_work(const LaunchOptions& accesses);
+
 /// Sets `time` when it runs.
 std::unique_ptr<Work> make_timestamp_work(std::shared_ptr<Time> time);
 
