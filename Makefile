@@ -43,6 +43,7 @@ develop: .venv/.build
 test: develop .venv/.test
 	$(WITH_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile tests/torch_sim
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test

@@ -26,6 +26,7 @@ BENCH_SUITES = (
     "lookup",
     "sparse",
     "torchrec",
+    "training",  # last, because its device stays PyTorch's accelerator
 )
 SUITES_BY_DEVICE = {
     "cpu": BENCH_SUITES,

@@ -188,6 +188,7 @@ def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
         "lookup",
         "sparse",
         "torchrec",
+        "training",
     ]
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])

@@ -29,6 +29,7 @@ PEERS = {
     "lookup": ("torch",),
     "sparse": ("fbgemm_gpu",),
     "torchrec": ("torchrec",),
+    "training": ("torch",),
 }
 CUDA_PEERS = {"lookup": ("cupy",)}
 
