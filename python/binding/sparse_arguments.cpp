@@ -55,11 +55,7 @@ sparse::PoolingMode SparseCall::pooling(std::string_view name, nb::handle value)
 size_t to_choice(std::string_view op, std::string_view what, nb::handle value,
                  std::span<const std::string_view> names) {
   if (!nb::isinstance<nb::str>(value)) wrong_type(op, what, value, "a name");
-  const std::string text = nb::str(value).c_str();
-  const auto found = std::ranges::find(names, text);
-  RESTRIDE_CHECK(found != names.end(), "{}: {} is {}; it must be one of {}", op, what, quote(text),
-                 fmt::join(names, ", "));
-  return found - names.begin();
+  return find_choice(fmt::format("{}: {}", op, what), nb::str(value).c_str(), names);
 }
 
 void bind_sparse() {

@@ -4,6 +4,8 @@
 
 #include <cstdio>
 
+#include "core/check.h"
+
 namespace restride::tasks {
 namespace {
 
@@ -81,6 +83,10 @@ const char* message_of(Rule rule) {
 std::string describe(const Finding& finding) {
   return fmt::format(fmt::runtime(message_of(finding.rule)), finding.place, finding.value,
                      finding.limit);
+}
+
+void fail_late(const Finding& error, std::string_view device) {
+  fail<DeviceError>("an earlier {} failed on {}: {}", error.op, device, describe(error));
 }
 
 void log_warning(const Finding& finding) {

@@ -44,7 +44,16 @@ def test_the_module_answers_for_the_devices(name):
         done.record()
         assert isinstance(module.current_stream(), module.Stream)
     module.current_stream(1).wait_event(done)
-    assert x.sum().item() == 256 and module.max_memory_allocated(1) >= 1024
+    assert x.sum().item() == 256 and module.memory.max_memory_allocated(1) >= 1024
+    assert isinstance(side, module.streams.Stream) and torch.Stream in type(side).mro()
+    assert module.get_device_properties(f"{name}:1").total_memory == module.mem_get_info(1)[1]
+
+
+def test_cudas_capability_says_whether_there_is_bfloat16():
+    for has_bfloat16, major in ((True, 8), (False, 7)):
+        with rst.simulate(1, alias="cuda", has_bfloat16_conversions=has_bfloat16):
+            assert torch.cuda.get_device_capability() == (major, 0)
+            assert torch.cuda.get_device_properties(0).major == major
 
 
 def test_training_with_autocast_and_files(name):

@@ -139,14 +139,15 @@ def test_bad_arguments_raise_and_change_nothing(sim):
     assert torch.equal(x.cpu(), values(4))
     x.untyped_storage().resize_(4)
     for op in (torch.sin, torch.clone, torch.Tensor.cpu):
-        with pytest.raises(RuntimeError, match="allocated memory"):
+        with pytest.raises(RuntimeError, match=r"allocated memory|out of bounds for storage"):
             op(x)
 
 
 def test_any_byte_but_zero_is_true(sim):
     flags = torch.tensor([0, 2, 128, 255], dtype=torch.uint8).to("sim").view(torch.bool)
-    for result in (flags * flags.flip(0), flags + flags, flags.float(), flags.clone()):
-        assert result.int().tolist() in ([0, 1, 1, 1], [0, 1, 1, 0])
+    assert (flags * flags.flip(0)).int().tolist() == [0, 1, 1, 0]
+    for result in (flags + flags, flags.float(), flags.clone()):
+        assert result.int().tolist() == [0, 1, 1, 1]
 
 
 def test_restrides_functions_take_sim_tensors_on_pytorchs_stream(sim):

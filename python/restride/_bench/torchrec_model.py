@@ -1,4 +1,4 @@
-"""An ordinary TorchRec inference model, quantized and sharded over CPU ranks."""
+"""An ordinary TorchRec inference model, quantized and sharded."""
 
 import logging
 from typing import Any
@@ -9,11 +9,13 @@ from torchrec.distributed import sharding_plan
 from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.distributed.types import ShardingPlan
 from torchrec.inference import modules
+from torchrec.quant import embedding_modules
 
 
 class Model(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, tables: int, rows: int, width: int) -> None:
         super().__init__()
+        self.tables = tables
 
         def configs(kind: Any, prefix: str) -> list[Any]:
             names = [f"{prefix}{i}" for i in range(tables)]
@@ -23,16 +25,25 @@ class Model(torch.nn.Module):  # type: ignore[misc]
         self.sequence = torchrec.EmbeddingCollection(configs(torchrec.EmbeddingConfig, "seq"))
 
     def forward(self, bags: Any, sequences: Any) -> list[Any]:
-        rows = self.sequence(sequences)
-        return [self.pooled(bags).values(), *(rows[name].values() for name in sorted(rows))]
+        """Each pooled feature, and then each other one. Their own order depends on the sharding."""
+        pooled, rows = self.pooled(bags).to_dict(), self.sequence(sequences)
+        return [*map(pooled.get, sorted(pooled)), *(rows[name].values() for name in sorted(rows))]
 
 
-def sharded_model(sharding: str, tables: int, rows: int, width: int, ranks: int = 2) -> Any:
-    """`sharding` is table_wise, row_wise or column_wise."""
+def quantized_model(tables: int, rows: int, width: int) -> Any:
     torch.manual_seed(0)
     logging.getLogger("torchrec").setLevel(logging.ERROR)
-    set_propogate_device(True)
-    model = modules.quantize_inference_model(Model(tables, rows, width))
+    model = Model(tables, rows, width)
+    # A sharded model has its state in this form.
+    kinds = [type(model.pooled), type(model.sequence)]
+    embedding_modules.quant_prep_enable_quant_state_dict_split_scale_bias_for_types(model, kinds)
+    return modules.quantize_inference_model(model)
+
+
+def shard(model: Any, sharding: str, ranks: int, output: str = "cpu") -> Any:
+    """`sharding` is table_wise, row_wise or column_wise. The ranks have the output device's type."""
+    kind = output.partition(":")[0]
+    set_propogate_device(kind == "cpu")
 
     def placement(prefix: str, i: int) -> Any:
         if sharding == "row_wise":
@@ -45,19 +56,23 @@ def sharded_model(sharding: str, tables: int, rows: int, width: int, ranks: int 
     plans = {
         name: sharding_plan.construct_module_sharding_plan(
             getattr(model, name),
-            {f"{prefix}{i}": placement(prefix, i) for i in range(tables)},
+            {f"{prefix}{i}": placement(prefix, i) for i in range(model.tables)},
             sharder,
             local_size=ranks,
             world_size=ranks,
-            device_type="cpu",
+            device_type=kind,
         )
         for name, prefix, sharder in zip(
             ("pooled", "sequence"), ("bag", "seq"), modules.DEFAULT_SHARDERS, strict=False
         )
     }
-    sharded, _ = modules.shard_quant_model(
-        model, ranks, "cpu", "cpu", sharding_plan=ShardingPlan(plans)
-    )
+    plan = ShardingPlan(plans)
+    return modules.shard_quant_model(model, ranks, kind, output, sharding_plan=plan)[0]
+
+
+def sharded_model(sharding: str, tables: int, rows: int, width: int, ranks: int = 2) -> Any:
+    """On the CPU, with random tables."""
+    sharded = shard(quantized_model(tables, rows, width), sharding, ranks)
     # Sharding leaves the tables zero.
     for module in sharded.modules():
         for codes, header in getattr(module, "split_embedding_weights", list)():

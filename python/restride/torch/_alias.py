@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,6 +31,20 @@ def _caller_is_program() -> bool:
 def _cuda_capability(device: Any = None) -> tuple[int, int]:
     """Programs ask in order to choose between float16 and bfloat16."""
     return (8, 0) if _sim_module.get_device_properties(device).has_bfloat16_conversions else (7, 0)
+
+
+def _cuda_properties(device: Any = None) -> SimpleNamespace:
+    major, minor = _cuda_capability(device)
+    return SimpleNamespace(
+        **_sim_module.get_device_capability(device),
+        major=major,
+        minor=minor,
+        warp_size=32,
+        multi_processor_count=1,
+    )
+
+
+_CUDA_FORMS = {"get_device_capability": _cuda_capability, "get_device_properties": _cuda_properties}
 
 
 class _Renaming(TorchFunctionMode):  # type: ignore[misc]
@@ -126,19 +141,30 @@ class Alias:
             def __subclasscheck__(cls, kind: type) -> bool:
                 return type.__subclasscheck__(original if cls is stand_in else cls, kind)
 
+            def __eq__(cls, other: object) -> bool:
+                return other is cls or (cls is stand_in and other is original)
+
+            def __hash__(cls) -> int:
+                return type.__hash__(original if cls.__base__ is original else cls)
+
         stand_in = StandIn(original.__name__, (original,), {"__module__": "torch"})
         return stand_in
 
     def _replace_module(self) -> None:
         module = getattr(torch, self.name)
-        for name in _sim_module.__all__:
+        owners = (module, module.memory, module.random, module.streams)
+        for name in (*_sim_module.__all__, "_DeviceGuard"):
             ours = getattr(_sim_module, name)
-            if self.name == "cuda" and name == "get_device_capability":
-                ours = _cuda_capability
-            if isinstance(ours, type):
-                self._replace(module, name, self._renaming_class(ours))
-            elif hasattr(module, name):
-                self._replace(module, name, self._for_program(ours, getattr(module, name)))
+            if self.name == "cuda":
+                ours = _CUDA_FORMS.get(name, ours)
+            if not hasattr(module, name):
+                continue
+            theirs = getattr(module, name)
+            is_class = isinstance(ours, type)
+            stand_in = self._renaming_class(ours) if is_class else self._for_program(ours, theirs)
+            for owner in owners:
+                if getattr(owner, name, None) is theirs:
+                    self._replace(owner, name, stand_in)
         self._replace(module, "default_generators", _sim_module.default_generators)
 
     def _for_program(self, ours: Any, theirs: Any) -> Any:

@@ -16,8 +16,6 @@ namespace {
 
 /// The first that allows kLargeTableBytes of arguments.
 constexpr int kOldestDriver = 12010;
-/// Unpinning waits for the device, so freed blocks are kept.
-constexpr int64_t kMostCachedPinnedBytes = 16384 * kMiB;
 /// The driver's names for the legacy and the per-thread default stream.
 constexpr uintptr_t kLastSpecialStream = 2;
 
@@ -51,7 +49,7 @@ class CudaBackend final : public Backend {
     }
     device_count_ = options_.devices > 0 ? options_.devices : count;
     pinned_ = std::make_shared<cpu::HostAllocator>(
-        kMostCachedPinnedBytes,
+        gpu::kMostCachedPinnedBytes,
         cpu::HostPages{.least_bytes = 0,
                        .map = [this](int64_t bytes) { return pin(bytes); },
                        .unmap = [this](std::byte* data, int64_t) { unpin(data); }});

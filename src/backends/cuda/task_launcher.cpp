@@ -68,9 +68,8 @@ void TaskLauncher::report() {
   // A kernel that went on counting would undo the reset, and so hide all later errors.
   const OnGpu on(gpu_);
   gpu_.driver().check(gpu_.driver().synchronize_context(), "finish the GPU's work");
-  const tasks::Finding error = std::exchange(found.error, {});
-  fail<DeviceError>("an earlier {} failed on {}: {}", error.op,
-                    to_string(Device{DeviceType::kCuda, gpu_.ordinal()}), tasks::describe(error));
+  tasks::fail_late(std::exchange(found.error, {}),
+                   to_string(Device{DeviceType::kCuda, gpu_.ordinal()}));
 }
 
 }  // namespace restride::cuda

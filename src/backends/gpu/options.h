@@ -6,6 +6,9 @@
 
 namespace restride::gpu {
 
+/// Unpinning waits for the device, so freed blocks are kept.
+inline constexpr int64_t kMostCachedPinnedBytes = 16384 * kMiB;
+
 /// The defaults were measured on an H100. Tests shrink them, so that small tensors take every path.
 struct Options {
   int64_t tile_bytes = 34 * kKiB;

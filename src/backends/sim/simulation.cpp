@@ -32,7 +32,7 @@ void check(const SimulateOptions& options) {
 }  // namespace
 
 PeerAccess parse_peer_access(std::string_view name) {
-  return parse_choice<PeerAccess>("peer_access", name, kPeerAccessNames);
+  return parse_choice<PeerAccess>("simulate: peer_access", name, kPeerAccessNames);
 }
 
 std::string_view to_string(PeerAccess access) {

@@ -13,8 +13,6 @@ namespace restride {
 namespace xpu {
 namespace {
 
-constexpr int64_t kMostCachedPinnedBytes = 16384 * kMiB;
-
 gpu::Options options_for(const RootDevice& device) {
   gpu::Options options;
   // An image is padded, and two work-groups should fit.
@@ -32,7 +30,7 @@ class SyclBackend final : public Backend {
         device_count_(options.devices > 0 ? options.devices : static_cast<int>(roots_.size())),
         kernels_(options.kernels.value_or(options_for(roots_.front()))),
         pinned_(std::make_shared<cpu::HostAllocator>(
-            kMostCachedPinnedBytes,
+            gpu::kMostCachedPinnedBytes,
             cpu::HostPages{
                 .least_bytes = 0,
                 .map =

@@ -185,9 +185,7 @@ void SyclQueue::report_findings() {
   }
   if (found.error.count == 0) return;
   upload(findings_ + offsetof(tasks::Findings, error), &none, sizeof(none));
-  fail<DeviceError>("an earlier {} failed on {}: {}", found.error.op,
-                    to_string(Device{DeviceType::kXpu, spec_.device}),
-                    tasks::describe(found.error));
+  tasks::fail_late(found.error, to_string(Device{DeviceType::kXpu, spec_.device}));
 }
 
 std::shared_ptr<NativeEvent> SyclQueue::record(bool timed) {
