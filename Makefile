@@ -21,6 +21,7 @@ SYCL_COMPILER :=
 INSTALL = $(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.RESTRIDE_SYCL_COMPILER=$(SYCL_COMPILER)
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
+SHIM := python/restride/torch/shim
 
 .PHONY: example install install-xpu develop test test-cuda test-xpu check-xpu lint-xpu test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
@@ -97,12 +98,16 @@ fuzz:
 	  -print_final_stats=1 -print_funcs=0 -artifact_prefix=build/fuzz/ \
 	  build/fuzz/corpus tests/fuzz/seeds
 
-lint: develop .venv/.lint
+lint: develop .venv/.lint .venv/.test
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	@printf '%s\n' $(filter-out $(SYCL_FILES),$(filter %.cpp,$(CPP_FILES))) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@printf '%s\n' $(filter-out $(SYCL_FILES) $(SHIM)/%,$(filter %.cpp,$(CPP_FILES))) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@# As one unit, because PyTorch's headers take most of the time.
+	@$(BIN)/clang-tidy --quiet --checks=-bugprone-suspicious-include $(SHIM)/shim.cpp -- \
+	  -std=c++20 -isystem .venv/lib/*/site-packages/torch/include \
+	  $(addprefix -include $(CURDIR)/,$(filter-out %/shim.cpp,$(wildcard $(SHIM)/*.cpp)))
 
 # The sources that need SYCL's headers.
 lint-xpu: $(ICPX) .venv/.lint

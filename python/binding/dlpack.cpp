@@ -151,10 +151,9 @@ Device gpu_of(const dlpack::View& view) {
 }
 
 Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptions options) {
-  const bool is_simulated =
-      view.device_type == dlpack::kExtension &&
-      (view.data == nullptr ? Runtime::find(DeviceType::kSim) != nullptr
-                            : find_block(view.data) != nullptr);
+  const bool is_simulated = view.device_type == dlpack::kExtension &&
+                            (view.data == nullptr ? Runtime::find(DeviceType::kSim) != nullptr
+                                                  : find_block(view.data) != nullptr);
   if (is_cuda(view.device_type) || view.device_type == dlpack::kOneApi) {
     options.device = gpu_of(view);
   } else if (!is_simulated && view.device_type != dlpack::kCpu &&
@@ -178,7 +177,8 @@ Tensor from_dlpack_view(std::string_view op, const dlpack::View& view, WrapOptio
       view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
   const Dims shape(std::span(view.shape, view.ndim));
   if (!is_simulated) return Tensor::wrap(data, shape, dtype, std::move(options));
-  const Layout layout = options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);
+  const Layout layout =
+      options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);
   return view_of_block(op, data, layout, dtype, view.device_id);
 }
 

@@ -125,9 +125,8 @@ class SimBridge final : public shim::Bridge {
   }
 
   StreamId current_stream(int device) override {
-    return ask([&](Runtime& runtime) {
-      return id_of(*runtime.current_stream(checked(runtime, device)));
-    });
+    return ask(
+        [&](Runtime& runtime) { return id_of(*runtime.current_stream(checked(runtime, device))); });
   }
   StreamId new_stream(int device, int priority) override {
     return ask([&](Runtime& runtime) {

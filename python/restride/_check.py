@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import stat
 import sys
 import traceback
 from collections.abc import Sequence
@@ -32,7 +33,9 @@ def _run_script(script: str, arguments: Sequence[str]) -> int:
 
 def check(script: str, arguments: Sequence[str], **options: Any) -> int:
     """Raises RaceError if there was a race, also when the script failed, perhaps because of it."""
-    os.stat(script)
+    # runpy reads a script twice, and would find a pipe empty.
+    if not stat.S_ISREG(os.stat(script).st_mode):
+        raise ValueError(f"check: {script!r} is not a regular file")
     try:
         from restride.torch import simulate
     except ModuleNotFoundError as error:

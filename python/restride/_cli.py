@@ -143,7 +143,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="show the build and this machine").set_defaults(run=_info)
 
     check = commands.add_parser(
-        "check", help="run a PyTorch script on simulated devices, and find races", allow_abbrev=False
+        "check",
+        help="run a PyTorch script on simulated devices, and find races",
+        allow_abbrev=False,
     )
     check.set_defaults(run=_check)
     add = check.add_argument
@@ -153,7 +155,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, metavar="N", help="picks the order of unordered work")
     add("--trace", metavar="FILE", help="save a trace that Perfetto opens")
     add("script", metavar="SCRIPT")
-    add("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own").required = False
+    add(
+        "arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own"
+    ).required = False
 
     bench = commands.add_parser(
         "bench", help="measure restride beside the installed peers", allow_abbrev=False

@@ -16,20 +16,33 @@ def pytest_addoption(parser: Any) -> None:
     add("--sim-peer-access", default="all", metavar="WIRING", help="all, none, ring or line")
 
 
-def _raising_races() -> Generator[None, Any, Any]:
-    """A failure of the test, which a race may have caused, becomes the race's context."""
-    try:
-        return (yield)
-    finally:
-        _core.sim_raise_new_races()
-
-
 class _FailRaces:
+    def __init__(self) -> None:
+        self._race: _core.RaceError | None = None
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
-        return (yield from _raising_races())
+        """A failure of the test, which a race may have caused, becomes the race's context."""
+        try:
+            return (yield)
+        finally:
+            try:
+                _core.sim_raise_new_races()
+            except _core.RaceError as race:
+                self._race = race
+                raise
 
     pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
+        """For a unittest case, pytest reports the case's own outcome in place of the race."""
+        report = yield
+        race, self._race = self._race, None
+        if race is not None and (call.excinfo is None or call.excinfo.value is not race):
+            report.outcome = "failed"
+            report.longrepr = f"{report.longreprtext}\n\nRaceError: {race}"
+        return report
 
 
 # Before any conftest.py, which may ask for the devices.

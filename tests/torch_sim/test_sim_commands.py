@@ -50,8 +50,9 @@ def test_check_keeps_the_scripts_own_failure(run):
     done = run(CHECK, "1 / 0")
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr
     assert "runpy" not in done.stderr
-    done = run([*CHECK, "absent.py"], "")
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "absent.py" in done.stderr
+    for path in ("absent.py", os.devnull):
+        done = run([*CHECK, path], "")
+        assert done.returncode == 1 and done.stderr.count("\n") == 1 and path in done.stderr
 
 
 def test_a_race_fails_a_script_that_never_finishes_its_simulation(run):
@@ -60,15 +61,18 @@ def test_a_race_fails_a_script_that_never_finishes_its_simulation(run):
 
 
 def test_the_plug_in_fails_the_test_that_races(run):
-    tests = f"""import sys
+    tests = f"""import sys, unittest
 def test_races(): exec({RACE!r})
+class Case(unittest.TestCase):
+    def test_fails_too(self): exec({RACE!r}); self.fail("its own failure")
 def test_waits(): sys.argv.append("--wait"); exec({RACE!r})
 """
     options = ["-v", "--sim-devices", "2", "--sim-alias", "cuda"]
     done = run([*PYTHON, "-m", "pytest", *options], tests)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "test_races FAILED" in done.stdout and "test_waits PASSED" in done.stdout
-    assert "read after write" in done.stdout
+    plain, case = done.stdout.split("_ Case.test_fails_too _")
+    assert "read after write" in plain and "read after write" in case and "own failure" in case
 
 
 def test_nothing_changes_until_asked_and_no_compiler_is_a_clear_error(run, tmp_path):

@@ -57,9 +57,9 @@ OTHERS = {
     "as_real": lambda a, b: torch.view_as_real(a).sum(-1),
     "resize_": lambda a, b: a.resize_(5, 8).view(-1)[:24],
     "resize_as_": lambda a, b: a.resize_as_(b[0]),
-    "and_resize": lambda a, b: torch._copy_from_and_resize(a, b[:0].clone())
-    if a.is_sim
-    else a.clone(),
+    "and_resize": lambda a, b: (
+        torch._copy_from_and_resize(a, b[:0].clone()) if a.is_sim else a.clone()
+    ),
     "alpha": lambda a, b: torch.add(a, b, alpha=3),
     "promotion": lambda a, b: a * 0.5 + b.sum(),
     "out_resized": lambda a, b: torch.mul(a, b, out=b.new_empty(0)),

@@ -41,7 +41,7 @@ def quantized_model(tables: int, rows: int, width: int) -> Any:
 
 
 def shard(model: Any, sharding: str, ranks: int, output: str = "cpu") -> Any:
-    """`sharding` is table_wise, row_wise or column_wise. The ranks have the output device's type."""
+    """`sharding` is table_wise, row_wise or column_wise. The ranks are of the output's kind."""
     kind = output.partition(":")[0]
     set_propogate_device(kind == "cpu")
 

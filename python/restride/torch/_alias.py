@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from restride import _core
 from restride.torch import _sim_module
+from restride.torch._sim_streams import index_of
 
 _LIBRARIES = ("torch", "restride")
 
@@ -62,7 +63,7 @@ class _Renaming(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _to_sim(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    index = _sim_module.index_of(device)
+    index = index_of(device)
     return tensor.to(torch.device("sim", index), non_blocking=non_blocking, **options)
 
 

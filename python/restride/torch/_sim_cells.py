@@ -11,14 +11,18 @@ def _biased(gates: Any, bias: Any) -> Any:
     return gates if bias is None else gates + bias
 
 
-def _lstm(from_input: Any, from_hidden: Any, cell: Any, bias: Any = None, hidden_bias: Any = None) -> Any:
+def _lstm(
+    from_input: Any, from_hidden: Any, cell: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
     gates = _biased(from_input, bias) + _biased(from_hidden, hidden_bias)
     enter, forget, candidate, leave = gates.chunk(4, 1)
     cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
     return leave.sigmoid() * cell.tanh(), cell, gates
 
 
-def _gru(from_input: Any, from_hidden: Any, hidden: Any, bias: Any = None, hidden_bias: Any = None) -> Any:
+def _gru(
+    from_input: Any, from_hidden: Any, hidden: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
     x, h = _biased(from_input, bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
     reset, keep = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
     candidate = (x[2] + reset * h[2]).tanh()

@@ -98,7 +98,8 @@ def _in_forked_child() -> None:
     """A child that was forked before the devices' first use gets devices of its own."""
     if _running is not None and _was_untouched:
         _core.sim_drop_inherited()
-        _running._context = _core.simulate(**_running._options | {"trace": None}).__enter__()
+        _running._options["trace"] = None
+        _running._context = _core.simulate(**_running._options).__enter__()
 
 
 def _register_device() -> None:
@@ -131,7 +132,7 @@ def simulate(
     alias: str | None = None,
     **options: Any,
 ) -> Simulation:
-    """Makes PyTorch's devices sim:0, sim:1, ..., under the race checker, with rs.simulate's options.
+    """Makes PyTorch's devices sim:0, sim:1, ..., under the race checker; see rs.simulate.
 
     With `alias`, "cuda" or "xpu" names them too. If such a simulation is running already, as under
     `restride check`, and has enough devices, that one goes on.

@@ -8,8 +8,9 @@ namespace restride::shim {
 namespace {
 
 void refuse_autocast(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
-  TORCH_CHECK(false, "binary_cross_entropy and BCELoss are unsafe to autocast; use "
-                     "binary_cross_entropy_with_logits or BCEWithLogitsLoss");
+  TORCH_CHECK(false,
+              "binary_cross_entropy and BCELoss are unsafe to autocast; use "
+              "binary_cross_entropy_with_logits or BCEWithLogitsLoss");
 }
 
 }  // namespace

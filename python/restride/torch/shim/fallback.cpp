@@ -58,8 +58,7 @@ class CpuCall {
     find_device(values);
     for (size_t i = 0; i < count; ++i) {
       const c10::Argument& argument = schema.arguments()[i];
-      const bool writes =
-          is_written(argument) || updates_statistics(schema, argument, values);
+      const bool writes = is_written(argument) || updates_statistics(schema, argument, values);
       values[i] = lower(argument, values[i], writes);
     }
     bridge().take_turn(device_.index(), {short_name(op_), reads_, writes_});
@@ -139,8 +138,9 @@ class CpuCall {
       if (twin.on_device.is_alias_of(storage)) return twin.on_cpu;
     }
     // It owns the memory, in case the kernel holds on to it.
-    c10::DataPtr data(storage.mutable_data(), new c10::Storage(storage),
-                      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
+    c10::DataPtr data(
+        storage.mutable_data(), new c10::Storage(storage),
+        [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
     twins_.push_back({storage,
                       {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data),
                        c10::GetCPUAllocator(), storage.resizable()}});
@@ -149,7 +149,8 @@ class CpuCall {
 
   /// The device's storage with these bytes, which are copied if the kernel allocated them.
   c10::Storage on_device(const c10::Storage& storage) {
-    auto twin = std::ranges::find_if(twins_, [&](const Twin& t) { return t.on_cpu.is_alias_of(storage); });
+    auto twin =
+        std::ranges::find_if(twins_, [&](const Twin& t) { return t.on_cpu.is_alias_of(storage); });
     if (twin == twins_.end()) {
       twins_.push_back({new_storage(device_, storage.nbytes()), storage});
       twin = twins_.end() - 1;
@@ -210,14 +211,17 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     const c10::Storage none(c10::Storage::use_byte_size_t(), 0, c10::GetCPUAllocator());
     return over(none, tensor).set_requires_grad(tensor.requires_grad());
   };
-  return at::_fused_sdp_choice(stand_in(query), stand_in(key), stand_in(value),
-                               mask && mask->defined() ? std::optional(stand_in(*mask)) : std::nullopt,
-                               dropout, is_causal, scale, is_grouped);
+  return at::_fused_sdp_choice(
+      stand_in(query), stand_in(key), stand_in(value),
+      mask && mask->defined() ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal,
+      scale, is_grouped);
 }
 
 }  // namespace
 
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) { CpuCall(op).run(*stack); }
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  CpuCall(op).run(*stack);
+}
 
 void register_fallback(torch::Library& library) {
   sim_library("_").fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());

@@ -54,8 +54,9 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
 }
 
 const at::Generator& engine_of(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().type() == kSim, "Expected a 'sim' device type for generator but found '",
-              generator.device().type(), "'");
+  TORCH_CHECK(generator.device().type() == kSim,
+              "Expected a 'sim' device type for generator but found '", generator.device().type(),
+              "'");
   return generator.get<SimGenerator>()->engine;
 }
 

@@ -30,7 +30,9 @@ thread_local bool is_inside_announced_op = false;
 bool is_watched(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (!impl.is_cpu() || !impl.has_storage() || impl.is_python_dispatch()) return false;
-  if (bridge().is_pinned(impl.unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get())) return true;
+  if (bridge().is_pinned(
+          impl.unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get()))
+    return true;
   if (loans().count == 0) return false;
   const std::scoped_lock lock(loans().mutex);
   return loans().storages.contains(impl.unsafe_storage().unsafeGetStorageImpl());

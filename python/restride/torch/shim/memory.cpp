@@ -171,7 +171,8 @@ c10::Allocator* pinned_allocator() { return at::getHostAllocator(kSim); }
 
 c10::Storage new_storage(c10::Device device, size_t size_bytes) {
   const c10::DeviceGuard guard(device);
-  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(size_bytes), device_allocator(), /*resizable=*/true};
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(size_bytes), device_allocator(),
+          /*resizable=*/true};
 }
 
 void resize_storage(const c10::Storage& storage, size_t size_bytes) {
