@@ -111,6 +111,15 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_chart_shows_the_current_figures(tmp_path):
+    def labels(path):
+        return re.findall(r">([^<]+)</text>", path.read_text())
+
+    fresh = tmp_path / "ratios.svg"
+    subprocess.run([sys.executable, ROOT / "scripts/draw_ratios.py", fresh], check=True)
+    assert labels(ROOT / "docs/ratios.svg") == labels(fresh) and len(labels(fresh)) > 72
+
+
 def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):
     env = os.environ | {
         "HF_HUB_OFFLINE": "1",

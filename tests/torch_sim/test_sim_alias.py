@@ -2,6 +2,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,6 +71,11 @@ def test_training_with_autocast_and_files(name):
     torch.save(before, file)
     file.seek(0)
     assert torch.load(file, map_location=f"{name}:1").device.index == 1
+
+
+def test_the_manual_lists_what_an_alias_covers(sim):
+    text = (Path(__file__).parents[2] / "docs/checking.md").read_text()
+    assert [name for name in torch.sim.__all__ if f"`{name}`" not in text] == []
 
 
 def test_the_names_are_given_back():

@@ -81,7 +81,7 @@ def test_an_op_gives_the_cpus_result_or_its_error(sim, name, dtype):
     on_device = [x.to("sim:1") for x in inputs]
     try:
         expected = op(*inputs)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         assert dtype != torch.float32 or name == "as_real"
         with pytest.raises(type(error)):
             op(*on_device)
