@@ -15,6 +15,7 @@ for package in "$root"/dist/*.whl "git+file://$root"; do
   "$root/.venv/bin/python" -m venv venv
   venv/bin/python -m pip install --quiet --disable-pip-version-check "$package"
   venv/bin/restride info
+  ls venv/lib/*/site-packages/restride/torch/shim/shim.{h,cpp} >/dev/null
   venv/bin/python reshard_gpt2.py out
   venv/bin/restride reshard out merged --to full --verify --force
   venv/bin/restride bench moves --quick >/dev/null # without PyTorch
