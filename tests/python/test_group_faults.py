@@ -63,7 +63,7 @@ def keep_busy(g, seed, device="cpu"):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_kill_at_a_random_point_is_an_error_on_every_other_rank(tmp_path, seed):
-    size, victim, before = 3 + seed % 2, seed % 3, set(os.listdir("/dev/shm"))
+    size, victim = 3 + seed % 2, seed % 3
 
     def program(g):
         g.barrier()
@@ -74,7 +74,15 @@ def test_a_kill_at_a_random_point_is_an_error_on_every_other_rank(tmp_path, seed
         return error
 
     assert_all_lost(tmp_path, in_ranks(tmp_path, program, size), size, victim)
-    assert set(os.listdir("/dev/shm")) <= before
+
+
+def test_shared_memory_has_no_name_that_could_outlive_a_kill():
+    def program(g):
+        g.split(0).all_reduce(rs.zeros(1 << 18))
+        rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+        return {row[-1] for row in rows if row[1] == "rw-s"}
+
+    assert rs.spawn(program, 3) == [{"/memfd:restride (deleted)"}] * 3
 
 
 @pytest.mark.cuda
