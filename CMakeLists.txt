@@ -23,8 +23,13 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without these, ccache passes over whatever uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
 endif()
+# Each target precompiles these. Parsing them is half the time of most files.
+set(common_headers <algorithm> <array> <atomic> <bit> <chrono> <cmath> <deque> <filesystem> <functional>
+                   <list> <map> <memory> <mutex> <numeric> <optional> <set> <span> <string> <thread>
+                   <unordered_map> <variant> <vector> <fmt/core.h>)
 if(RESTRIDE_SANITIZE)
   add_compile_options(-fsanitize=${RESTRIDE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)

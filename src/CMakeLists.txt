@@ -38,6 +38,9 @@ target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 # Tasks reach the same bytes through several types.
 set_source_files_properties(backends/cpu/tasks.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+target_precompile_headers(restride_objects PRIVATE ${common_headers})
+# A precompiled header serves one set of options.
+set_source_files_properties(${kernels} backends/cpu/tasks.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_compile_definitions(restride_objects PRIVATE RESTRIDE_VERSION="${PROJECT_VERSION}"
                            RESTRIDE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 

@@ -11,7 +11,9 @@ target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_D
 target_include_directories(restride_tests PRIVATE emulated)
 # The reference executor is the hot loop; the rest compiles faster unoptimized.
 target_compile_options(restride_tests PRIVATE -O0)
-set_source_files_properties(reference.cpp guarded_buffer.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(reference.cpp guarded_buffer.cpp PROPERTIES COMPILE_OPTIONS -O2
+                            SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(restride_tests PRIVATE <gtest/gtest.h> <random> ${common_headers})
 
 include(GoogleTest)
 gtest_discover_tests(restride_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
