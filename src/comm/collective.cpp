@@ -265,7 +265,7 @@ std::string Collective::describe() const {
     const std::span<const int64_t> sizes = gathers ? concat_sizes : split_sizes;
     if (gathers && !sizes.empty() && 0 <= dim && dim < shape.size())
       shape[static_cast<int>(dim)] = -1;
-    text += " " + to_string(shape);
+    text += fmt::format(" {}", to_string(shape));
     if (!sizes.empty()) text += fmt::format(" in sizes [{}]", fmt::join(sizes, ", "));
   }
   if (kind == Kind::kAllToAll) {

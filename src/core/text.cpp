@@ -92,6 +92,6 @@ std::string escape(std::string_view text) {
   return result;
 }
 
-std::string quote(std::string_view text) { return "'" + escape(text) + "'"; }
+std::string quote(std::string_view text) { return fmt::format("'{}'", escape(text)); }
 
 }  // namespace restride

@@ -29,7 +29,7 @@ int axis_of(std::string_view op, const Mesh& mesh, const std::variant<int64_t, s
   const auto found = std::ranges::find(mesh.names(), std::get<std::string>(axis));
   if (found != mesh.names().end()) return static_cast<int>(found - mesh.names().begin());
   std::string names;
-  for (const std::string& name : mesh.names()) names += " " + quote(name);
+  for (const std::string& name : mesh.names()) names += fmt::format(" {}", quote(name));
   fail("{}: the mesh has no axis named {}; its names are{}", op, quote(std::get<std::string>(axis)),
        names.empty() ? " not set" : names);
 }

@@ -133,7 +133,8 @@ void add_shard_metadata(Header& header, const RankInfo& rank,
   std::string dcp;
   for (size_t i = 0; i < shards.size(); ++i) {
     const ShardToWrite& shard = shards[i];
-    const std::string key = (i > 0 ? "," : "") + Json(header.tensors[i].name).dump();
+    const std::string key =
+        fmt::format("{}{}", i > 0 ? "," : "", Json(header.tensors[i].name).dump());
     ours += fmt::format(R"({}:{{"shape":{},"ranges":{}}})", key,
                         to_json(*shard.global_shape).dump(), ranges_json(*shard.region).dump());
     // Without saved_offsets, DCP stops with a KeyError instead of loading permuted weights.

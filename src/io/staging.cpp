@@ -68,7 +68,7 @@ bool is_mount_point(const Path& path) {
 
 std::string staging_prefix(const Path& destination) {
   // Cut, so that the name stays within the file system's limit.
-  return "." + destination.filename().native().substr(0, 200) + ".restride-";
+  return fmt::format(".{}.restride-", destination.filename().native().substr(0, 200));
 }
 
 /// Removes the staging folders that no living process has locked.
