@@ -66,7 +66,7 @@ void fail_at_exit() {
 }
 
 /// Also of a type that is written in C, which Python's own setattr refuses.
-void set_type_attribute(nb::type_object kind, const nb::str& name, nb::handle value) {
+void set_type_attribute(const nb::type_object& kind, const nb::str& name, nb::handle value) {
   auto* const type = reinterpret_cast<PyTypeObject*>(kind.ptr());
   nb::handle(type->tp_dict)[name] = value;
   PyType_Modified(type);
