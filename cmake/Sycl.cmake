@@ -19,7 +19,7 @@ function(add_sycl_library target library)
     cmake_path(GET source STEM name)
     add_custom_command(OUTPUT ${name}.o DEPENDS ${source} DEPFILE ${name}.d COMMAND_EXPAND_LISTS
       COMMAND ${icpx} ${sycl_flags} -std=c++20 -fvisibility=hidden -fno-strict-aliasing
-              -fno-sycl-id-queries-fit-in-int -Wall -Wextra -Wno-pass-failed -Wno-deprecated-declarations
+              -fno-sycl-id-queries-fit-in-int -Wall -Wextra -Wno-pass-failed -Wno-psabi -Wno-deprecated-declarations
               $<$<BOOL:${RESTRIDE_WERROR}>:-Werror> -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
               -I${CMAKE_CURRENT_SOURCE_DIR} -MMD -MF ${name}.d -c ${source} -o ${name}.o)
     list(APPEND objects ${name}.o)

@@ -15,7 +15,10 @@ sys.exit(rs.device_count("xpu") == 0)'
 
 status=0
 echo "=== kernels against the reference executor"
-ctest --test-dir "$build" --parallel "$jobs" --output-on-failure --no-tests=error -R '^Xpu|/xpu_' || status=1
+ctest=(ctest --test-dir "$build" --parallel "$jobs" --output-on-failure --no-tests=error)
+"${ctest[@]}" -R '^Xpu|/xpu_' -E '/xpu_groups$' || status=1
+# Beside xpu_groups_tiny, these would compile each of its kernels a second time.
+"${ctest[@]}" -R '/xpu_groups$' || status=1
 
 echo "=== Python, with all peer access"
 "$python" -m pytest -q -n "$jobs" -m xpu --dist worksteal || status=1

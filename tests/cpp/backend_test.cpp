@@ -31,13 +31,17 @@ std::vector<BackendUnderTest> all_backends() {
                            .joined_row_bytes = 256,
                            .least_round_blocks = 2,
                            .most_items = 20'000};
+  gpu::Options small_lines = small;
+  small_lines.line_elements = 300;
   std::vector<BackendUnderTest> all = {{"sim"},
                                        {"cuda_usual", {}, gpu::Options()},
                                        {"cuda_tiny", {}, small},
                                        {"emulated_usual", {}, gpu::Options(), true},
                                        {"emulated_tiny", {}, small, true},
                                        {"xpu_usual", {}, gpu::Options()},
-                                       {"xpu_tiny", {}, small}};
+                                       {"xpu_groups", {}, gpu::Options()},
+                                       {"xpu_groups_tiny", {}, small},
+                                       {"xpu_lines_tiny", {}, small_lines}};
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     const cpu::Options usual{.kernels = &kernels};
     cpu::Options streaming = usual;
@@ -76,7 +80,7 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
       try {
         if (backend.is_xpu()) {
           xpu::BackendOptions options = real_xpu();
-          if (backend.name.ends_with("tiny")) options.kernels = backend.gpu;
+          if (backend.name != "xpu_usual") options.kernels = backend.gpu;
           bench_ = {devices_.emplace(options).runtime, /*needs_copies=*/true,
                     /*misaligns_one_in=*/10};
           return;

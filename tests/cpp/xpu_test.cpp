@@ -15,12 +15,17 @@ namespace {
 using enum DType;
 using Values = std::vector<int32_t>;
 
-gpu::FixedKernel kernel_for(DType to, const Layout& from, DType dtype, uint8_t residue = 0) {
+gpu::FixedSchedule schedule_for(DType to, const Layout& from, DType dtype, uint8_t residue,
+                                const gpu::Options& options) {
   const Plan plan({{from.shape(),
                     Operand::of(0, to, Layout::contiguous(from.shape())),
                     {Operand::of(1, dtype, from)},
                     Expr()}});
-  return gpu::make_fixed_schedule(plan, {{0, residue}}, {}).kernel;
+  return gpu::make_fixed_schedule(plan, {{0, residue}}, options);
+}
+
+gpu::FixedKernel kernel_for(DType to, const Layout& from, DType dtype, uint8_t residue = 0) {
+  return schedule_for(to, from, dtype, residue, {}).kernel;
 }
 
 TEST(FixedKernels, OnlyWhatComputesIsInterpretedAndOnlyFloat64NeedsFp64) {
@@ -35,6 +40,21 @@ TEST(FixedKernels, OnlyWhatComputesIsInterpretedAndOnlyFloat64NeedsFp64) {
   EXPECT_EQ(decisions(kernel_for(kFloat64, transposed, kFloat64, 1)), std::tuple(0, true, false));
   EXPECT_EQ(decisions(kernel_for(kFloat16, rows, kInt64)), std::tuple(0, false, false));
   EXPECT_EQ(decisions(kernel_for(kFloat16, transposed, kFloat64)), std::tuple(0, true, true));
+}
+
+TEST(FixedKernels, ByLinesAnyCopyAvoidsTheInterpreterAndTakesTheLongWay) {
+  const auto by_lines = [](DType to, const Layout& from, DType dtype, uint8_t residue = 0) {
+    return schedule_for(to, from, dtype, residue, {.line_elements = 1024});
+  };
+  const Layout rows({512, 2500}, {2600, 1});
+  const gpu::FixedSchedule misaligned = by_lines(kFloat64, rows, kFloat64, 1);
+  EXPECT_TRUE(misaligned.kernel.goes_by_lines);
+  EXPECT_EQ(misaligned.kernel.plain_bytes, 8);
+  EXPECT_EQ(misaligned.schedule.blocks, 512 * 3 / gpu::kBlockThreads);
+  EXPECT_EQ(by_lines(kFloat16, rows, kFloat64).kernel.plain_bytes, 0);
+  const Layout channels({3, 1000}, {1, 3});
+  EXPECT_TRUE(contains(by_lines(kUInt8, channels, kUInt8).schedule.description,
+                       "along 1000 elements, in groups of 1000"));
 }
 
 /// Of (the sum of `count` terms) + (their product), where a term is a load or else its magnitude.

@@ -47,6 +47,8 @@ struct Assignment {
   bool is_minor = false;
   /// No body is compiled for it.
   bool is_interpreted = false;
+  /// It is interpreted, a line at a time. See Options::line_elements.
+  bool goes_by_lines = false;
 
   static Assignment of(const Move& move);
 

@@ -22,8 +22,9 @@ struct Options {
   /// The vectors of long rows count from a multiple of this.
   int64_t boundary_bytes = 128;
   int64_t least_round_blocks = 256;
-  /// For the OpenCL CPU device, whose compiler would make gathers of a work-group's loads.
-  bool takes_turns = false;
+  /// If not 0, one thread walks each block by lines, and rows are cut into lines of at most this
+  /// many elements. It is for a CPU device, which pays in full for each thread's index arithmetic.
+  int64_t line_elements = 0;
   /// Larger moves are split, so that kernels count in 32 bits.
   int64_t most_items = int64_t{1} << 30;
 };

@@ -50,7 +50,7 @@ RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& 
   const Operand& output = assignment.outputs[0];
   const int64_t length = assignment.shape.back();
   if (!has_aligned_elements(output, residues)) return {1, Access::kUnaligned, 1, length};
-  if (!is_consecutive(assignment, output) || assignment.is_minor)
+  if (!is_consecutive(assignment, output) || assignment.is_minor || assignment.goes_by_lines)
     return {1, Access::kStrided, 1, length};
   const int lanes = lanes_for(assignment);
   const int64_t size = assignment.output_bytes();
@@ -81,6 +81,7 @@ int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
     return static_cast<double>(count) / static_cast<double>(round_up(count, group));
   };
   const int row = assignment.shape.size() - 1;
+  if (assignment.goes_by_lines) return row;
   int best = row;
   double best_score = busy_share(cut.vectors, 4 * kWarpThreads) + 0.02;
   for (int d = row - 1; d >= 0; --d) {
@@ -146,7 +147,7 @@ int lanes_for(const Assignment& assignment) {
     // A table comes from the cache, so it may take two loads.
     widest = std::max(widest, itemsize(input.dtype) / (assignment.is_repeated(input) ? 2 : 1));
   }
-  if (assignment.is_minor) return 1;
+  if (assignment.is_minor || assignment.goes_by_lines) return 1;
   if (assignment.is_interpreted) return has_wide_values(assignment) ? 1 : kInterpretedLanes;
   // The time to compile grows with inputs times lanes.
   const bool is_long = !assignment.reducer && assignment.inputs.size() > kMostInputsAtOnce;
@@ -189,12 +190,16 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
   const RowCut cut = cut_rows(assignment, residues, options);
   const int repeat_dim = choose_repeat_dim(assignment, cut);
   const Body body = body_for(assignment, cut, repeat_dim, residues);
-  const int repeats =
+  int repeats =
       assignment.is_interpreted ? kInterpretedUnroll : repeats_of(body, writer.num_jobs() > 16);
+  int64_t warp = kWarpThreads;
+  if (assignment.goes_by_lines) {
+    repeats = static_cast<int>(std::min(options.line_elements, cut.vectors));
+    warp = 1;
+  }
 
-  const int64_t row_threads = repeat_dim == row
-                                  ? ceil_div(cut.vectors, repeats * kWarpThreads) * kWarpThreads
-                                  : cut.vectors;
+  const int64_t row_threads =
+      repeat_dim == row ? ceil_div(cut.vectors, repeats * warp) * warp : cut.vectors;
   int64_t threads = row_threads;
   int64_t group_rows = 1;
   std::vector<Divisor> dims;

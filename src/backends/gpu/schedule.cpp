@@ -99,6 +99,7 @@ TableWriter write_jobs(const Plan& plan, const Placing& placing, const Options& 
         for (Assignment& part : box.parts) {
           part.is_minor = is_minor;
           part.is_interpreted = is_interpreted;
+          part.goes_by_lines = is_interpreted && options.line_elements > 0;
         }
         if (!is_minor && can_tile(box, placing) && gains_from_tiles(box, residues, options)) {
           tiled.push_back(std::move(box));
@@ -158,7 +159,9 @@ Schedule make_schedule(const Plan& plan, const Placing& placing, const Options& 
 
 FixedSchedule make_fixed_schedule(const Plan& plan, const Placing& placing,
                                   const Options& options) {
-  if (const std::set<int64_t> sizes = plain_sizes(plan); sizes.size() == 1) {
+  const std::set<int64_t> sizes = plain_sizes(plan);
+  const bool goes_by_lines = options.line_elements > 0;
+  if (sizes.size() == 1 && !goes_by_lines) {
     TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/false);
     const std::vector<Body> family = plain_family(*sizes.begin());
     if (std::ranges::all_of(writer.bodies(), [&](const Body& body) {
@@ -172,7 +175,8 @@ FixedSchedule make_fixed_schedule(const Plan& plan, const Placing& placing,
   TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/true);
   Schedule schedule = writer.finish(
       [](const Body& body) { return interpreted_body(body.is_tiled, body.lanes); }, options);
-  const FixedKernel kernel{0, schedule.shared_bytes > 0, computes_in_float64(plan)};
+  const FixedKernel kernel{goes_by_lines && !sizes.empty() ? static_cast<int>(*sizes.begin()) : 0,
+                           schedule.shared_bytes > 0, computes_in_float64(plan), goes_by_lines};
   return {std::move(schedule), kernel};
 }
 

@@ -56,6 +56,7 @@ struct FixedKernel {
   int plain_bytes = 0;
   bool has_tiles = false;
   bool has_fp64 = false;
+  bool goes_by_lines = false;
 };
 
 /// An interpreter's bodies, untiled ones first.

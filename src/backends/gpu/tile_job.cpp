@@ -104,12 +104,14 @@ class TileJobWriter {
     const Dims trial = image_strides(kTrialPitch);
     const Dims extents = extents_of(widest_);
     widest_run_ = choose_run(widest_, extents, trial);
-    pitch_ =
-        run_bytes_ +
-        avoid_conflicts(
-            widest_run_, extents, trial, size_, run_bytes_,
-            runs_ > 1 ? std::min(runs_ * run_bytes_ * 5 / 4, kMostImageBytes) / runs_ - run_bytes_
-                      : 0);
+    const int64_t room =
+        runs_ > 1 ? std::min(runs_ * run_bytes_ * 5 / 4, kMostImageBytes) / runs_ - run_bytes_ : 0;
+    pitch_ = run_bytes_;
+    if (!widest_.goes_by_lines) {
+      pitch_ += avoid_conflicts(widest_run_, extents, trial, size_, run_bytes_, room);
+    } else if (run_bytes_ % kLineBytes == 0 && room >= kVectorBytes) {
+      pitch_ += kVectorBytes;  // or a column would lie in few of the cache's sets
+    }
     image_strides_ = image_strides(pitch_);
     for (int64_t* step : {&widest_run_.inner_step, &widest_run_.outer_step}) {
       *step = *step / kTrialPitch * pitch_ + *step % kTrialPitch;

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int64_t kBanks = 32;
 constexpr int64_t kBankBytes = 4;
+/// As so many elements along the source.
+constexpr double kLineStartCost = 12;
 
 /// The longest run from `first` on that every input steps through evenly, and the image too, or at
 /// least in two sizes of step if it `may_wrap`.
@@ -39,6 +41,19 @@ TileRun run_from(int first, const Assignment& part, const std::vector<int>& orde
     run.length *= extents[d];
   }
   return run;
+}
+
+/// The run whose elements cost least, each with its share of the cost of starting a line.
+TileRun choose_line(const Assignment& part, const std::vector<int>& order, const Dims& extents,
+                    const Dims& image_strides) {
+  std::vector<TileRun> runs;
+  for (const int first : order) {
+    runs.push_back(run_from(first, part, order, extents, image_strides, 1, /*may_wrap=*/false));
+    runs.back().group = runs.back().length;
+  }
+  return std::ranges::min(runs, {}, [&](const TileRun& run) {
+    return (run.lane_dim == order[0] ? 1 : 2) + kLineStartCost / static_cast<double>(run.length);
+  });
 }
 
 /// The image offsets of one lane, for the first warp.
@@ -78,6 +93,7 @@ TileRun choose_run(const Assignment& part, const Dims& extents, const Dims& imag
   std::vector<int> order = nearest_first(part.inputs.empty() ? image_strides : lead.strides_bytes);
   std::erase_if(order, [&](int d) { return extents[d] == 1; });
   if (order.empty()) order = {extents.size() - 1};
+  if (part.goes_by_lines) return choose_line(part, order, extents, image_strides);
   // Scores are speeds, as shares of that of whole consecutive vectors.
   TileRun best = run_from(order[0], part, order, extents, image_strides, 1, /*may_wrap=*/false);
   best.group = best.length;

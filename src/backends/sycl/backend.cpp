@@ -17,7 +17,7 @@ gpu::Options options_for(const RootDevice& device) {
   gpu::Options options;
   // An image is padded, and two work-groups should fit.
   options.tile_bytes = std::min(options.tile_bytes, device.local_memory_bytes * 3 / 8);
-  options.takes_turns = !device.is_gpu;
+  if (!device.is_gpu) options.line_elements = 1024;
   return options;
 }
 

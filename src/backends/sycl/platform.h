@@ -41,8 +41,6 @@ struct MoveLaunch {
   const std::byte* table = nullptr;
   uint32_t blocks = 0;
   uint32_t shared_bytes = 0;
-  /// One work-item does a whole block, thread after thread.
-  bool takes_turns = false;
 };
 
 /// An in-order queue in the platform's default context.

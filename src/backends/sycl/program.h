@@ -15,7 +15,6 @@ class SyclProgram final : public gpu::ScheduledProgram {
 
   using ScheduledProgram::ScheduledProgram;
 
-  bool takes_turns() const { return options().takes_turns; }
   std::string describe() const override;
   std::shared_ptr<const Prepared> prepare(std::span<std::byte* const> addresses) const;
 

@@ -132,8 +132,7 @@ void SyclQueue::launch(const Launch& launch) {
     table_words_ = std::move(words);
   }
   attempt("launch a kernel", [&] {
-    native().move({prepared->fixed.kernel, table_, schedule.blocks, schedule.shared_bytes,
-                   program.takes_turns()});
+    native().move({prepared->fixed.kernel, table_, schedule.blocks, schedule.shared_bytes});
   });
 }
 

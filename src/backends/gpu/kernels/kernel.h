@@ -8,11 +8,10 @@
 
 namespace restride::gpu {
 
-/// A body computes its outputs from its inputs through an Io. Jobs name it by its place here.
-template <class... Bodies>
-class Kernel {
+/// A block of a launch, and its place in its job.
+class Block {
  public:
-  Kernel(Table table, uint32_t block, uint8_t* shared) : table_(table), shared_(shared) {
+  Block(Table table, uint32_t block, uint8_t* shared) : table_(table), shared_(shared) {
     const TableHeader& header = *table.at<TableHeader>(0);
     const uint32_t place = header.round.divide(block);
     const Slot* slot = following<Slot>(header);
@@ -29,8 +28,30 @@ class Kernel {
   /// The job's words lie around this.
   const uint8_t* job_address() const { return table_.at<uint8_t>(job_at_); }
 
+ protected:
+  bool is_idle() const { return block_ >= smaller(round_end_, job().blocks); }
+  const JobHeader& job() const { return *table_.at<JobHeader>(job_at_); }
+  const RowJob& rows() const { return *table_.at<RowJob>(job_at_); }
+  uint32_t first_thread() const { return block_ * kBlockThreads; }
+  Tile tile() const { return {table_, *table_.at<TileJob>(job_at_), block_, shared_}; }
+  Table table() const { return table_; }
+
+ private:
+  Table table_;
+  uint8_t* shared_;
+  uint32_t job_at_ = 0;
+  uint32_t block_ = 0;
+  uint32_t round_end_ = 0;
+};
+
+/// A body computes its outputs from its inputs through an Io. Jobs name it by its place here.
+template <class... Bodies>
+class Kernel : public Block {
+ public:
+  using Block::Block;
+
   bool begin(uint32_t thread) const {
-    if (block_ >= smaller(round_end_, job().blocks)) return false;
+    if (is_idle()) return false;
     if (job().body != kTiledJob) {
       uint32_t number = 0;
       ((job().body == number++ ? run_rows<Bodies>(thread) : void()), ...);
@@ -50,24 +71,13 @@ class Kernel {
     writer.write_partial_vectors(thread);
   }
 
-  /// A whole block on one thread.
-  void take_turns() const {
-    bool goes_on = false;
-    for (uint32_t thread = 0; thread < kBlockThreads; ++thread) goes_on = begin(thread);
-    for (uint32_t thread = 0; goes_on && thread < kBlockThreads; ++thread) finish(thread);
-  }
-
  private:
-  const JobHeader& job() const { return *table_.at<JobHeader>(job_at_); }
-  Tile tile() const { return {table_, *table_.at<TileJob>(job_at_), block_, shared_}; }
-
   template <class Body>
   void run_rows(uint32_t thread) const {
     if constexpr (!Body::kIsTiled) {
-      const RowJob& rows = *table_.at<RowJob>(job_at_);
-      thread += block_ * kBlockThreads;
-      if (thread >= rows.threads) return;
-      RowIo<Body> io(table_, rows, thread);
+      thread += first_thread();
+      if (thread >= rows().threads) return;
+      RowIo<Body> io(table(), rows(), thread);
       if (io.has_work()) Body::run(io);
     }
   }
@@ -76,8 +86,8 @@ class Kernel {
     const Tile own = tile();
     RESTRIDE_NO_UNROLL
     for (uint32_t t = thread / kWarpThreads; t < own.job.num_tasks; t += kBlockWarps) {
-      const WarpTask task = table_.at<WarpTask>(own.job.tasks_at)[t];
-      const TilePart& part = *table_.at<TilePart>(task.part_at);
+      const WarpTask task = own.table.at<WarpTask>(own.job.tasks_at)[t];
+      const TilePart& part = *own.table.at<TilePart>(task.part_at);
       const uint32_t within = task.first_thread + thread % kWarpThreads;
       uint32_t number = 0;
       ((part.body == number++ ? run_part<Bodies>(own, part, within) : void()), ...);
@@ -91,12 +101,6 @@ class Kernel {
       Body::run(io);
     }
   }
-
-  Table table_;
-  uint8_t* shared_;
-  uint32_t job_at_ = 0;
-  uint32_t block_ = 0;
-  uint32_t round_end_ = 0;
 };
 
 }  // namespace restride::gpu

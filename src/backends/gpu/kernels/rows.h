@@ -13,6 +13,16 @@ struct Cursor {
   const int64_t* words;
 };
 
+inline uint64_t row_offset(const RowJob& job, const int64_t* words, uint32_t row) {
+  uint64_t offset = 0;
+  RESTRIDE_NO_UNROLL
+  for (uint32_t d = 0; d < job.rank; ++d) {
+    offset += following<Divisor>(job)[d].divide(row) *
+              static_cast<uint64_t>(words[kFirstStrideWord + 1 + d]);
+  }
+  return offset;
+}
+
 /// For a body that finds its kRaggedBytes among the constants, in `elements_in`.
 inline constexpr int kRaggedBytesInTable = -1;
 
@@ -52,14 +62,7 @@ class RowIo {
 
   Cursor locate(uint32_t operand) const {
     const int64_t* const words = table_.operand(job_.arguments, operand);
-    uint64_t offset = 0;
-    uint32_t rest = row_;
-    RESTRIDE_NO_UNROLL
-    for (uint32_t d = 0; d < job_.rank; ++d) {
-      offset += following<Divisor>(job_)[d].divide(rest) *
-                static_cast<uint64_t>(words[kFirstStrideWord + 1 + d]);
-    }
-    return {static_cast<uint64_t>(words[kAddressWord]), offset, words};
+    return {static_cast<uint64_t>(words[kAddressWord]), row_offset(job_, words, row_), words};
   }
 
   /// For an operand with the strides of `like`.

@@ -14,6 +14,7 @@ struct InterpretedBody {
   static constexpr int kLanes = kLaneCount;
   static constexpr int kUnroll = kInterpretedUnroll;
   static constexpr int kRaggedBytes = kRaggedBytesInTable;
+  using Register = RegisterOf<kInterpretedLanes * kInterpretedUnroll>;
 
   static uint32_t elements_in(uint32_t bytes, const uint8_t* constants) {
     return bytes >> sycl::ctz(uint32_t{reinterpret_cast<const Step*>(constants)->size_bytes});
@@ -24,22 +25,15 @@ struct InterpretedBody {
     const auto* const steps = reinterpret_cast<const Step*>(io.constants());
     std::array<Register, kNumRegisters> registers;  // NOLINT(*-member-init)
     do {
-      uint32_t source = 1;
-      for (const Step* step = steps + 1; step->kind != Step::Kind::kEnd; ++step) {
-        if (step->kind == Step::Kind::kLoad) {
-          const Cursor from = io.locate(step->index == Step::kCurrentSource ? source : step->index);
-          for_size(*step, [&]<int kSize>() {
-            load<kSize>(io, from, step->access, registers[step->result]);
+      run_steps<kHasFp64>(
+          steps, io.num_operands(), registers,
+          [&](const Step& step, uint32_t operand, Register& result) {
+            const Cursor from = io.locate(operand);
+            for_size(step, [&]<int kSize>() { load<kSize>(io, from, step.access, result); });
+          },
+          [&](const Step& step, const Register& value) {
+            for_size(step, [&]<int kSize>() { store<kSize>(io, step, value); });
           });
-        } else if (step->kind == Step::Kind::kStore) {
-          for_size(*step,
-                   [&]<int kSize>() { store<kSize>(io, *step, registers[step->operands[0]]); });
-        } else if (step->kind > Step::Kind::kEnd) {
-          evaluate<kHasFp64>(*step, registers);
-        } else if (step->kind == Step::Kind::kJump || ++source == io.num_operands()) {
-          step = steps + step->index - 1;
-        }
-      }
     } while (io.advance());
   }
 

@@ -8,6 +8,7 @@ namespace restride::xpu {
 
 void launch_copies(sycl::queue& queue, const MoveLaunch& launch);
 void launch_interpreter(sycl::queue& queue, const MoveLaunch& launch);
+void launch_lines(sycl::queue& queue, const MoveLaunch& launch);
 void launch_task(sycl::queue& queue, const tasks::Task& task);
 
 }  // namespace restride::xpu

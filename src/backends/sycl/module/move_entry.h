@@ -11,20 +11,11 @@ void launch_blocks(sycl::handler& handler, const MoveLaunch& launch) {
   const gpu::Table table{reinterpret_cast<const uint8_t*>(launch.table)};
   const sycl::local_accessor<gpu::Chunk> image(launch.shared_bytes / sizeof(gpu::Chunk) + 1,
                                                handler);
-  const auto kernel_of = [=](sycl::nd_item<1> item) {
-    return Kernel(table, item.get_group(0), reinterpret_cast<uint8_t*>(&image[0]));
-  };
-  if (launch.takes_turns) {
-    handler.parallel_for(sycl::nd_range<1>(launch.blocks, 1),
-                         [=](sycl::nd_item<1> item)
-                             [[sycl::reqd_work_group_size(1)]] { kernel_of(item).take_turns(); });
-    return;
-  }
   const sycl::nd_range<1> range(size_t{launch.blocks} * gpu::kBlockThreads, gpu::kBlockThreads);
   handler.parallel_for(
       range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(gpu::kBlockThreads),
                                           sycl::device_has(sycl::aspect::fp16, kAspect)]] {
-        const Kernel kernel = kernel_of(item);
+        const Kernel kernel(table, item.get_group(0), reinterpret_cast<uint8_t*>(&image[0]));
         const bool goes_on = kernel.begin(item.get_local_id(0));
         if constexpr (kHasTiles) {
           sycl::group_barrier(item.get_group());

@@ -56,8 +56,13 @@ class InOrderQueue final : public NativeQueue {
     return std::make_shared<Barrier>(std::vector{*last_copy_}, std::nullopt);
   }
   void move(const MoveLaunch& launch) override {
-    launch.kernel.plain_bytes > 0 ? launch_copies(queue_, launch)
-                                  : launch_interpreter(queue_, launch);
+    if (launch.kernel.goes_by_lines) {
+      launch_lines(queue_, launch);
+    } else if (launch.kernel.plain_bytes > 0) {
+      launch_copies(queue_, launch);
+    } else {
+      launch_interpreter(queue_, launch);
+    }
   }
   void run(const tasks::Task& task) override { launch_task(queue_, task); }
   void call(std::function<void()> function) override {

@@ -3,14 +3,17 @@
 // The arithmetic of interpreted steps. It is that of the generated kernels, in loops over
 // registers.
 
+#include <algorithm>
+
 #include "backends/gpu/kernels/lanes.h"
 #include "backends/gpu/steps.h"
 
 namespace restride::gpu {
 
 /// Values of up to 4 bytes take a word each. Wider ones take four, so there are fewer.
-struct alignas(16) Register {
-  static constexpr int kWords = kInterpretedLanes * kInterpretedUnroll;
+template <int kWordCount>
+struct alignas(kWordCount > 16 ? 64 : 16) RegisterOf {
+  static constexpr int kWords = kWordCount;
   template <int kSize>
   static constexpr int kPitch = kSize <= 4 ? 1 : 4;
 
@@ -31,21 +34,24 @@ struct alignas(16) Register {
     return from_packed<T>(packed<sizeof(T)>(i));
   }
 
-  /// `value(i)` reads values of the type `From`.
+  /// `value(i)` reads values of the type `From`, which may be this register's.
   template <class From, class Value>
-  static Register of(const Value& value) {
-    Register result{};
-    for (int i = 0; i < kWords / larger(kPitch<sizeof(From)>, kPitch<sizeof(value(0))>); ++i) {
-      result.set_packed(i, to_packed(value(i)));
-    }
-    return result;
+  void assign(const Value& value) {
+    constexpr int kToPitch = kPitch<sizeof(value(0))>;
+    constexpr int kCount = kWords / std::max(kPitch<sizeof(From)>, kToPitch);
+    // A GPU needs constant indices. A CPU device vectorizes a loop well only if it is left whole.
+    constexpr int kUnroll = kWords > 16 ? 1 : kCount;
+    RegisterOf result;  // NOLINT(*-member-init)
+#pragma unroll kUnroll
+    for (int i = 0; i < kCount; ++i) result.set_packed(i, to_packed(value(i)));
+    *this = result;
   }
 };
 
 /// Calls `visit.template operator()<T>()`. A kernel that so much as mentions a double cannot be
 /// started on a device without fp64.
 template <bool kHasFp64, class Visit>
-Register visit_native(DType dtype, const Visit& visit) {
+void visit_native(DType dtype, const Visit& visit) {
   switch (dtype) {
     case DType::kInt8:
       return visit.template operator()<int8_t>();
@@ -76,7 +82,7 @@ Register visit_native(DType dtype, const Visit& visit) {
 }
 
 template <bool kHasFp64, class Visit>
-Register visit_any(DType dtype, const Visit& visit) {
+void visit_any(DType dtype, const Visit& visit) {
   switch (dtype) {
     case DType::kBool:
       return visit.template operator()<Bool>();
@@ -99,62 +105,65 @@ Register visit_any(DType dtype, const Visit& visit) {
   }
 }
 
-template <class To, class From>
-Register converted(const Register& x) {
-  return Register::of<From>([&](int i) { return convert<To>(x.get<From>(i)); });
+template <class To, class From, class Register>
+void convert_all(const Register& x, Register& result) {
+  result.template assign<From>([&](int i) { return convert<To>(x.template get<From>(i)); });
 }
 
-template <bool kHasFp64, class From>
-RESTRIDE_OUT_OF_LINE Register cast_from(const Register& x, DType to) {
-  return visit_any<kHasFp64>(to, [&]<class To>() { return converted<To, From>(x); });
+template <bool kHasFp64, class From, class Register>
+RESTRIDE_OUT_OF_LINE void cast_from(const Register& x, DType to, Register& result) {
+  visit_any<kHasFp64>(to, [&]<class To>() { convert_all<To, From>(x, result); });
 }
 
 /// Narrow types are first widened, which is exact and spares most of the pairs.
-template <bool kHasFp64>
-Register cast(const Register& x, DType from, DType to) {
-  return visit_any<kHasFp64>(from, [&]<class From>() {
-    using Wide = std::conditional_t<IsMini<From>, float,
-                                    std::conditional_t<sizeof(From) < 4, int32_t, From>>;
-    const Register wide = converted<Wide, From>(x);
-    return IsMini<From> && to == DType::kFloat32 ? wide : cast_from<kHasFp64, Wide>(wide, to);
+template <bool kHasFp64, class Register>
+void cast(const Register& x, DType from, DType to, Register& result) {
+  visit_any<kHasFp64>(from, [&]<class From>() {
+    if constexpr (sizeof(From) >= 4) {
+      cast_from<kHasFp64, From>(x, to, result);
+    } else {
+      using Wide = std::conditional_t<IsMini<From>, float, int32_t>;
+      convert_all<Wide, From>(x, result);
+      if (!IsMini<From> || to != DType::kFloat32) cast_from<kHasFp64, Wide>(result, to, result);
+    }
   });
 }
 
-template <class T, Pointwise kOp>
-Register computed(const Register& a, const Register& b) {
+template <class T, Pointwise kOp, class Register>
+void compute_all(const Register& a, const Register& b, Register& result) {
   constexpr bool kIsTranscendental = kOp >= Pointwise::kExp && kOp <= Pointwise::kSigmoid;
   constexpr bool kOrders =
       kOp == Pointwise::kMinimum || kOp == Pointwise::kMaximum || kOp >= Pointwise::kLt;
   if constexpr ((kIsTranscendental && !std::is_floating_point_v<T>) || (kOrders && IsComplex<T>)) {
-    return {};
+    return;
   } else if constexpr (kOp < Pointwise::kAdd) {
-    return Register::of<T>([&](int i) { return compute<kOp>(a.get<T>(i)); });
+    result.template assign<T>([&](int i) { return compute<kOp>(a.template get<T>(i)); });
   } else {
-    return Register::of<T>([&](int i) { return compute<kOp>(a.get<T>(i), b.get<T>(i)); });
+    result.template assign<T>(
+        [&](int i) { return compute<kOp>(a.template get<T>(i), b.template get<T>(i)); });
   }
 }
 
-template <class T>
-Register pointwise(const Step& step, const Register& a, const Register& b) {
+template <class T, class Register>
+void pointwise(const Step& step, const Register& a, const Register& b, Register& result) {
   using enum Pointwise;
   if constexpr (IsComplex<T>) {
     if (step.kind == Step::Kind::kScale) {
-      return Register::of<T>([&](int i) {
-        const auto by = b.get<decltype(T::real)>(i);
-        return step.op == kMul ? scale<kMul>(a.get<T>(i), by) : scale<kDiv>(a.get<T>(i), by);
+      result.template assign<T>([&](int i) {
+        const auto x = a.template get<T>(i);
+        const auto by = b.template get<decltype(T::real)>(i);
+        return step.op == kMul ? scale<kMul>(x, by) : scale<kDiv>(x, by);
       });
+      return;
     }
   }
-  Register result{};
-  [&]<size_t... kOps>(std::index_sequence<kOps...>) {
-    ((step.op == Pointwise{kOps} ? void(result = computed<T, Pointwise{kOps}>(a, b)) : void()),
-     ...);
+  [&, op = step.op]<size_t... kOps>(std::index_sequence<kOps...>) {
+    ((op == Pointwise{kOps} ? compute_all<T, Pointwise{kOps}>(a, b, result) : void()), ...);
   }(std::make_index_sequence<static_cast<size_t>(kLe) + 1>());
-  return result;
 }
 
 /// What a step gives that neither touches memory nor jumps.
-template <bool kHasFp64>
+template <bool kHasFp64, class Register>
 RESTRIDE_OUT_OF_LINE void evaluate(const Step& step,
                                    std::array<Register, kNumRegisters>& registers) {
   using Kind = Step::Kind;
@@ -163,9 +172,9 @@ RESTRIDE_OUT_OF_LINE void evaluate(const Step& step,
   const Register& c = registers[step.operands[2]];
   Register& result = registers[step.result];
   const int pitch_bits = step.size_bytes <= 4 ? 0 : 2;
-  const auto by_words = [&](const auto& word) { result = Register::of<uint32_t>(word); };
+  const auto by_words = [&](const auto& word) { result.template assign<uint32_t>(word); };
   if (step.kind == Kind::kCast) {
-    result = cast<kHasFp64>(a, step.dtype, step.cast_to);
+    cast<kHasFp64>(a, step.dtype, step.cast_to, result);
   } else if (step.kind == Kind::kConstant) {
     by_words([&](int w) { return step.value[w & ((1 << pitch_bits) - 1)]; });
   } else if (step.kind >= Kind::kAnd) {
@@ -175,10 +184,31 @@ RESTRIDE_OUT_OF_LINE void evaluate(const Step& step,
       return step.kind == Kind::kAnd ? x & y : (step.kind == Kind::kOr ? x | y : x ^ y);
     });
   } else if (step.op == Pointwise::kWhere) {
-    by_words([&](int w) { return where(a.get<Bool>(w >> pitch_bits), b.words[w], c.words[w]); });
+    by_words([&](int w) {
+      return where(a.template get<Bool>(w >> pitch_bits), b.words[w], c.words[w]);
+    });
   } else {
-    result =
-        visit_native<kHasFp64>(step.dtype, [&]<class T>() { return pointwise<T>(step, a, b); });
+    visit_native<kHasFp64>(step.dtype, [&]<class T>() { pointwise<T>(step, a, b, result); });
+  }
+}
+
+/// Runs a job's steps once. `load(step, operand, result)` and `store(step, value)` reach memory.
+template <bool kHasFp64, class Register, class Load, class Store>
+void run_steps(const Step* steps, uint32_t num_operands,
+               std::array<Register, kNumRegisters>& registers, const Load& load,
+               const Store& store) {
+  uint32_t source = 1;
+  for (const Step* step = steps + 1; step->kind != Step::Kind::kEnd; ++step) {
+    if (step->kind == Step::Kind::kLoad) {
+      load(*step, step->index == Step::kCurrentSource ? source : step->index,
+           registers[step->result]);
+    } else if (step->kind == Step::Kind::kStore) {
+      store(*step, registers[step->operands[0]]);
+    } else if (step->kind > Step::Kind::kEnd) {
+      evaluate<kHasFp64>(*step, registers);
+    } else if (step->kind == Step::Kind::kJump || ++source == num_operands) {
+      step = steps + step->index - 1;
+    }
   }
 }
 
