@@ -27,6 +27,9 @@ template <int kSize, class Locator>
     if (to(first + i).address != column.address + i * kSize) return false;
     rows[i] = from(first + i).address;
   }
+  // The next rows, which are too short for the processor to foresee.
+  for (const uint64_t row : rows)
+    prefetch(row + kStripsAtOnce * (rows[1] - rows[0]), length * kSize);
   transpose_strips<kSize>(column, rows, length);
   return true;
 }

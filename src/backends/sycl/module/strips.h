@@ -3,6 +3,7 @@
 // A CPU's loops over evenly spaced elements, which may lie at any address.
 
 #include <array>
+#include <utility>
 
 #include "backends/gpu/kernels/vectors.h"
 
@@ -45,6 +46,12 @@ void write(uint64_t address, T value) {
   reinterpret_cast<Unaligned<T>*>(global(address))->value = value;
 }
 
+/// Any address will do.
+inline void prefetch(uint64_t address, int bytes) {
+  using Pointer = sycl::decorated_global_ptr<uint8_t>;
+  Pointer(reinterpret_cast<Pointer::pointer>(address)).prefetch(bytes);  // NOLINT(*-no-int-to-ptr)
+}
+
 /// Calls `visit.template operator()<kBytes>(offset)` for pieces that cover `count` bytes. The last
 /// moves back until it is whole.
 template <int kMost, class Visit>
@@ -64,16 +71,20 @@ template <int kSize, int kStep>
 [[gnu::always_inline]] inline int pick(Strip to, Strip from, int count) {
   constexpr int kLanes = kVectorBytes / kSize;
   using Vector = Simd<Bits<kSize>, kLanes>;
+  const auto picked = [&]<int... kLane>(uint64_t at, std::integer_sequence<int, kLane...>) {
+    const auto pair = [&](int first) {
+      return __builtin_shufflevector(
+          read<Vector>(at + smaller(first, kStep - 1) * kVectorBytes),
+          read<Vector>(at + smaller(first + 1, kStep - 1) * kVectorBytes),
+          (kLane * kStep % (2 * kLanes))...);
+    };
+    return __builtin_shufflevector(pair(0), pair(2),
+                                   (kLane * kStep < 2 * kLanes ? kLane : kLanes + kLane)...);
+  };
   int done = 0;
   RESTRIDE_NO_UNROLL
-  for (; done + kLanes < count; done += kLanes) {
-    Vector picked{};
-    RESTRIDE_UNROLL
-    for (int i = 0; i < kLanes; ++i)
-      picked[i] =
-          read<Vector>(from.at(done) + i * kStep / kLanes * kVectorBytes)[i * kStep % kLanes];
-    write(to.at(done), picked);
-  }
+  for (; done + kLanes < count; done += kLanes)
+    write(to.at(done), picked(from.at(done), std::make_integer_sequence<int, kLanes>()));
   return done;
 }
 
