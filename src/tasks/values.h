@@ -8,19 +8,10 @@
 #include <array>
 #include <cstdint>
 
+#include "core/extremes.h"
 #include "core/unroll.h"
 
 namespace restride::tasks {
-
-template <class T>
-constexpr T smaller(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-constexpr T larger(T a, T b) {
-  return a < b ? b : a;
-}
 
 constexpr int64_t clamped(int64_t value, int64_t low, int64_t high) {
   return larger(low, smaller(value, high));

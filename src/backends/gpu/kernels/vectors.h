@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "backends/gpu/kernels/table.h"
+#include "core/extremes.h"
 #include "gpu_platform.h"
 
 namespace restride::gpu {
@@ -40,16 +41,6 @@ struct alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) alignas(4) Packed 
 };
 
 using Chunk = Packed<kVectorBytes>;
-
-template <class T>
-T smaller(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-T larger(T a, T b) {
-  return b > a ? b : a;
-}
 
 template <int kBytes>
 Packed<kBytes> load_aligned(const uint8_t* at) {

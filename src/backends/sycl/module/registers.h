@@ -3,8 +3,6 @@
 // The arithmetic of interpreted steps. It is that of the generated kernels, in loops over
 // registers.
 
-#include <algorithm>
-
 #include "backends/gpu/kernels/lanes.h"
 #include "backends/gpu/steps.h"
 
@@ -38,7 +36,7 @@ struct alignas(kWordCount > 16 ? 64 : 16) RegisterOf {
   template <class From, class Value>
   void assign(const Value& value) {
     constexpr int kToPitch = kPitch<sizeof(value(0))>;
-    constexpr int kCount = kWords / std::max(kPitch<sizeof(From)>, kToPitch);
+    constexpr int kCount = kWords / larger(kPitch<sizeof(From)>, kToPitch);
     // A GPU needs constant indices. A CPU device vectorizes a loop well only if it is left whole.
     constexpr int kUnroll = kWords > 16 ? 1 : kCount;
     RegisterOf result;  // NOLINT(*-member-init)
