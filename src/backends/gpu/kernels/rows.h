@@ -62,7 +62,8 @@ class RowIo {
 
   Cursor locate(uint32_t operand) const {
     const int64_t* const words = table_.operand(job_.arguments, operand);
-    return {static_cast<uint64_t>(words[kAddressWord]), row_offset(job_, words, row_), words};
+    const uint64_t offset = row_offset(job_, words, row_);
+    return {static_cast<uint64_t>(words[kAddressWord]), offset, words};
   }
 
   /// For an operand with the strides of `like`.
