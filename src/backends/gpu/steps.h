@@ -52,7 +52,8 @@ struct alignas(8) Step {
 
 /// Which precompiled kernel reads a table.
 struct FixedKernel {
-  /// Of the elements that it copies and fills, or 0 if it interprets.
+  /// Of the elements that it copies and fills, or 0 if it interprets. By lines, one kernel copies
+  /// all sizes, and this is the least.
   int plain_bytes = 0;
   bool has_tiles = false;
   bool has_fp64 = false;
