@@ -36,6 +36,11 @@ target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::n
 target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
 # The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# With AddressSanitizer's checks inline, GCC takes eight times as long over these unrolled shuffles.
+if(RESTRIDE_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_property(SOURCE backends/cpu/kernels/permute.cpp APPEND PROPERTY COMPILE_OPTIONS
+               --param=asan-instrumentation-with-call-threshold=0)
+endif()
 # Tasks reach the same bytes through several types.
 set_source_files_properties(backends/cpu/tasks.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 target_precompile_headers(restride_objects PRIVATE ${common_headers})
