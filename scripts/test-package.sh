@@ -13,7 +13,8 @@ for package in "$root"/dist/*.whl "git+file://$root"; do
   echo "== pip install $package"
   rm -rf venv out
   "$root/.venv/bin/python" -m venv venv
-  venv/bin/python -m pip install --quiet --disable-pip-version-check "$package"
+  # With the Makefile's build folder, ccache already has the library.
+  venv/bin/python -m pip install --quiet --disable-pip-version-check -Cbuild-dir=build/release "$package"
   venv/bin/restride info
   ls venv/lib/*/site-packages/restride/torch/shim/shim.{h,cpp} >/dev/null
   venv/bin/python reshard_gpt2.py out
