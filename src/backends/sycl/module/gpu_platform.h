@@ -13,10 +13,12 @@
 
 namespace restride::gpu {
 
-inline uint8_t* global(uint64_t address) {
+inline auto* in_global_space(uint64_t address) {
   using Pointer = sycl::decorated_global_ptr<uint8_t>::pointer;
   return reinterpret_cast<Pointer>(address);  // NOLINT(performance-no-int-to-ptr)
 }
+
+inline uint8_t* global(uint64_t address) { return in_global_space(address); }
 
 inline void load_with_line(uint64_t address, std::array<uint32_t, 4>& words) {
   struct alignas(16) Aligned {

@@ -29,25 +29,17 @@ struct InterpretedBody {
           steps, io.num_operands(), registers,
           [&](const Step& step, uint32_t operand, Register& result) {
             const Cursor from = io.locate(operand);
-            for_size(step, [&]<int kSize>() { load<kSize>(io, from, step.access, result); });
+            for_size<kWidestBytes>(
+                step, [&]<int kSize>() { load<kSize>(io, from, step.access, result); });
           },
           [&](const Step& step, const Register& value) {
-            for_size(step, [&]<int kSize>() { store<kSize>(io, step, value); });
+            for_size<kWidestBytes>(step, [&]<int kSize>() { store<kSize>(io, step, value); });
           });
     } while (io.advance());
   }
 
  private:
-  template <class Visit>
-  static void for_size(const Step& step, const Visit& visit) {
-    if (step.size_bytes == 1) visit.template operator()<1>();
-    if (step.size_bytes == 2) visit.template operator()<2>();
-    if (step.size_bytes == 4) visit.template operator()<4>();
-    if constexpr (kLanes == 1) {
-      if (step.size_bytes == 8) visit.template operator()<8>();
-      if (step.size_bytes == 16) visit.template operator()<16>();
-    }
-  }
+  static constexpr int kWidestBytes = kLanes == 1 ? 16 : 4;
 
   template <int kSize, class Io>
   static void load(Io& io, const Cursor& from, Access access, Register& result) {

@@ -7,15 +7,6 @@
 
 namespace restride::gpu {
 
-template <class Visit>
-[[gnu::always_inline]] inline void for_size(const Step& step, const Visit& visit) {
-  if (step.size_bytes == 1) visit.template operator()<1>();
-  if (step.size_bytes == 2) visit.template operator()<2>();
-  if (step.size_bytes == 4) visit.template operator()<4>();
-  if (step.size_bytes == 8) visit.template operator()<8>();
-  if (step.size_bytes == 16) visit.template operator()<16>();
-}
-
 /// Copies kStripsAtOnce lines from `first` on, if they are neighbouring columns of the image.
 template <int kSize, class Locator>
 [[gnu::always_inline]] inline bool transposes(const Locator& to, const Locator& from, int first,
@@ -57,14 +48,19 @@ void copy_lines(const Lines& lines, const Step& source) {
   });
 }
 
+template <class Register>
+int values_in(const Step* steps) {
+  for (; steps->kind != Step::Kind::kEnd; ++steps) {
+    if (steps->size_bytes > 4) return Register::kWords / 4;
+  }
+  return Register::kWords;
+}
+
 /// A register takes a piece of one long line, or several short ones.
 template <bool kHasFp64, class Lines>
 void interpret_lines(const Lines& lines, const Step* steps) {
   using Register = RegisterOf<256>;
-  int values = Register::kWords;
-  for (const Step* step = steps; step->kind != Step::Kind::kEnd; ++step) {
-    if (step->size_bytes > 4) values = Register::kWords / 4;
-  }
+  const int values = values_in<Register>(steps);
   const int width = smaller(lines.longest(), values);
   const int together = values / width;
   const int count = lines.count();

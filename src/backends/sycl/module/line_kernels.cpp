@@ -1,8 +1,7 @@
 // The kernels for a CPU device. One work-item does a whole block, line after line.
 
-#include "backends/gpu/kernels/kernel.h"
-#include "backends/sycl/module/kernels.h"
 #include "backends/sycl/module/line_bodies.h"
+#include "backends/sycl/module/move_entry.h"
 
 namespace restride::gpu {
 namespace {
@@ -48,14 +47,11 @@ namespace {
 template <class Kernel>
 void launch_as(sycl::queue& queue, const MoveLaunch& launch) {
   sycl::ext::oneapi::experimental::submit(queue, [&](sycl::handler& handler) {
-    const gpu::Table table{reinterpret_cast<const uint8_t*>(launch.table)};
-    const sycl::local_accessor<gpu::Chunk> image(launch.shared_bytes / sizeof(gpu::Chunk) + 1,
-                                                 handler);
-    handler.parallel_for(
-        sycl::nd_range<1>(launch.blocks, 1),
-        [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(1)]] {
-          Kernel(table, item.get_group(0), reinterpret_cast<uint8_t*>(&image[0])).run();
-        });
+    const BlockArguments arguments(handler, launch);
+    handler.parallel_for(sycl::nd_range<1>(launch.blocks, 1),
+                         [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(1)]] {
+                           arguments.make<Kernel>(item).run();
+                         });
   });
 }
 

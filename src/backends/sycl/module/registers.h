@@ -46,6 +46,18 @@ struct alignas(kWordCount > 16 ? 64 : 16) RegisterOf {
   }
 };
 
+/// Calls `visit.template operator()<kSize>()` with the size of a step's elements.
+template <int kWidestBytes = 16, class Visit>
+[[gnu::always_inline]] inline void for_size(const Step& step, const Visit& visit) {
+  if (step.size_bytes == 1) visit.template operator()<1>();
+  if (step.size_bytes == 2) visit.template operator()<2>();
+  if (step.size_bytes == 4) visit.template operator()<4>();
+  if constexpr (kWidestBytes > 4) {
+    if (step.size_bytes == 8) visit.template operator()<8>();
+    if (step.size_bytes == 16) visit.template operator()<16>();
+  }
+}
+
 /// Calls `visit.template operator()<T>()`. A kernel that so much as mentions a double cannot be
 /// started on a device without fp64.
 template <bool kHasFp64, class Visit>

@@ -48,8 +48,7 @@ void write(uint64_t address, T value) {
 
 /// Any address will do.
 inline void prefetch(uint64_t address, int bytes) {
-  using Pointer = sycl::decorated_global_ptr<uint8_t>;
-  Pointer(reinterpret_cast<Pointer::pointer>(address)).prefetch(bytes);  // NOLINT(*-no-int-to-ptr)
+  sycl::decorated_global_ptr<uint8_t>(in_global_space(address)).prefetch(bytes);
 }
 
 /// Calls `visit.template operator()<kBytes>(offset)` for pieces that cover `count` bytes. The last
