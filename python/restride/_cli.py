@@ -30,7 +30,7 @@ BENCH_SUITES = (
 )
 SUITES_BY_DEVICE = {
     "cpu": BENCH_SUITES,
-    "cuda": ("moves", "permutations", "fusion", "devices", "lookup"),
+    "cuda": ("moves", "permutations", "fusion", "devices", "lookup", "sparse"),
     "xpu": ("moves",),
 }
 

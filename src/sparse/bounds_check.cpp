@@ -87,7 +87,7 @@ void bounds_check_indices(const Tensor& rows_per_table, const Tensor& indices,
   const auto count = [&] { return counter ? call.write_longs(counter->dense()) : nullptr; };
   tasks::CheckOffsets check{
       .offsets = call.read_boundaries(bags.dense()), .most = num_ids, .last = num_ids};
-  const Tensor verdicts = call.scratch({call.grid(offsets.numel(), 8).count});
+  const Tensor verdicts = call.scratch({grid_of_checks(call, offsets.numel()).count});
   if (repairs) check.verdicts = call.write_longs(verdicts);
   check_offsets(call, check);
   if (repairs) {

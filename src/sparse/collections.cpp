@@ -281,7 +281,7 @@ class Forward {
         .out = {static_cast<uint8_t*>(out.data_ptr()),
                 float_type(op_, "output_dtype", out.dtype())},
         .out_pitch = pitch};
-    job.task = lookup_task(op_, *Runtime::of(job.device), {lookup}, width / std::ssize(members));
+    job.task = lookup_task(op_, *Runtime::of(job.device), lookup, width / std::ssize(members));
   }
 
   Tensor offsets_of_bags(const Batch& batch) const {
@@ -323,7 +323,8 @@ class Forward {
     const int64_t count = std::ssize(features);
     const int64_t shards = std::ssize(tables_.ranks);
     const tasks::Grid grid =
-        grid_of_bags(call.runtime(), batch_size_, count, shard_columns.back() / count, shards);
+        grid_of_bags(call.runtime(), batch_size_, count, shard_columns.back() / count, shards,
+                     tasks::kOctetColumns);
     call.run(tasks::CombineShards{call.read_as<tasks::Feature>(inputs[0]),
                                   call.read_ints(inputs[1]),
                                   call.read_ints(inputs[2]),

@@ -63,6 +63,12 @@ tasks::PackedTables describe(TaskCall& call, const PackedTables& tables, Pooling
           mode == PoolingMode::kMean};
 }
 
+tasks::AnyTask work_of(const tasks::LookupArguments& lookup) {
+  if (!lookup.pools) return tasks::LookupRows{lookup};
+  if (lookup.bag.weights != nullptr) return tasks::LookupWeightedBags{lookup};
+  return tasks::LookupBags{lookup};
+}
+
 int32_t narrowed(int64_t value) {
   return static_cast<int32_t>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
 }
@@ -70,7 +76,7 @@ int32_t narrowed(int64_t value) {
 }  // namespace
 
 tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_t width,
-                         int64_t ids_each) {
+                         int64_t ids_each, int columns_each) {
   ids_each = std::max<int64_t>(ids_each, 1);
   if (!runtime.backend().is_discrete()) {
     return make_grid(bags, std::min(runtime.executor().item_bytes / (ids_each * row_cost(width)),
@@ -78,7 +84,7 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
   }
   // The fewest bags that keep most of a warp busy, and more while all warps still have some, to
   // repay finding their table.
-  const int64_t parts = ceil_div(std::max<int64_t>(width, 1), tasks::kPartColumns);
+  const int64_t parts = ceil_div(std::max<int64_t>(width, 1), columns_each);
   int64_t step = 1;
   while (step * parts * 8 < round_up(step * parts, kWarpThreads) * 7) ++step;
   return make_grid(
@@ -86,12 +92,19 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
                        std::min(256 / ids_each, bags * repeats / step / kEnoughWarps), 1, 8));
 }
 
-tasks::Task lookup_task(const char* op, Runtime& runtime, tasks::Lookup lookup, int64_t width) {
+tasks::Task lookup_task(const char* op, Runtime& runtime, tasks::LookupArguments lookup,
+                        int64_t width) {
   const int64_t repeats = lookup.pools ? lookup.num_features : 1;
   const int64_t bags = lookup.pools ? lookup.batch_size : lookup.num_ids;
-  lookup.grid = grid_of_bags(runtime, bags, repeats, width,
-                             lookup.num_ids / std::max<int64_t>(bags * repeats, 1));
-  return {lookup, bags == 0 ? 0 : lookup.grid.count * repeats,
+  if (lookup.pools) {
+    const int64_t ids_each = lookup.num_ids / std::max<int64_t>(bags * repeats, 1);
+    lookup.grid = grid_of_bags(runtime, bags, repeats, width, ids_each, tasks::kPooledColumns);
+  } else {
+    const tasks::Grid rounds = grid_of_bags(runtime, ceil_div(bags, tasks::kMostRoundRows), 1,
+                                            width, tasks::kMostRoundRows, tasks::kOctetColumns);
+    lookup.grid = make_grid(bags, rounds.step * tasks::kMostRoundRows);
+  }
+  return {work_of(lookup), bags == 0 ? 0 : lookup.grid.count * repeats,
           (lookup.num_ids + bags * repeats) * row_cost(width), op};
 }
 
@@ -174,7 +187,7 @@ Tensor int_nbit_split_embedding_codegen_lookup_function(const PackedTables& tabl
     return out;
   }
   const tasks::Task task =
-      lookup_task(kOp, call.runtime(), {arguments}, pools ? ceil_div(width, features) : width);
+      lookup_task(kOp, call.runtime(), arguments, pools ? ceil_div(width, features) : width);
   call.run(task.work, task.items, task.bytes);
   return requantizes ? quantize_rows(call, out, {8, /*has_wide_header=*/true},
                                      pools ? &tables.D_offsets : nullptr)

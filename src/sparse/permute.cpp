@@ -83,7 +83,7 @@ Permuted permute_sparse_data(const char* op, bool by_rows, const Tensor& permute
 
 void check_picks(TaskCall& call, const Tensor& picks, tasks::Boundaries from, tasks::Boundaries to,
                  Rule rule) {
-  const tasks::Grid grid = call.grid(picks.numel(), 32);
+  const tasks::Grid grid = grid_of_checks(call, picks.numel());
   call.run(tasks::CheckPicks{call.read_ints(picks), from, to, rule, grid}, grid.count,
            32 * grid.total);
 }

@@ -18,7 +18,8 @@ void run_scan(TaskCall& call, FunctionRef<tasks::Terms()> terms, int64_t rows, i
               tasks::ScanChunks scan, const Tensor& out, const Tensor* copy) {
   // Two passes repay threads only on a long row, and never where there are rows for all.
   const bool is_gpu = call.runtime().backend().is_discrete();
-  const int64_t step = call.grid(length, kTermBytes, is_gpu ? 2 : 64).step;
+  const int64_t step =
+      (is_gpu ? grid_of_checks(call, length) : call.grid(length, kTermBytes, 64)).step;
   scan.row = make_grid(
       length, rows >= kMostChunks ? length : std::max(step, ceil_div(length, kMostChunks)));
   const int64_t items = rows * scan.row.count;
@@ -75,8 +76,10 @@ void scan_rows(TaskCall& call, const Tensor& in, int64_t rows, tasks::ScanKind k
       in.numel() / std::max<int64_t>(rows, 1), {.kind = kind}, out, nullptr);
 }
 
+tasks::Grid grid_of_checks(const TaskCall& call, int64_t count) { return call.grid(count, 32); }
+
 void check_offsets(TaskCall& call, tasks::CheckOffsets check) {
-  check.grid = call.grid(check.offsets.count, 8);
+  check.grid = grid_of_checks(call, check.offsets.count);
   call.run(check, check.grid.count, 8 * check.offsets.count);
 }
 

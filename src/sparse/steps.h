@@ -34,6 +34,9 @@ Tensor offsets_of_rows(TaskCall& call, const Tensor& lengths, int64_t rows, int6
 void scan_rows(TaskCall& call, const Tensor& in, int64_t rows, tasks::ScanKind kind,
                const Tensor& out);
 
+/// For values that are checked one by one. A GPU's thread waits for each, so it gets only a few.
+tasks::Grid grid_of_checks(const TaskCall& call, int64_t count);
+
 /// `check` has its rules and boundaries.
 void check_offsets(TaskCall& call, tasks::CheckOffsets check);
 

@@ -1,111 +1,117 @@
 #pragma once
 
-#include "tasks/pooling.h"
+#include "tasks/lookup_arguments.h"
 
 namespace restride::tasks {
 
-/// Some of one feature's bags. Without pooling, each id is a bag.
-struct LookupBatch {
-  Feature feature;
-  Range bags;
-  /// A bag's row of the output is its number plus this.
-  int64_t row_shift = 0;
-};
-
-/// What all lookups take. With pooling, an item is a stretch of one feature's bags, and without it
-/// a stretch of all the ids.
-struct LookupArguments {
-  /// Without these, `tables` describes them.
-  const Feature* features = nullptr;
-  PackedTables tables{};
-  int64_t num_features = 0;
-  int64_t batch_size = 0;
-  Ints offsets{};
-  BagIds bag{};
-  int64_t num_ids = 0;
-  bool pools = true;
-  Floats out{};
-  int64_t out_pitch = 0;
-  Grid grid{};
-
-  template <class Team>
-  Feature feature(const Team& team, int64_t t) const {
-    return features != nullptr ? features[t] : tables.describe(team, t, num_features, bag.float8);
+/// Shares `count` rows of `width` columns out, and calls `visit(row, column)` for each `kColumns`.
+template <int kColumns, class Team, class Visit>
+void for_each_part(const Team& team, int64_t count, int width, const Visit& visit) {
+  const auto parts = static_cast<uint32_t>(width + kColumns - 1) / kColumns;
+  const auto slots = static_cast<uint32_t>(count) * parts;
+  RESTRIDE_NO_UNROLL
+  for (uint32_t slot = team.lane; slot < slots; slot += Team::kSize) {
+    visit(slot / parts, static_cast<int>(slot % parts) * kColumns);
   }
-
-  template <class Team, class Visit>
-  void for_each_batch(const Team& team, int64_t item, const Visit& visit) const {
-    // One call of `visit`, which is large, serves both: with pooling there is one segment.
-    const int64_t first = pools ? item / grid.count : 0;
-    const int64_t shift = first * batch_size;
-    const auto start = [&](int64_t t) { return pools ? 0 : offsets[t * batch_size]; };
-    for_each_segment(
-        start, pools ? 1 : num_features + 1, grid[item - first * grid.count],
-        [&](int64_t t, Range part) {
-          if (!is_below(t, num_features)) return;
-          visit(LookupBatch{
-              feature(team, first + t), {shift + part.begin, shift + part.end}, -shift});
-        });
-  }
-
-  /// None, if its offsets are bad.
-  template <class Team>
-  Range ids_of(const Team& team, int64_t number) const {
-    if (!pools) return {number, number + 1};
-    const Range range{offsets[number], offsets[number + 1]};
-    if (0 <= range.begin && range.begin <= range.end && range.end <= num_ids) return range;
-    const bool is_first = !is_below(range.begin, num_ids + 1);
-    const bool falls = !is_first && range.end < range.begin;
-    team.report(falls ? Rule::kOffsetOrder : Rule::kOffset, is_first ? number : number + 1,
-                is_first ? range.begin : range.end, falls ? range.begin : num_ids);
-    return {};
-  }
-
-  template <class Team>
-  void report_id(const Team& team, const Feature& own, int64_t place) const {
-    team.report(Rule::kId, own.number, bag.ids[place], own.table_rows);
-  }
-
-  template <class Team>
-  void check_ids(const Team& team, const Feature& own, Range range) const {
-    RESTRIDE_NO_UNROLL
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      const bool exists = own.row_of(bag.ids[i]) < static_cast<uint64_t>(own.num_rows);
-      if (!exists && bag.ids[i] != -1) return report_id(team, own, i);
-    }
-  }
-};
-
-/// What a bag's sum is multiplied by.
-inline float pooling_factor(bool is_mean, int64_t length) {
-  return is_mean && length > 0 ? 1 / static_cast<float>(length) : 1;
 }
 
-struct Lookup : LookupArguments {
-  static constexpr const char* kName = "Lookup";
+/// With pooling. Each kind of table has its own loop over the bags: a shared one would keep what
+/// all kinds have worked out before it, and a GPU has no registers for that.
+template <bool kHasWeights>
+struct PooledLookup : LookupArguments {
+  static constexpr const char* kName = kHasWeights ? "LookupWeightedBags" : "LookupBags";
+
+  /// The choices that cost a GPU registers, unless it compiles a kernel for them.
+  uint32_t form() const {
+    return (bag.ids.is_wide ? 1 : 0) | (offsets.is_wide ? 2 : 0) | (tables.is_mean ? 4 : 0) |
+           (features == nullptr ? 8 : 0) | static_cast<uint32_t>(out.type) << 4;
+  }
+  void assume(uint32_t known_form) {
+    bag.ids.is_wide = (known_form & 1) != 0;
+    offsets.is_wide = (known_form & 2) != 0;
+    tables.is_mean = (known_form & 4) != 0;
+    if ((known_form & 8) != 0) features = nullptr;
+    out.type = static_cast<RowType>(known_form >> 4);
+  }
 
   template <class Team>
   void run(const Team& team, int64_t item) const {
-    for_each_batch(team, item, [&](const LookupBatch& batch) {
-      const Feature& own = batch.feature;
-      const auto parts = static_cast<uint32_t>(own.width + kPartColumns - 1) / kPartColumns;
-      const auto slots = static_cast<uint32_t>(batch.bags.size()) * parts;
-      for (uint32_t slot = team.lane; slot < slots; slot += Team::kSize) {
-        const int64_t number = batch.bags.begin + slot / parts;
-        const auto column = static_cast<int>(slot % parts) * kPartColumns;
-        const Range range = ids_of(team, number);
-        PartSums sums{};
-        bool has_all = true;
-        visit_row_type(own.type, [&]<RowType kType> {
-          has_all = pool_part<kType, Team>(own, bag, range, column, sums);
-        });
-        if (!has_all && column == 0) check_ids(team, own, range);
-        const float factor = pooling_factor(own.is_mean, range.size());
-        RESTRIDE_UNROLL
-        for (int c = 0; c < kPartColumns; ++c) sums[c] *= factor;
-        store_part(team, out, (number + batch.row_shift) * out_pitch + own.column + column, sums,
-                   own.width - column);
+    const LookupBatch batch = pooled_batch(team, item);
+    bool is_regular = false;
+    if (has_parts(batch.feature)) {
+      visit_row_type(batch.feature.type,
+                     [&]<RowType kType> { is_regular = pool<kType>(team, batch); });
+    } else {
+      run_plainly(team, batch);
+    }
+    // The shuffle makes the compiler find the batch anew, rather than keep it in registers.
+    if (team.any(!is_regular)) check(team, pooled_batch(team, team.from_lane(item, 0)));
+  }
+
+  template <class Team>
+  void check(const Team& team, const LookupBatch& batch) const {
+    if (batch.feature.width == 0) return;
+    RESTRIDE_NO_UNROLL
+    for (int64_t number = batch.bags.begin; number < batch.bags.end; ++number) {
+      check_ids(team, batch.feature, ids_of(team, number));
+    }
+  }
+
+  /// Says whether the offsets were good and the table had every id.
+  template <RowType kType, class Team>
+  bool pool(const Team& team, const LookupBatch& batch) const {
+    using Part = PooledPart<kType>;
+    const Feature& own = batch.feature;
+    const Ints bounds{offsets.address(batch.bags.begin), offsets.is_wide};
+    const Floats target{out.address(place_of(batch, batch.bags.begin)), out.type};
+    bool is_regular = true;
+    for_each_part<Part::kColumns>(team, batch.bags.size(), own.width, [&](uint32_t i, int column) {
+      Range range{bounds[i], bounds[i + int64_t{1}]};
+      if (!is_bag(range)) {
+        is_regular = false;
+        range = {};
       }
+      const float factor = pooling_factor(own.is_mean, range.size());
+      typename Part::Sums sums{};
+      is_regular &= pool_part<Part, kHasWeights, Team>({own, bag.ids, column}, bag, range, sums);
+      RESTRIDE_UNROLL
+      for (int c = 0; c < Part::kColumns; ++c) sums[c] *= factor;
+      store_part(team, target, i * out_pitch + column, sums, own.width - column);
+    });
+    return is_regular;
+  }
+};
+
+using LookupBags = PooledLookup<false>;
+using LookupWeightedBags = PooledLookup<true>;
+
+/// Without pooling. A thread takes the same part of a round of ids.
+struct LookupRows : LookupArguments {
+  static constexpr const char* kName = "LookupRows";
+
+  template <class Team>
+  void run(const Team& team, int64_t item) const {
+    for_each_unpooled_batch(team, item, [&](const LookupBatch& batch) {
+      check_ids(team, batch.feature, batch.bags);
+      if (!has_parts(batch.feature)) return run_plainly(team, batch);
+      visit_row_type(batch.feature.type, [&]<RowType kType> { expand<kType>(team, batch); });
+    });
+  }
+
+  template <RowType kType, class Team>
+  void expand(const Team& team, const LookupBatch& batch) const {
+    using Part = UnpooledPart<kType>;
+    constexpr int kRows = Rounds<Part>::kRows;
+    const Feature& own = batch.feature;
+    const auto rounds = static_cast<uint32_t>(batch.bags.size() + kRows - 1) / kRows;
+    for_each_part<Part::kColumns>(team, rounds, own.width, [&](uint32_t round, int column) {
+      const Range range{batch.bags.begin + round * kRows, batch.bags.end};
+      Rounds<Part>(own, bag.ids, column)
+          .run_any(range, [&](int64_t i, const Part& part, bool /*is_there*/) {
+            typename Part::Sums sums{};
+            part.template add_to<Team>(sums, 1, bag.float8);
+            store_part(team, out, place_of(batch, i) + column, sums, own.width - column);
+          });
     });
   }
 };
@@ -117,9 +123,8 @@ struct LookupRaw : LookupArguments {
 
   template <class Team>
   void run(const Team& team, int64_t item) const {
-    for_each_batch(team, item, [&](const LookupBatch& batch) {
+    for_each_unpooled_batch(team, item, [&](const LookupBatch& batch) {
       const Feature& own = batch.feature;
-      if (own.width == 0) return;
       if (own.type != out.type) {
         return team.report(Rule::kRawRows, own.number, static_cast<int>(own.type),
                            static_cast<int>(out.type));
@@ -161,24 +166,21 @@ struct CombineShards {
     const int64_t t = item / grid.count;
     const Feature own = features[t];
     const Range bags = grid[item % grid.count];
-    const auto parts = static_cast<uint32_t>(own.width + kPartColumns - 1) / kPartColumns;
-    const auto slots = static_cast<uint32_t>(bags.size()) * parts;
-    for (uint32_t slot = team.lane; slot < slots; slot += Team::kSize) {
-      const int64_t bag = bags.begin + slot / parts;
-      const auto column = static_cast<int>(slot % parts) * kPartColumns;
+    for_each_part<kOctetColumns>(team, bags.size(), own.width, [&](uint32_t i, int column) {
+      const int64_t bag = bags.begin + i;
       const int count = own.width - column;
-      PartSums total{};
+      std::array<float, kOctetColumns> total{};
       for (int64_t shard = 0; shard < num_shards; ++shard) {
         const float* const part =
             sums + (shard * grid.total + bag) * shard_width + shard_columns[t] + column;
         RESTRIDE_UNROLL
-        for (int c = 0; c < kPartColumns; ++c) total[c] += c < count ? part[c] : 0;
+        for (int c = 0; c < kOctetColumns; ++c) total[c] += c < count ? part[c] : 0;
       }
       const float factor = pooling_factor(own.is_mean, lengths[t * grid.total + bag]);
       RESTRIDE_UNROLL
-      for (int c = 0; c < kPartColumns; ++c) total[c] *= factor;
+      for (int c = 0; c < kOctetColumns; ++c) total[c] *= factor;
       store_part(team, out, bag * out_pitch + own.column + column, total, count);
-    }
+    });
   }
 };
 

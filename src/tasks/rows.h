@@ -78,6 +78,14 @@ struct Float8Format {
   }
 };
 
+/// From the low bits of `word`, for a type that is not quantized.
+template <class Team>
+float decode_float(RowType type, uint32_t word, Float8Format float8) {
+  if (type == RowType::kFloat16) return Team::Half::decode(static_cast<uint16_t>(word));
+  if (type == RowType::kBFloat16) return Team::BFloat::decode(static_cast<uint16_t>(word));
+  return type == RowType::kFloat8 ? float8.decode(word) : std::bit_cast<float>(word);
+}
+
 /// Code number `column` of a quantized row's codes. Low bits come first.
 inline uint32_t code_at(const uint8_t* codes, int64_t column, int bits) {
   return codes[column * bits / 8] >> (column * bits % 8) & ((1U << bits) - 1);

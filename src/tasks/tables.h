@@ -24,6 +24,7 @@ struct Feature {
 
   /// Not below `num_rows` for an id that is pruned or bad.
   uint64_t row_of(int64_t id) const { return static_cast<uint64_t>(wrapping_sub(id, first_id)); }
+  bool has_id(int64_t id) const { return row_of(id) < static_cast<uint64_t>(num_rows); }
 };
 
 /// FBGEMM's description of tables: arrays with an entry per feature, in the device's memory.
@@ -44,58 +45,84 @@ struct PackedTables {
   int64_t row_alignment = 1;
   bool is_mean = false;
 
-  static bool is_managed(int64_t placement) { return placement == 1 || placement == 2; }
-
   /// A table ends where the next one in its buffer starts. One with a fault has no columns.
   template <class Team>
   Feature describe(const Team& team, int64_t t, int64_t count, Float8Format float8) const {
-    const bool in_managed = is_managed(placements[t]);
-    const Buffer buffer = in_managed ? managed : device;
-    const int64_t start = starts[t];
-    const Range own = columns.exists() ? Range{columns[t], columns[t + 1]} : Range{0, total_width};
-    const auto type = static_cast<RowType>(types[t]);
-    int64_t end = buffer.size_bytes;
-    for (int64_t other = team.lane; other < count; other += Team::kSize) {
-      const bool follows = starts[other] > start && is_managed(placements[other]) == in_managed;
-      end = smaller(end, follows ? starts[other] : end);
+    // No branch lies between these loads, so that a GPU waits for them only once.
+    const Home first = home_of(smaller<int64_t>(team.lane, count - 1));
+    const Home home = home_of(t);
+    const uint8_t type = types[t];
+    const Ints bounds = columns.exists() ? columns : starts;
+    Range own{bounds[t], bounds[columns.exists() ? t + 1 : t]};
+    if (!columns.exists()) own = {0, total_width};
+
+    const Buffer buffer = home.is_managed() ? managed : device;
+    int64_t end = first.follows(home) ? smaller(buffer.size_bytes, first.start) : buffer.size_bytes;
+    RESTRIDE_NO_UNROLL
+    for (int64_t i = team.lane + Team::kSize; i < count; i += Team::kSize) {
+      if (const Home other = home_of(i); other.follows(home)) end = smaller(end, other.start);
     }
     end = team.least(end);
 
-    const auto refuse = [&](Rule rule, int64_t place, int64_t value, int64_t limit) {
-      if (team.is_first()) team.report(rule, place, value, limit);
-      return Feature{};
-    };
-    if (!is_below(placements[t], 4)) return refuse(Rule::kPlacement, t, placements[t], 0);
-    if (types[t] >= kNumRowTypes) return refuse(Rule::kRowType, t, types[t], 0);
-    if (!is_below(start, buffer.size_bytes + 1)) {
-      return refuse(Rule::kTableStart, t, start, buffer.size_bytes);
+    Fault fault;
+    if (!is_below(home.placement, 4)) {
+      fault = {true, Rule::kPlacement, t, home.placement, 0};
+    } else if (type >= kNumRowTypes) {
+      fault = {true, Rule::kRowType, t, type, 0};
+    } else if (!is_below(home.start, buffer.size_bytes + 1)) {
+      fault = {true, Rule::kTableStart, t, home.start, buffer.size_bytes};
+    } else if (own.begin < 0 || (t == 0 && own.begin != 0)) {
+      fault = {true, Rule::kColumns, t, own.begin, total_width};
+    } else if (own.end < own.begin || own.end > total_width ||
+               (t + 1 == count && own.end < total_width)) {
+      fault = {true, Rule::kColumns, t + 1, own.end, total_width};
+    } else if (static_cast<RowType>(type) == RowType::kFloat8 && !float8.is_valid()) {
+      fault = {true, Rule::kFloat8Format, t, float8.exponent_bits, float8.exponent_bias};
     }
-    if (own.begin < 0 || (t == 0 && own.begin != 0)) {
-      return refuse(Rule::kColumns, t, own.begin, total_width);
+    if (fault.exists) [[unlikely]] {
+      if (team.is_first()) team.report(fault.rule, fault.place, fault.value, fault.limit);
+      return {};
     }
-    if (own.end < own.begin || own.end > total_width || (t + 1 == count && own.end < total_width)) {
-      return refuse(Rule::kColumns, t + 1, own.end, total_width);
-    }
-    if (type == RowType::kFloat8 && !float8.is_valid()) {
-      return refuse(Rule::kFloat8Format, t, float8.exponent_bits, float8.exponent_bias);
-    }
+
     // Widths and alignments are small, and a GPU divides 32 bits far faster.
     const auto alignment = static_cast<uint32_t>(row_alignment);
-    const auto bytes = static_cast<uint32_t>(row_bytes(type, own.size()));
+    const auto bytes = static_cast<uint32_t>(row_bytes(static_cast<RowType>(type), own.size()));
     const uint32_t pitch = (larger(bytes, 1U) + alignment - 1) / alignment * alignment;
-    const int64_t num_rows = (end - start) / pitch;
-    return {buffer.data + start,
+    const int64_t num_rows = (end - home.start) / pitch;
+    return {buffer.data + home.start,
             pitch,
             0,
             num_rows,
-            buffer.size_bytes - start,
+            buffer.size_bytes - home.start,
             own.begin,
             static_cast<int32_t>(own.size()),
-            type,
+            static_cast<RowType>(type),
             is_mean,
             t,
             num_rows};
   }
+
+ private:
+  struct Home {
+    int64_t placement;
+    int64_t start;
+
+    bool is_managed() const { return placement == 1 || placement == 2; }
+    bool follows(Home other) const {
+      return start > other.start && is_managed() == other.is_managed();
+    }
+  };
+
+  /// All faults share one report, whose code a GPU would otherwise have to jump over six times.
+  struct Fault {
+    bool exists = false;
+    Rule rule{};
+    int64_t place = 0;
+    int64_t value = 0;
+    int64_t limit = 0;
+  };
+
+  Home home_of(int64_t t) const { return {placements[t], starts[t]}; }
 };
 
 }  // namespace restride::tasks

@@ -9,7 +9,8 @@ namespace restride::tasks {
 using AnyTask =
     std::variant<SumChunks, ScanChunks, ScanFloats, CheckOffsets, CopySegments, CountSegments,
                  CheckPicks, InvertPicks, PadJagged, UnpadJagged, Bucketize, ReplayBuckets,
-                 RepairOffsets, CheckIds, Quantize, Dequantize, Lookup, LookupRaw, CombineShards>;
+                 RepairOffsets, CheckIds, Quantize, Dequantize, LookupBags, LookupWeightedBags,
+                 LookupRows, LookupRaw, CombineShards>;
 
 struct Task {
   AnyTask work;

@@ -65,6 +65,8 @@ struct Team : Lanes {
     return reduce(value, [](T a, T b) { return larger(a, b); });
   }
 
+  bool any(bool value) const { return most(value ? 1 : 0) != 0; }
+
   /// The sum over this lane and those before it.
   int64_t scan(int64_t value) const {
     RESTRIDE_UNROLL
@@ -97,30 +99,62 @@ struct Team : Lanes {
     }
   }
 
-  /// `units` is 1 unless the team is one thread, as for_each_run has it.
+  /// These three take what for_each_run gives: all lanes share a run of several units.
   void copy_units(uint8_t* to, const uint8_t* from, int64_t units, int64_t unit_bytes) const {
+    const int64_t bytes = units * unit_bytes;
     if constexpr (kSize == 1) {
-      this->copy(to, from, units * unit_bytes);
+      this->copy(to, from, bytes);
     } else {
-      move_unit(to, from, unit_bytes);
+      const uint64_t bits =
+          reinterpret_cast<uint64_t>(to) | reinterpret_cast<uint64_t>(from) | bytes;
+      visit_unit(bits, [&]<class Unit>(Unit) {
+        copy_together(reinterpret_cast<Unit*>(to), reinterpret_cast<const Unit*>(from),
+                      first_of(units), bytes / sizeof(Unit));
+      });
     }
   }
   void fill_units(uint8_t* to, const Words<16>& pattern, int64_t units, int64_t unit_bytes) const {
     if constexpr (kSize == 1) {
       this->fill(to, pattern, units * unit_bytes);
     } else {
-      move_unit(to, reinterpret_cast<const uint8_t*>(&pattern), unit_bytes);
+      visit_unit(unit_bytes, [&]<class Unit>(Unit) {
+        for (int64_t i = first_of(units); i < units; i += kSize) {
+          reinterpret_cast<Unit*>(to)[i] = *reinterpret_cast<const Unit*>(&pattern);
+        }
+      });
     }
   }
   void count_up(Ints out, Range run, int64_t first) const {
     if constexpr (kSize == 1) {
       this->fill_rising(out, run, first);
     } else {
-      out.set(run.begin, first);
+      for (int64_t i = first_of(run.size()); i < run.size(); i += kSize) {
+        out.set(run.begin + i, wrapping_add(first, i));
+      }
     }
   }
 
  private:
+  int first_of(int64_t units) const { return units == 1 ? 0 : this->lane; }
+
+  /// A lane has several loads under way before its first store.
+  template <class Unit>
+  static void copy_together(Unit* to, const Unit* from, int64_t first, int64_t count) {
+    constexpr int kLoads = 4;
+    RESTRIDE_NO_UNROLL
+    for (; first < count; first += kLoads * kSize) {
+      std::array<Unit, kLoads> loaded{};
+      RESTRIDE_UNROLL
+      for (int k = 0; k < kLoads; ++k) {
+        if (first + k * kSize < count) loaded[k] = from[first + k * kSize];
+      }
+      RESTRIDE_UNROLL
+      for (int k = 0; k < kLoads; ++k) {
+        if (first + k * kSize < count) to[first + k * kSize] = loaded[k];
+      }
+    }
+  }
+
   void note(Finding& finding, Rule rule, int64_t place, int64_t value, int64_t limit) const {
     if (Lanes::add(&finding.count, 1) != 0) return;
     finding.op = op;
@@ -133,6 +167,11 @@ struct Team : Lanes {
   }
 };
 
+/// Such a task runs faster when it is compiled for its `form()`, a number, which `assume` then
+/// writes back as constants.
+template <class Work>
+concept HasForms = requires(Work work) { work.assume(work.form()); };
+
 /// A GPU kernel's argument. Each of its warps takes an item.
 template <class Work>
 struct Launched {
@@ -140,6 +179,22 @@ struct Launched {
   int64_t items;
   Findings* findings;
   const char* op;
+
+  uint32_t form() const {
+    if constexpr (HasForms<Work>) return work.form();
+    return 0;
+  }
+
+  template <class Lanes>
+  void run_as(uint32_t own_form, Lanes lanes, int64_t item) const {
+    if constexpr (HasForms<Work>) {
+      Launched known = *this;
+      known.work.assume(own_form);
+      known.run(lanes, item);
+    } else {
+      run(lanes, item);
+    }
+  }
 
   template <class Lanes>
   void run(Lanes lanes, int64_t item) const {
@@ -163,11 +218,10 @@ int64_t find_segment(const Start& start, int64_t low, int64_t high, int64_t posi
   return low;
 }
 
-/// Cuts `range` at the `count` positions `start(i)`, and calls `visit(i, part)` in order. The
-/// segment before the first position is -1. Every position is visited once, even if they fall.
+/// Goes on from `segment`, which holds the start of `range`.
 template <class Start, class Visit>
-void for_each_segment(const Start& start, int64_t count, Range range, const Visit& visit) {
-  int64_t segment = find_segment(start, -1, count - 1, range.begin);
+void walk_segments(const Start& start, int64_t count, int64_t segment, Range range,
+                   const Visit& visit) {
   for (int64_t from = range.begin; from < range.end; ++segment) {
     const int64_t to = segment + 1 < count ? smaller(start(segment + 1), range.end) : range.end;
     if (to <= from) continue;
@@ -176,19 +230,27 @@ void for_each_segment(const Start& start, int64_t count, Range range, const Visi
   }
 }
 
-/// The same, shared out. A lone thread gets whole parts, and lanes take single positions in turn.
+/// Cuts `range` at the `count` positions `start(i)`, and calls `visit(i, part)` in order. The
+/// segment before the first position is -1. Every position is visited once, even if they fall.
+template <class Start, class Visit>
+void for_each_segment(const Start& start, int64_t count, Range range, const Visit& visit) {
+  walk_segments(start, count, find_segment(start, -1, count - 1, range.begin), range, visit);
+}
+
+/// The same, shared out. The whole team gets each part, unless they are so short that lanes had
+/// better take single positions in turn.
 template <class Team, class Start, class Visit>
 void for_each_run(const Team& team, const Start& start, int64_t count, Range range,
                   const Visit& visit) {
-  if constexpr (Team::kSize == 1) {
-    for_each_segment(start, count, range, visit);
-  } else {
-    int64_t segment = find_segment(start, -1, count - 1, range.begin);
-    const int64_t last = find_segment(start, segment, count - 1, range.end - 1);
-    for (int64_t at = range.begin + team.lane; at < range.end; at += Team::kSize) {
-      segment = find_segment(start, segment, last, at);
-      visit(segment, Range{at, at + 1});
-    }
+  int64_t segment = find_segment(start, -1, count - 1, range.begin);
+  const int64_t too_many = segment + 1 + range.size() / Team::kSize;
+  if (Team::kSize == 1 || too_many >= count || start(too_many) >= range.end) {
+    return walk_segments(start, count, segment, range, visit);
+  }
+  const int64_t last = find_segment(start, segment, count - 1, range.end - 1);
+  for (int64_t at = range.begin + team.lane; at < range.end; at += Team::kSize) {
+    segment = find_segment(start, segment, last, at);
+    visit(segment, Range{at, at + 1});
   }
 }
 

@@ -108,24 +108,20 @@ void store_bytes(uint8_t* to, uint32_t value) {
   for (int i = 0; i < kBytes; ++i) to[i] = static_cast<uint8_t>(value >> (8 * i));
 }
 
-template <class T>
-void move_as(uint8_t* to, const uint8_t* from) {
-  *reinterpret_cast<T*>(to) = *reinterpret_cast<const T*>(from);
+/// Calls `visit` with the widest unit, of up to 16 bytes, whose size divides `bits`.
+template <class Visit>
+void visit_unit(uint64_t bits, const Visit& visit) {
+  if (bits % 16 == 0) return visit(Words<16>{});
+  if (bits % 8 == 0) return visit(uint64_t{});
+  if (bits % 4 == 0) return visit(uint32_t{});
+  bits % 2 == 0 ? visit(uint16_t{}) : visit(uint8_t{});
 }
 
 /// 1, 2, 4, 8 or 16 aligned bytes.
 inline void move_unit(uint8_t* to, const uint8_t* from, int64_t bytes) {
-  if (bytes == 4) {
-    move_as<uint32_t>(to, from);
-  } else if (bytes == 8) {
-    move_as<uint64_t>(to, from);
-  } else if (bytes == 16) {
-    move_as<Words<16>>(to, from);
-  } else if (bytes == 2) {
-    move_as<uint16_t>(to, from);
-  } else {
-    *to = *from;
-  }
+  visit_unit(bytes, [&]<class Unit>(Unit) {
+    *reinterpret_cast<Unit*>(to) = *reinterpret_cast<const Unit*>(from);
+  });
 }
 
 }  // namespace restride::tasks

@@ -182,7 +182,7 @@ TEST_F(Nvrtc, IsFoundAmongPythonsPackagesIfTheDriverCanUseIt) {
 TEST_F(Nvrtc, CompilesEveryTask) {
   [&]<class... Work>(std::variant<Work...>* /*all*/) {
     for (const char* name : {Work::kName...}) {
-      EXPECT_TRUE(contains(compiler_->compile(cuda::task_source(name), 80).substr(0, 4), "ELF"));
+      EXPECT_TRUE(contains(compiler_->compile(cuda::task_source(name, 0), 80).substr(0, 4), "ELF"));
     }
   }(static_cast<tasks::AnyTask*>(nullptr));
 }

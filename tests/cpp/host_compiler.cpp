@@ -26,7 +26,8 @@ std::string HostCompiler::compile(const std::string& source, int /*capability*/)
   namespace fs = std::filesystem;
   ++compilations;
   const bool is_task = source.starts_with("#define RESTRIDE_TASK");
-  const size_t entry = source.rfind(is_task ? "#include" : "#define");
+  // One library serves all of a task's forms.
+  const size_t entry = source.rfind("#define");
   const std::string text = source.substr(0, entry) + (is_task ? kTaskEntry : kMovesEntry);
   uint64_t hash = hash_of(text);
   for (const cuda::SourceFile& file : cuda::kernel_files()) hash = hash_of(file.text, hash);

@@ -130,7 +130,8 @@ std::vector<Tensor> SparseCalls::permute() {
 }
 
 std::vector<Tensor> SparseCalls::expand() {
-  const Values lengths = between(random_.between(1, 90), 0, 9);
+  const Values lengths = random_.one_in(3) ? between(random_.between(1, 9), 0, 200)
+                                           : between(random_.between(1, 90), 0, 9);
   const Values order = shuffled(std::ssize(lengths));
   const std::array in = {ints(order), ints(complete_sums(lengths)),
                          ints(complete_sums(picked(lengths, order)))};
@@ -227,7 +228,8 @@ std::vector<Tensor> SparseCalls::look_up() {
   using enum sparse::SparseType;
   const auto mode = static_cast<sparse::PoolingMode>(random_.between(0, 2));
   const bool pools = mode != sparse::PoolingMode::kNone;
-  const int64_t features = random_.between(1, 3);
+  // With more features than lanes, it takes a loop to find where a table ends.
+  const int64_t features = random_.one_in(24) ? 35 : random_.between(1, 3);
   const int64_t rows = random_.between(1, 9);
   sparse::LookupOptions options{.output_dtype = random_.pick<sparse::SparseType>(
                                     {kFp32, kFp16, kBf16, pools ? kInt8 : kInt4}),

@@ -181,6 +181,19 @@ def test_a_pruned_id_gives_zeros_without_pooling(sparse):
     assert result.tolist() == [[5, 6, 7, 8], [0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("pooling", [SUM, NONE])
+@pytest.mark.parametrize("place", [1, 4])
+@pytest.mark.parametrize("bad", [8, 2**32 + 1, -(2**32)])
+def test_a_bad_id_is_named_in_a_whole_round_and_after_it(sparse, random, pooling, place, bad):
+    """Feature 0 reads the first table, and only the last of 70 features tells where that ends."""
+    tables = [random_rows(random, INT8, 8, 16, 16) for _ in range(3)]
+    arguments = lookup_arguments(tables, [INT8] * 3, [16] * 3, [0, *[2] * 68, 1])
+    ids = longs([0, 1, 2, 3, 7])
+    ids[place] = bad
+    batch = (ids, longs([0, *[5] * 70]), pooling, None, FP32)
+    sparse.refuses(f"id {bad}", LOOKUP, *arguments, *batch, row_alignment=16)
+
+
 def test_quantized_outputs(sparse, random):
     tables = [random_rows(random, INT8, 37, 24, 16) for _ in range(2)]
     arguments = (

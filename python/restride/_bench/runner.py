@@ -49,9 +49,9 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
 def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
-    from restride._bench import cuda_devices, cuda_lookup, cuda_moves
+    from restride._bench import cuda_devices, cuda_lookup, cuda_moves, cuda_sparse
 
-    homes = {"devices": cuda_devices, "lookup": cuda_lookup}
+    homes = {"devices": cuda_devices, "lookup": cuda_lookup, "sparse": cuda_sparse}
     return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
 
 

@@ -17,7 +17,7 @@ def _lengths(longest: int, *shape: int) -> Any:
 
 
 def _sums(lengths: Any) -> Any:
-    return torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+    return rs.sparse.asynchronous_complete_cumsum(lengths)
 
 
 def _bucketize_cases(size: Size) -> Iterator[Case]:
@@ -30,7 +30,7 @@ def _bucketize_cases(size: Size) -> Iterator[Case]:
     yield "bucketize, all outputs", name, full
     bounds = [torch.arange(buckets + 1) ** 2 * (rows // buckets**2)]
     yield "bucketize, uneven", name, (*full, None, -1, bounds)
-    out = torch.ops.fbgemm.block_bucketize_sparse_features_inference(*full, None, -1, None, True)
+    out = rs.sparse.block_bucketize_sparse_features_inference(*full, None, -1, None, True)
     yield "populate permute", "populate_bucketized_permute", (lengths, out[0], out[5])
 
 
@@ -100,20 +100,24 @@ def _quantize_cases(size: Size) -> Iterator[Case]:
             )
 
 
-def _tensors(result: Any) -> list[Any]:
-    if isinstance(result, list | tuple):
-        return [x for item in result for x in _tensors(item)]
-    return [] if result is None else [result]
+def cases(settings: Settings) -> Iterator[Case]:
+    torch.manual_seed(0)
+    for group in (_bucketize_cases, _permute_cases, _jagged_cases, _quantize_cases):
+        yield from group(lambda size: size // 16 if settings.quick else size)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [x for item in value for x in tensors_in(item)]
+    return [value] if torch.is_tensor(value) else []
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    load_fbgemm()
-    torch.manual_seed(0)
-    for cases in (_bucketize_cases, _permute_cases, _jagged_cases, _quantize_cases):
-        for case, name, arguments in cases(lambda size: size // 16 if settings.quick else size):
-            ours = partial(getattr(rs.sparse, name), *arguments)
-            theirs = partial(getattr(torch.ops.fbgemm, name), *arguments)
-            for own, other in zip(_tensors(ours()), _tensors(theirs()), strict=True):
-                check_equal(case, own, other)
-            timings = race({"restride": ours, "FBGEMM": theirs}, 3 if settings.quick else 31)
-            yield Row(case, timings, "FBGEMM")
+    fbgemm = load_fbgemm()
+    for case, name, arguments in cases(settings):
+        ours = partial(getattr(rs.sparse, name), *arguments)
+        theirs = partial(getattr(fbgemm, name), *arguments)
+        for own, other in zip(tensors_in(ours()), tensors_in(theirs()), strict=True):
+            check_equal(case, own, other)
+        timings = race({"restride": ours, "FBGEMM": theirs}, 3 if settings.quick else 31)
+        yield Row(case, timings, "FBGEMM")

@@ -1,6 +1,7 @@
 #include "backends/cpu/tasks.h"
 
 #include <algorithm>
+#include <concepts>
 #include <cstring>
 
 #include "backends/cpu/solo.h"
@@ -32,7 +33,12 @@ void run_item(const Solo& team, const Work& work, int64_t item) {
   work.run(team, item);
 }
 
-void run_item(const Solo& team, const tasks::Lookup& work, int64_t item) {
+template <class Work>
+concept Lookup =
+    std::derived_from<Work, tasks::LookupArguments> && !std::same_as<Work, tasks::LookupRaw>;
+
+template <Lookup Work>
+void run_item(const Solo& team, const Work& work, int64_t item) {
   team.kernels->lookup != nullptr ? team.kernels->lookup(team, work, item) : work.run(team, item);
 }
 

@@ -147,11 +147,11 @@ std::string with_entry_point(std::string_view generated, int64_t inline_bytes) {
                      generated, inline_bytes);
 }
 
-std::string task_source(std::string_view name) {
+std::string task_source(std::string_view name, uint32_t form) {
   return fmt::format(
       "#define RESTRIDE_TASK {0}\n#define RESTRIDE_KERNEL restride_{0}\n"
-      "#include \"task_entry.cuh\"\n",
-      name);
+      "#define RESTRIDE_FORM {1}\n#include \"task_entry.cuh\"\n",
+      name, form);
 }
 
 std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version) {

@@ -33,9 +33,9 @@ std::span<const SourceFile> kernel_files();
 /// `generated` is the result of gpu::kernel_source.
 std::string with_entry_point(std::string_view generated, int64_t inline_bytes);
 
-/// For the task of this name. Its kernel is "restride_" and that name, and reads no more than
-/// kTaskArgumentBytes of its argument.
-std::string task_source(std::string_view name);
+/// For the task of this name and form. Its kernel is "restride_" and that name, and reads no more
+/// than kTaskArgumentBytes of its argument.
+std::string task_source(std::string_view name, uint32_t form);
 inline constexpr int64_t kTaskArgumentBytes = 512;
 
 /// Thread-safe. Failures throw DeviceError.

@@ -40,9 +40,8 @@ void TaskLauncher::launch(const tasks::Task& task, Handle stream) {
             work, task.items, task.findings != nullptr ? task.findings : findings(), task.op};
         static_assert(sizeof(launched) <= kTaskArgumentBytes);
         std::memcpy(argument.data(), &launched, sizeof(launched));
-        static const std::string kSource = task_source(Work::kName);
         static const std::string kName = std::string("restride_") + Work::kName;
-        return kernels_.function(gpu_, kSource, kName.c_str());
+        return kernels_.function(gpu_, task_source(Work::kName, launched.form()), kName.c_str());
       },
       task.work);
   const int64_t blocks = ceil_div(task.items, tasks::kWarpsPerBlock);

@@ -79,8 +79,9 @@ template <class Work>
 void run_warps(const uint8_t* argument, uint32_t block) {
   const auto& launched = *reinterpret_cast<const Launched<Work>*>(argument);
   for (int warp = kWarpsPerBlock - 1; warp >= 0; --warp) {
-    EmulatedWarp::run(
-        [&](EmulatedWarp lanes) { launched.run(lanes, int64_t{block} * kWarpsPerBlock + warp); });
+    EmulatedWarp::run([&](EmulatedWarp lanes) {
+      launched.run_as(launched.form(), lanes, int64_t{block} * kWarpsPerBlock + warp);
+    });
   }
 }
 

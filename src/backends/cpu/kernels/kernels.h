@@ -19,7 +19,7 @@
 
 namespace restride::tasks {
 struct Dequantize;
-struct Lookup;
+struct LookupArguments;
 struct Quantize;
 }  // namespace restride::tasks
 
@@ -126,7 +126,7 @@ struct Kernels {
 
   /// These stand in for an item of a task, and give the same bits. They are null on targets
   /// without those conversions and a fused multiply-add.
-  void (*lookup)(const Solo& team, const tasks::Lookup& task, int64_t item) = nullptr;
+  void (*lookup)(const Solo& team, const tasks::LookupArguments& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
 

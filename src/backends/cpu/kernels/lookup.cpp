@@ -1,12 +1,11 @@
 // Embedding lookup. A *panel* of a bag's columns is summed in up to eight vector registers, while
 // the same columns of a later id's row are fetched.
 
-#include "tasks/lookup.h"
-
 #include <algorithm>
 
 #include "backends/cpu/kernels/targets.h"
 #include "backends/cpu/solo.h"
+#include "tasks/lookup_arguments.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/lookup.cpp"
@@ -26,7 +25,7 @@ constexpr int kPanelColumns = kMostVectors * kLanes;
 constexpr int64_t kLinesAhead = 160;
 
 struct Panel {
-  const tasks::Lookup& task;
+  const tasks::LookupArguments& task;
   const tasks::Feature& feature;
   int64_t column;
   int64_t ids_ahead;
@@ -85,7 +84,7 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
   constexpr int kStep = kLanes * tasks::bits_of(kType) / 8;
   constexpr int kBytes = kVectors * kStep;
   constexpr float kOne = 1;
-  const tasks::Lookup& task = panel.task;
+  const tasks::LookupArguments& task = panel.task;
   const tasks::Feature feature = panel.feature;
   const tasks::Ints ids = task.bag.ids;
   const float* const weights = task.bag.weights != nullptr ? task.bag.weights : &kOne;
@@ -171,7 +170,8 @@ PanelFn find_panel(RowType type, int64_t columns) {
   return found;
 }
 
-void pool_batch(const Solo& team, const tasks::Lookup& task, const tasks::LookupBatch& batch) {
+void pool_batch(const Solo& team, const tasks::LookupArguments& task,
+                const tasks::LookupBatch& batch) {
   const tasks::Feature& feature = batch.feature;
   if (feature.width == 0) return;
   const int64_t whole_panels = (feature.width - 1) / kPanelColumns;
@@ -184,16 +184,16 @@ void pool_batch(const Solo& team, const tasks::Lookup& task, const tasks::Lookup
   for (int64_t first = batch.bags.begin; first < batch.bags.end; first += step) {
     for (int64_t p = 0; p <= whole_panels; ++p) {
       const int64_t column = p * kPanelColumns;
-      (p < whole_panels ? whole : rest)(
-          team, {task, feature, column, ids_ahead}, {first, std::min(first + step, batch.bags.end)},
-          task.out.address((first + batch.row_shift) * task.out_pitch + feature.column + column));
+      (p < whole_panels ? whole : rest)(team, {task, feature, column, ids_ahead},
+                                        {first, std::min(first + step, batch.bags.end)},
+                                        task.out.address(task.place_of(batch, first) + column));
     }
   }
 }
 
-void lookup(const Solo& team, const tasks::Lookup& task, int64_t item) {
-  task.for_each_batch(team, item,
-                      [&](const tasks::LookupBatch& batch) { pool_batch(team, task, batch); });
+void lookup(const Solo& team, const tasks::LookupArguments& task, int64_t item) {
+  const auto pool = [&](const tasks::LookupBatch& batch) { pool_batch(team, task, batch); };
+  task.pools ? pool(task.pooled_batch(team, item)) : task.for_each_unpooled_batch(team, item, pool);
 }
 
 void add_kernels(Kernels& kernels) { kernels.lookup = lookup; }

@@ -39,6 +39,11 @@ struct NativeCodec<BFloat16> : BFloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
     return static_cast<uint16_t>(pair);
   }
+  static uint32_t encode_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
 };
 
 template <>
@@ -47,6 +52,11 @@ struct NativeCodec<Float16> {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
     return static_cast<uint16_t>(pair);
+  }
+  static uint32_t encode_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
   }
   static float decode(uint16_t bits) {
     float value;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Comes after the definitions of RESTRIDE_TASK and RESTRIDE_KERNEL.
+// Comes after the definitions of RESTRIDE_TASK, RESTRIDE_KERNEL and RESTRIDE_FORM.
 
 #include "gpu_platform.h"
 #include "tasks/all.h"
@@ -26,8 +26,8 @@ struct Warp {
 /// 64 registers a thread: a lookup hides its waits behind other warps.
 extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* Warp::kSize, 32 / kWarpsPerBlock)
     RESTRIDE_KERNEL(const __grid_constant__ Launched<RESTRIDE_TASK> launched) {
-  launched.run(Warp{static_cast<int>(threadIdx.x % Warp::kSize)},
-               int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / Warp::kSize);
+  launched.run_as(RESTRIDE_FORM, Warp{static_cast<int>(threadIdx.x % Warp::kSize)},
+                  int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / Warp::kSize);
 }
 
 }  // namespace restride::tasks
