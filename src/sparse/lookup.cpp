@@ -14,7 +14,7 @@ constexpr int64_t kMostAlignment = 1 << 16;
 constexpr int64_t kMostBagsInItem = 1024;
 constexpr int64_t kWarpThreads = 32;
 /// About those that a large GPU holds at once.
-constexpr int64_t kEnoughWarps = 4096;
+constexpr int64_t kWaveWarps = 4096;
 
 /// A row comes from far away, so it costs more than its bytes.
 int64_t row_cost(int64_t width) { return width + 128; }
@@ -82,14 +82,15 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
     return make_grid(bags, std::min(runtime.executor().item_bytes / (ids_each * row_cost(width)),
                                     kMostBagsInItem));
   }
-  // The fewest bags that keep most of a warp busy, and more while all warps still have some, to
-  // repay finding their table.
+  // The fewest bags that keep most of a warp busy are a pass.
   const int64_t parts = ceil_div(std::max<int64_t>(width, 1), columns_each);
   int64_t step = 1;
   while (step * parts * 8 < round_up(step * parts, kWarpThreads) * 7) ++step;
-  return make_grid(
-      bags, step * std::clamp<int64_t>(
-                       std::min(256 / ids_each, bags * repeats / step / kEnoughWarps), 1, 8));
+  // A warp makes several, to repay finding its table, and so many that the warps come in full
+  // waves.
+  const int64_t passes = std::max<int64_t>(ceil_div(bags, step) * repeats, 1);
+  const int64_t waves = ceil_div(passes, kWaveWarps * std::clamp<int64_t>(256 / ids_each, 1, 8));
+  return make_grid(bags, step * ceil_div(passes, waves * kWaveWarps));
 }
 
 tasks::Task lookup_task(const char* op, Runtime& runtime, tasks::LookupArguments lookup,

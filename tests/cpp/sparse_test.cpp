@@ -1,6 +1,7 @@
 // Every backend's tasks against this CPU's, which the Python tests hold to FBGEMM's results.
 
 #include "gpu_support.h"
+#include "sparse/lookup.h"
 #include "sparse_calls.h"
 #include "strict_backend.h"
 
@@ -143,6 +144,19 @@ TEST(Sparse, ShardedTablesWorkOnGpusWithAndWithoutPeers) {
                 bytes_of(sparse::EmbeddingCollection(tables, host)(ids, lengths)));
     }
   }
+}
+
+TEST(Sparse, AGpusLookupComesInFullWavesOfWarps) {
+  const FakeDriver driver(1);
+  const GpuDevices devices(emulated_cuda());
+  const auto warps = [&](int64_t samples, int64_t ids_each) {
+    return 32 * sparse::grid_of_bags(*devices.runtime, samples, 32, 128, ids_each, 16).count;
+  };
+  EXPECT_EQ(warps(8, 20), 64);
+  EXPECT_EQ(warps(512, 20), 4096);
+  EXPECT_EQ(warps(2048, 20), 4096);
+  EXPECT_EQ(warps(5120, 20), 8192);
+  EXPECT_EQ(warps(2048, 500), 16384);
 }
 
 TEST(Sparse, AGpuIsNotWaitedForAndTellsOfBadDataLater) {
