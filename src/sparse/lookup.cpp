@@ -89,7 +89,7 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
   // A warp makes several, to repay finding its table, and so many that the warps come in full
   // waves.
   const int64_t passes = std::max<int64_t>(ceil_div(bags, step) * repeats, 1);
-  const int64_t waves = ceil_div(passes, kWaveWarps * std::clamp<int64_t>(256 / ids_each, 1, 8));
+  const int64_t waves = ceil_div(passes, kWaveWarps * std::clamp<int64_t>(160 / ids_each, 1, 16));
   return make_grid(bags, step * ceil_div(passes, waves * kWaveWarps));
 }
 
