@@ -1,4 +1,4 @@
-// Embedding lookup. A *panel* of a bag's columns is summed in up to eight vector registers, while
+// Embedding lookup. A *panel* of a bag's columns is summed in vector registers, while
 // the same columns of a later id's row are fetched.
 
 #include <algorithm>
@@ -19,8 +19,9 @@ namespace {
 
 #ifdef RESTRIDE_HAS_FLOAT_VECTORS
 
-constexpr int kMostVectors = 8;
-constexpr int kPanelColumns = kMostVectors * kLanes;
+/// With AVX2 a few of the sums then live on the stack, which costs less than finding each row twice.
+constexpr int kPanelColumns = 128;
+constexpr int kMostVectors = kPanelColumns / kLanes;
 /// Enough to cover a walk of the page tables and a read from memory.
 constexpr int64_t kLinesAhead = 160;
 
@@ -73,7 +74,9 @@ HWY_INLINE void fetch(uintptr_t address) {
   // NOLINTBEGIN(performance-no-int-to-ptr)
   for (int at = 0; at < kBytes; at += kLineBytes)
     __builtin_prefetch(reinterpret_cast<void*>(address + at), 0, 2);
-  __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1), 0, 2);
+  // A header's worth after whole lines seldom starts another: rows are mostly aligned to that.
+  if constexpr (kBytes % kLineBytes != 4)
+    __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1), 0, 2);
   // NOLINTEND(performance-no-int-to-ptr)
 }
 
@@ -114,7 +117,7 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     const tasks::Range range = task.ids_of(team, bag);
     int64_t bad = -1;
     std::array<FloatVector, kVectors> sums;  // NOLINT(*-member-init)
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (FloatVector& sum : sums) sum = hn::Zero(FloatTag());
     for (int64_t i = range.begin; i < range.end; ++i) {
       fetch<kBytes + kHeader>(fetch_base +
@@ -138,7 +141,7 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
         scale = hn::DupEven(both);
         bias = hn::DupOdd(both);
       }
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = hn::MulAdd(scale, reader.read(values + v * kStep),
                              kHeader > 0 ? sums[v] + bias : sums[v]);
@@ -147,7 +150,7 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     const FloatVector factor =
         hn::Set(FloatTag(), tasks::pooling_factor(feature.is_mean, range.size()));
     uint8_t* const target = columns == kVectors * kLanes ? out : spare.data();
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (int v = 0; v < kVectors; ++v) {
       store_floats(CodeReader<std::min(tasks::bits_of(kType), 8)>::in_order(sums[v] * factor),
                    out_type, target + v * kLanes * out_size);
@@ -159,14 +162,19 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
 
 using PanelFn = void (*)(const Solo&, const Panel&, tasks::Range, uint8_t*);
 
+/// The narrowest that has the columns.
+template <RowType kType, int kVectors = 1>
+PanelFn panel_for(int64_t columns) {
+  if constexpr (kVectors < kMostVectors) {
+    constexpr int kNext = kVectors + (kVectors < 2 ? 1 : (kVectors < 8 ? 2 : 4));
+    if (columns > kVectors * kLanes) return panel_for<kType, kNext>(columns);
+  }
+  return pool_panel<kType, kVectors>;
+}
+
 PanelFn find_panel(RowType type, int64_t columns) {
   PanelFn found = nullptr;
-  tasks::visit_row_type(type, [&]<RowType kType>() {
-    constexpr std::array<PanelFn, 5> kByPairs = {pool_panel<kType, 1>, pool_panel<kType, 2>,
-                                                 pool_panel<kType, 4>, pool_panel<kType, 6>,
-                                                 pool_panel<kType, kMostVectors>};
-    found = kByPairs[columns <= kLanes ? 0 : (columns + 2 * kLanes - 1) / (2 * kLanes)];
-  });
+  tasks::visit_row_type(type, [&]<RowType kType>() { found = panel_for<kType>(columns); });
   return found;
 }
 
