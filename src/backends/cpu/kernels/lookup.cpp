@@ -19,7 +19,8 @@ namespace {
 
 #ifdef RESTRIDE_HAS_FLOAT_VECTORS
 
-/// With AVX2 a few of the sums then live on the stack, which costs less than finding each row twice.
+/// With AVX2 a few of the sums then live on the stack, which costs less than finding each row
+/// twice.
 constexpr int kPanelColumns = 128;
 constexpr int kMostVectors = kPanelColumns / kLanes;
 /// Enough to cover a walk of the page tables and a read from memory.
