@@ -95,7 +95,7 @@ class Rounds {
     return rows;
   }
 
-  typename Part::Place place_;
+  Part::Place place_;
   Ints ids_;
   uint32_t first_id_;
   uint32_t num_rows_;
