@@ -9,6 +9,7 @@ import torch
 
 import restride as rs
 from helpers import cli, run_python
+from sparse_support import FP16, LOOKUP, NONE, SUM, ints, lookup_arguments, mapped
 
 pytestmark = pytest.mark.cuda
 
@@ -106,3 +107,31 @@ def test_offsets_and_counts_pass_two_to_the_32():
     assert torch.equal(rs.add(x.view(-1)[1:], 3), x.view(-1)[1:] + 3)
     del x
     torch.cuda.empty_cache()
+
+
+def test_sparse_ops_pass_two_to_the_31_elements():
+    rows, width = 2**21 + 3, 1024
+    if torch.cuda.mem_get_info()[0] < 12 * rows * width:
+        pytest.skip("needs 26 GB of free GPU memory")
+    period = torch.arange(251, dtype=torch.float16, device="cuda")
+    table = period.repeat(rows * width // 251 + 1)[: rows * width].view(rows, width)
+    ids = torch.arange(rows, dtype=torch.int32, device="cuda").flip(0)
+    offsets = torch.arange(rows + 1, dtype=torch.int32, device="cuda")
+    expected = table.flip(0)
+
+    def same(x):
+        return torch.equal(x.view(rows, width), expected)
+
+    lengths = torch.full_like(ids, width)
+    assert same(rs.sparse.permute_1D_sparse_data(ids, lengths, table.view(-1))[1])
+    assert same(rs.sparse.jagged_to_padded_dense(expected, [offsets], [1]))
+    assert same(rs.sparse.dense_to_jagged(expected[:, None], [offsets])[0])
+    codes = rs.sparse.HalfToFused8BitRowwiseQuantized(table)
+    assert torch.equal(
+        codes[-2:].cpu(), rs.sparse.HalfToFused8BitRowwiseQuantized(table[-2:].cpu())
+    )
+    del codes
+    described = lookup_arguments([ints([0], torch.uint8)], [FP16], [width])[1:]
+    arguments = (table.view(torch.uint8).view(-1), *mapped(torch.Tensor.cuda, described))
+    for pooling in (SUM, NONE):
+        assert same(getattr(rs.sparse, LOOKUP)(*arguments, ids, offsets, pooling, None, FP16))
