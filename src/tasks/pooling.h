@@ -3,6 +3,7 @@
 // A bag's sums. Each column is summed in float32 in the order of the ids, as
 // sum = fma(weight × scale, code, sum + weight × bias), on every backend.
 
+#include "tasks/quantize.h"
 #include "tasks/row_parts.h"
 
 namespace restride::tasks {
@@ -19,10 +20,9 @@ float add_value(float sum, float weight, RowType type, const uint8_t* row, int c
                 Float8Format float8) {
   const int bits = bits_of(type);
   if (is_quantized(type)) {
-    const float scale = Team::Half::decode(static_cast<uint16_t>(load_bytes<2>(row)));
-    const float bias = Team::Half::decode(static_cast<uint16_t>(load_bytes<2>(row + 2)));
+    const Scaling scaling = read_scaling<typename Team::Half>({bits}, row);
     const uint32_t code = code_at(row + header_bytes(type), column, bits);
-    return std::fma(weight * scale, static_cast<float>(code), sum + weight * bias);
+    return std::fma(weight * scaling.scale, static_cast<float>(code), sum + weight * scaling.bias);
   }
   const uint8_t* const at = row + column * (bits / 8);
   const uint32_t word = bits == 32 ? load_bytes<4>(at) : (bits == 16 ? load_bytes<2>(at) : *at);

@@ -34,11 +34,7 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
 
 template <>
 struct NativeCodec<BFloat16> : BFloat16 {
-  static uint16_t encode(float value) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
-    return static_cast<uint16_t>(pair);
-  }
+  static uint16_t encode(float value) { return static_cast<uint16_t>(encode_pair(value, value)); }
   static uint32_t encode_pair(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -48,11 +44,7 @@ struct NativeCodec<BFloat16> : BFloat16 {
 
 template <>
 struct NativeCodec<Float16> {
-  static uint16_t encode(float value) {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
-    return static_cast<uint16_t>(pair);
-  }
+  static uint16_t encode(float value) { return static_cast<uint16_t>(encode_pair(value, value)); }
   static uint32_t encode_pair(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
