@@ -23,7 +23,7 @@ CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
 SHIM := python/restride/torch/shim
 
-.PHONY: example install install-xpu develop test test-cuda test-xpu check-xpu lint-xpu test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
+.PHONY: example install install-xpu develop test run-cpp-tests test-cuda test-xpu check-xpu lint-xpu test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
@@ -41,10 +41,14 @@ develop: .venv/.build
 	$(INSTALL) -Cbuild.targets=all \
 	  -Ccmake.define.RESTRIDE_BUILD_TESTS=ON -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=ON .
 
-test: develop .venv/.test
-	$(WITH_NVRTC) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+# pip takes minutes on one core for the Python peers, so the C++ tests run meanwhile.
+test: develop .venv/.nvrtc
+	$(MAKE) --no-print-directory --jobs=2 run-cpp-tests .venv/.test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile tests/torch_sim
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal tests/torch_sim
+
+run-cpp-tests:
+	$(WITH_NVRTC) MAKEFLAGS= ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -31,6 +32,10 @@ def pytest_collection_modifyitems(items):
             for item in items:
                 if item.get_closest_marker(kind):
                     item.add_marker(skip)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the peers have imported
 
 
 @pytest.fixture(params=[*WIRINGS, CUDA, XPU])

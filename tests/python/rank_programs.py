@@ -9,7 +9,6 @@ import os
 import sys
 import time
 
-import ml_dtypes
 import numpy as np
 
 import restride as rs
@@ -72,6 +71,8 @@ def check_reductions(g, device):
     x = rs.asarray(held_by(g.rank, 5, dtype=np.complex128), device)
     same(g.all_reduce(x, "avg"), (total.view(float) / g.size).view(complex))
     same(g.all_reduce(x, rs.premul_sum(0.25)), total / 4)
+
+    import ml_dtypes  # slow to import, and only this check needs it
 
     # Rounding after each addition would give other bits.
     for dtype, count in itertools.product((ml_dtypes.bfloat16, np.float16), (7, 300_001)):
