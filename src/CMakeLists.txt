@@ -3,7 +3,7 @@ list(FILTER sources EXCLUDE REGEX /backends/sycl/module/)
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 
 # The built-in tensor-parallel rules are data files, compiled in as string literals.
-file(GLOB rule_files CONFIGURE_DEPENDS io/rules/*.json)
+file(GLOB rule_files CONFIGURE_DEPENDS checkpoint/models/rules/*.json)
 set(rules "")
 foreach(path ${rule_files})
   file(READ ${path} text)

@@ -6,7 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "io/reshard.h"
+#include "checkpoint/reshard.h"
 #include "python.h"
 
 namespace restride::python {

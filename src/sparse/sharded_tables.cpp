@@ -4,10 +4,10 @@
 #include <map>
 #include <set>
 
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/transfer.h"
 #include "core/dtype_traits.h"
 #include "core/text.h"
-#include "io/reader.h"
-#include "io/transfer.h"
 #include "restride/ops/ops.h"
 #include "sparse/lookup.h"
 #include "sparse/placement.h"

@@ -1,10 +1,10 @@
-// libFuzzer drives this in CI; io_test.cpp drives it with seeded mutations.
+// libFuzzer drives this in CI; checkpoint_test.cpp drives it with seeded mutations.
 
 #include "header_fuzzer.h"
 
 #include <cstdlib>
 
-#include "io/shard_metadata.h"
+#include "checkpoint/formats/shard_metadata.h"
 
 namespace restride::test {
 namespace {

@@ -14,7 +14,18 @@ import restride as rs
 from helpers import RESTRIDE, ROOT, assert_refused, cli, run_python, shard_name
 from restride import _core
 
-LAYERS = ["core", "plan", "tasks", "runtime", "backends", "ops", "comm", "dist", "io", "sparse"]
+LAYERS = [
+    "core",
+    "plan",
+    "tasks",
+    "runtime",
+    "backends",
+    "ops",
+    "comm",
+    "dist",
+    "checkpoint",
+    "sparse",
+]
 GPU_PAGES = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

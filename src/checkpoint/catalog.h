@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checkpoint/formats/safetensors.h"
+#include "plan/region.h"
+
+namespace restride {
+
+/// One stored shard: its region's elements, packed, at an offset in a file.
+struct StoredShard {
+  const Region* region;
+  size_t file;
+  int64_t offset_bytes;
+};
+
+struct CatalogTensor {
+  DType dtype;
+  Dims shape;
+  std::vector<StoredShard> pieces;
+
+  int64_t size_bytes() const { return product(shape) * itemsize(dtype); }
+  std::vector<const Region*> regions() const {
+    std::vector<const Region*> all;
+    all.reserve(pieces.size());
+    for (const StoredShard& piece : pieces) all.push_back(piece.region);
+    return all;
+  }
+};
+
+struct CatalogFile {
+  Path path;
+  int64_t size_bytes;
+};
+
+/// Where every element of a checkpoint is, or will be, stored. All formats come down to this.
+class Catalog {
+ public:
+  Catalog() = default;
+  Catalog(Catalog&&) = default;
+  Catalog& operator=(Catalog&&) = default;
+  ~Catalog() = default;
+
+  /// Equal regions get one address. A model has few distinct ones, however many layers it has.
+  const Region* intern(Region region) { return &*regions_.insert(std::move(region)).first; }
+
+  /// For people: "full", "fsdp=2,tp=2" or "DCP, 4 ranks".
+  std::string layout;
+  std::vector<CatalogFile> files;
+  std::map<std::string, CatalogTensor> tensors;
+  /// The headers' own metadata, less the sharding.
+  Metadata metadata;
+
+ private:
+  std::set<Region> regions_;
+};
+
+}  // namespace restride

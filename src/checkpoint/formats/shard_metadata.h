@@ -1,0 +1,53 @@
+#pragma once
+
+// What a shard file's metadata says about its tensors: PyTorch DCP's offsets, and our own record.
+// docs/checkpoints.md specifies both.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/formats/safetensors.h"
+#include "plan/region.h"
+
+namespace restride {
+
+inline constexpr int64_t kFormatVersion = 1;
+/// Shard numbers have five digits, so that file names sort by rank.
+inline constexpr int64_t kMaxRanks = 99'999;
+
+struct RankInfo {
+  int64_t rank;
+  int64_t num_ranks;
+  std::string layout;
+};
+
+struct ShardInfo {
+  Region region;
+  /// DCP does not store it. There it is the shard's far corner, and the furthest one counts.
+  Dims global_shape;
+};
+
+struct ShardMetadata {
+  /// Only in our own files.
+  std::optional<RankInfo> rank;
+  /// One per tensor of the header, in its order.
+  std::vector<ShardInfo> shards;
+};
+
+/// Removes the sharding from the header's metadata and returns it, checked against the tensors.
+/// Nothing for a file that holds whole tensors.
+std::optional<ShardMetadata> take_shard_metadata(Header& header, const Path& path);
+
+struct ShardToWrite {
+  const Region* region;
+  const Dims* global_shape;
+  /// False if offsets alone would misdescribe this tensor, on any rank.
+  bool dcp_can_read;
+};
+
+/// `shards` has one entry per tensor of the header.
+void add_shard_metadata(Header& header, const RankInfo& rank,
+                        const std::vector<ShardToWrite>& shards);
+
+}  // namespace restride

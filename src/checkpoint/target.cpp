@@ -1,0 +1,181 @@
+#include "checkpoint/target.h"
+
+#include <algorithm>
+
+#include "checkpoint/formats/file_names.h"
+#include "checkpoint/formats/shard_metadata.h"
+#include "core/dtype_traits.h"
+#include "plan/cover.h"
+#include "plan/sharding.h"
+
+namespace restride {
+namespace {
+
+using Entry = std::pair<const std::string, CatalogTensor>;
+
+/// FSDP cuts the rows of what tensor parallelism has left to a rank, as FSDP2 does.
+Region region_of(const Dims& shape, const std::optional<TpSplit>& split, TargetLayout layout,
+                 int64_t rank) {
+  Region region = to_region(Box::whole(shape));
+  if (split) region[split->dim] = split->indices(layout.tp, rank % layout.tp);
+  if (!region.empty()) region[0] = cut(region[0], Shard{0}, layout.fsdp, rank / layout.tp);
+  return region;
+}
+
+/// A tensor's piece in a file, before it has an offset.
+struct Member {
+  Entry* entry;
+  StoredShard* piece;
+};
+
+class TargetBuilder {
+ public:
+  TargetBuilder(const Catalog& source, const TargetOptions& options) : options_(options) {
+    catalog.layout = to_string(options.layout);
+    catalog.metadata = source.metadata;
+    catalog.metadata.emplace("format", "pt");
+    for (const auto& [name, tensor] : source.tensors) {
+      const DType dtype =
+          is_floating(tensor.dtype) ? options.dtype.value_or(tensor.dtype) : tensor.dtype;
+      add_pieces(*catalog.tensors.emplace(name, CatalogTensor{dtype, tensor.shape, {}}).first);
+    }
+  }
+
+  std::vector<Member> members_of_rank(int64_t rank) {
+    std::vector<Member> members;
+    members.reserve(catalog.tensors.size());
+    for (Entry& entry : catalog.tensors) members.push_back({&entry, &entry.second.pieces[rank]});
+    return members;
+  }
+
+  /// Gives the members their offsets and returns the file's header.
+  std::string add_file(const std::string& name, std::vector<Member> members,
+                       std::optional<int64_t> rank) {
+    // Wide dtypes first, so that every tensor is aligned.
+    std::ranges::stable_sort(members, std::greater(),
+                             [](const Member& m) { return itemsize(m.entry->second.dtype); });
+    Header header{.tensors = {}, .metadata = catalog.metadata};
+    std::vector<ShardToWrite> shards;
+    int64_t data_bytes = 0;
+    for (const auto [entry, piece] : members) {
+      const CatalogTensor& tensor = entry->second;
+      const Dims shape = local_shape(*piece->region);
+      header.tensors.push_back({entry->first, tensor.dtype, shape, data_bytes});
+      shards.push_back({piece->region, &tensor.shape, !beyond_dcp_.contains(entry)});
+      data_bytes += product(shape) * itemsize(tensor.dtype);
+    }
+    if (rank)
+      add_shard_metadata(header, {*rank, options_.layout.num_ranks(), catalog.layout}, shards);
+    std::string text = encode_header(header, name);
+    for (size_t i = 0; i < members.size(); ++i) {
+      members[i].piece->file = catalog.files.size();
+      members[i].piece->offset_bytes = std::ssize(text) + header.tensors[i].offset_bytes;
+    }
+    catalog.files.push_back({name, std::ssize(text) + data_bytes});
+    return text;
+  }
+
+  Catalog catalog;
+
+ private:
+  void add_pieces(Entry& entry) {
+    CatalogTensor& tensor = entry.second;
+    const TargetLayout layout = options_.layout;
+    const std::optional<TpSplit> split =
+        layout.tp > 1 ? options_.rules->split_of(entry.first, tensor.shape) : std::nullopt;
+    tensor.pieces.reserve(layout.num_ranks());
+    for (int64_t rank = 0; rank < layout.num_ranks(); ++rank) {
+      tensor.pieces.push_back({catalog.intern(region_of(tensor.shape, split, layout, rank)), 0, 0});
+    }
+    if (!split || split->segments.size() == 1) return;
+    const std::vector<const Region*> regions = tensor.regions();
+    if (!std::ranges::all_of(regions, [](const Region* r) { return is_single_box(*r); }) ||
+        find_cover(tensor.shape, regions).partial_overlap) {
+      beyond_dcp_.insert(&entry);
+    }
+  }
+
+  const TargetOptions& options_;
+  std::set<const Entry*> beyond_dcp_;
+};
+
+std::vector<std::vector<Member>> divide_among_files(const std::vector<Member>& members,
+                                                    int64_t max_file_bytes) {
+  std::vector<std::vector<Member>> files(1);
+  int64_t bytes = 0;
+  for (const Member& member : members) {
+    const int64_t size = member.entry->second.size_bytes();
+    if (bytes > 0 && bytes + size > max_file_bytes) {
+      files.emplace_back();
+      bytes = 0;
+    }
+    files.back().push_back(member);
+    bytes += size;
+  }
+  return files;
+}
+
+}  // namespace
+
+TargetLayout parse_target_layout(std::string_view text) {
+  const std::string lowered = to_lower(trim(text));
+  if (lowered == "full") return {};
+  std::map<std::string_view, int64_t> sizes;
+  for (const std::string_view term : split(lowered, ',')) {
+    const std::vector<std::string_view> sides = split(term, '=');
+    const std::string_view axis = trim(sides[0]);
+    const int64_t size = sides.size() == 2 ? parse_int(trim(sides[1])).value_or(0) : 0;
+    RESTRIDE_CHECK((axis == "fsdp" || axis == "tp") && size > 0 && sizes.emplace(axis, size).second,
+                   "--to {} is not full, tp=N, fsdp=N or fsdp=N,tp=M, with N and M at least 1",
+                   quote(text));
+  }
+  const TargetLayout layout{true, std::max<int64_t>(sizes["fsdp"], 1),
+                            std::max<int64_t>(sizes["tp"], 1)};
+  RESTRIDE_CHECK(layout.fsdp <= kMaxRanks / layout.tp,
+                 "--to {} has too many ranks; the limit is {}", quote(text), kMaxRanks);
+  return layout;
+}
+
+std::string to_string(const TargetLayout& layout) {
+  if (!layout.sharded) return "full";
+  if (layout.tp == 1) return fmt::format("fsdp={}", layout.fsdp);
+  return layout.fsdp == 1 ? fmt::format("tp={}", layout.tp)
+                          : fmt::format("fsdp={},tp={}", layout.fsdp, layout.tp);
+}
+
+Catalog plan_target(const Catalog& source, const TargetOptions& options,
+                    FunctionRef<void(const CatalogFile&, std::string_view)> on_header) {
+  TargetBuilder builder(source, options);
+  const auto add_file = [&](const std::string& name, std::vector<Member> members,
+                            std::optional<int64_t> rank) {
+    const std::string header = builder.add_file(name, std::move(members), rank);
+    on_header(builder.catalog.files.back(), header);
+  };
+  if (options.layout.sharded) {
+    for (int64_t rank = 0; rank < options.layout.num_ranks(); ++rank) {
+      add_file(to_string(NumberedName{.shard = rank + 1}), builder.members_of_rank(rank), rank);
+    }
+  } else {
+    auto files = divide_among_files(builder.members_of_rank(0), options.max_file_bytes);
+    const int64_t count = std::ssize(files);
+    for (int64_t i = 0; i < count; ++i) {
+      add_file(
+          count == 1 ? kSingleFileName : to_string(NumberedName{.part = i + 1, .parts = count}),
+          std::move(files[i]), std::nullopt);
+    }
+  }
+  return std::move(builder.catalog);
+}
+
+std::string encode_index(const Catalog& target) {
+  Json weight_map = Json::object();
+  int64_t total_bytes = 0;
+  for (const auto& [name, tensor] : target.tensors) {
+    weight_map[name] = target.files[tensor.pieces[0].file].path.filename().native();
+    total_bytes += tensor.size_bytes();
+  }
+  return Json{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}}.dump(2) +
+         "\n";
+}
+
+}  // namespace restride

@@ -1,0 +1,199 @@
+#include "checkpoint/verify.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "checkpoint/stores/data_files.h"
+#include "core/dtype_traits.h"
+#include "core/element.h"
+
+namespace restride {
+namespace {
+
+/// Where the elements with row-major numbers in `band` lie in one shard. They are consecutive
+/// there, from element `first` on; `runs` has their numbers.
+struct BandPart {
+  int64_t first = 0;
+  int64_t count = 0;
+  std::vector<Interval> runs;
+};
+
+class ShardWalk {
+ public:
+  ShardWalk(const Region& region, const Dims& shape, Interval band)
+      : region_(region), shape_(shape), band_(band) {}
+
+  BandPart find() && {
+    int64_t held = 1;
+    for (const IndexSet& indices : region_) held *= indices.size();
+    if (held > 0) walk(0, 0, product(shape_), held);
+    return std::move(part_);
+  }
+
+ private:
+  /// The block of `size` elements from number `base` has fixed indices before `dim`, and the shard
+  /// holds `held` of them.
+  void walk(int dim, int64_t base, int64_t size, int64_t held) {
+    if (held == size) return add({base, base + size});
+    const int64_t step = size / shape_[dim];
+    const int64_t held_per_step = held / region_[dim].size();
+    for (const Interval indices : region_[dim].intervals()) {
+      if (held_per_step == step) {
+        add({base + indices.begin * step, base + indices.end * step});
+        continue;
+      }
+      const int64_t skipped = std::clamp((band_.begin - base) / step, indices.begin, indices.end);
+      part_.first += (skipped - indices.begin) * held_per_step;
+      for (int64_t i = skipped; i < indices.end && base + i * step < band_.end; ++i) {
+        walk(dim + 1, base + i * step, step, held_per_step);
+      }
+    }
+  }
+
+  void add(Interval run) {
+    part_.first += std::clamp(band_.begin, run.begin, run.end) - run.begin;
+    run = {std::max(run.begin, band_.begin), std::min(run.end, band_.end)};
+    if (run.empty()) return;
+    part_.runs.push_back(run);
+    part_.count += run.size();
+  }
+
+  const Region& region_;
+  const Dims& shape_;
+  Interval band_;
+  BandPart part_;
+};
+
+bool is_nan(DType dtype, const std::byte* element) {
+  const Scalar scalar = decode_element(dtype, element);
+  const auto* value = std::get_if<double>(&scalar.value);
+  return value != nullptr && std::isnan(*value);
+}
+
+/// One side of the comparison.
+struct Side {
+  const Catalog& catalog;
+  DataFiles files;
+
+  explicit Side(const Catalog& of) : catalog(of), files(of.files, File::Mode::kRead) {}
+};
+
+class BandChecker {
+ public:
+  BandChecker(const Side& source, const Side& output) : source_(source), output_(output) {}
+
+  void check(const std::string& name, Interval band) {
+    const CatalogTensor& from = source_.catalog.tensors.at(name);
+    const CatalogTensor& to = output_.catalog.tensors.at(name);
+    const int64_t from_bytes = itemsize(from.dtype);
+    std::span<std::byte> expected = original_.first(band.size() * from_bytes);
+    int64_t seen = 0;
+    for_each_run(source_, from, band,
+                 [&](const StoredShard&, Interval run, const std::byte* stored) {
+                   std::memcpy(&expected[(run.begin - band.begin) * from_bytes], stored,
+                               run.size() * from_bytes);
+                   seen += run.size();
+                 });
+    if (seen > band.size())
+      compare(source_, name, band, expected, false, "another replica in the source");
+    if (to.dtype != from.dtype) expected = cast(expected, from.dtype, to.dtype);
+    compare(output_, name, band, expected, to.dtype != from.dtype, "the source");
+  }
+
+ private:
+  void for_each_run(const Side& side, const CatalogTensor& tensor, Interval band,
+                    FunctionRef<void(const StoredShard&, Interval, const std::byte*)> visit) {
+    const int64_t element_bytes = itemsize(tensor.dtype);
+    for (const StoredShard& piece : tensor.pieces) {
+      const BandPart part = ShardWalk(*piece.region, tensor.shape, band).find();
+      const std::span<std::byte> bytes = stored_.first(part.count * element_bytes);
+      if (part.count > 0)
+        side.files.read(piece.file, piece.offset_bytes + part.first * element_bytes, bytes);
+      const std::byte* next = bytes.data();
+      for (const Interval run : part.runs) {
+        visit(piece, run, next);
+        next += run.size() * element_bytes;
+      }
+    }
+  }
+
+  std::span<std::byte> cast(std::span<const std::byte> values, DType from, DType to) {
+    const int64_t from_bytes = itemsize(from);
+    const int64_t to_bytes = itemsize(to);
+    const int64_t count = std::ssize(values) / from_bytes;
+    const std::span<std::byte> result = cast_.first(count * to_bytes);
+    for (int64_t i = 0; i < count; ++i) {
+      std::memcpy(&result[i * to_bytes],
+                  encode_element(to, decode_element(from, &values[i * from_bytes])).data(),
+                  to_bytes);
+    }
+    return result;
+  }
+
+  /// A cast promises a NaN for a NaN, but not which one.
+  void compare(const Side& side, const std::string& name, Interval band,
+               std::span<const std::byte> expected, bool any_nan, std::string_view other) {
+    const CatalogTensor& tensor = side.catalog.tensors.at(name);
+    const int64_t size = itemsize(tensor.dtype);
+    for_each_run(
+        side, tensor, band, [&](const StoredShard& piece, Interval run, const std::byte* stored) {
+          const std::byte* wanted = &expected[(run.begin - band.begin) * size];
+          if (std::memcmp(stored, wanted, run.size() * size) == 0) return;
+          for (int64_t i = run.begin; i < run.end; ++i, stored += size, wanted += size) {
+            if (std::memcmp(stored, wanted, size) == 0 ||
+                (any_nan && is_nan(tensor.dtype, stored) && is_nan(tensor.dtype, wanted))) {
+              continue;
+            }
+            fail<Error>("{}: verification failed: element {} of tensor {} differs from {}",
+                        quote(side.catalog.files[piece.file].path.native()),
+                        to_string(unravel(i, tensor.shape)), quote(name), other);
+          }
+        });
+  }
+
+  const Side& source_;
+  const Side& output_;
+  ByteBuffer original_;
+  ByteBuffer cast_;
+  ByteBuffer stored_;
+};
+
+}  // namespace
+
+void verify(const Catalog& source, const Catalog& output, std::optional<DType> cast_to,
+            WorkBudget budget, const ProgressFn& progress) {
+  if (output.tensors.size() != source.tensors.size()) {
+    fail<Error>("verification failed: the output has {} tensors and the source {}",
+                output.tensors.size(), source.tensors.size());
+  }
+  // Sized for the list of runs, which can be longer than the elements themselves.
+  const int64_t band_size = budget.slab_bytes / static_cast<int64_t>(sizeof(Interval));
+  std::vector<const std::string*> names;
+  std::vector<int64_t> bands;
+  int64_t total_bytes = 0;
+  for (const auto& [name, from] : source.tensors) {
+    const auto to = output.tensors.find(name);
+    const DType dtype = is_floating(from.dtype) ? cast_to.value_or(from.dtype) : from.dtype;
+    if (to == output.tensors.end() || to->second.shape != from.shape || to->second.dtype != dtype) {
+      fail<Error>("verification failed: the output lacks tensor {} as {} {}", quote(name),
+                  to_string(dtype), to_string(from.shape));
+    }
+    names.push_back(&name);
+    bands.push_back(ceil_div(product(from.shape), band_size));
+    total_bytes += from.size_bytes();
+  }
+  const Side source_side(source);
+  const Side output_side(output);
+  std::vector<BandChecker> checkers(budget.threads, BandChecker(source_side, output_side));
+  run_slabs(bands, budget.threads, total_bytes, progress,
+            [&](int64_t worker, size_t tensor, int64_t index) {
+              const CatalogTensor& from = source.tensors.at(*names[tensor]);
+              const Interval band{index * band_size,
+                                  std::min((index + 1) * band_size, product(from.shape))};
+              checkers[worker].check(*names[tensor], band);
+              return band.size() * itemsize(from.dtype);
+            });
+}
+
+}  // namespace restride

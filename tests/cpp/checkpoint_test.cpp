@@ -1,0 +1,163 @@
+#include "../fuzz/header_fuzzer.h"
+#include "checkpoint/formats/file_names.h"
+#include "checkpoint/formats/json.h"
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/reshard.h"
+#include "checkpoint/target.h"
+#include "checkpoint/verify.h"
+#include "support.h"
+
+namespace restride::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+TEST(HeaderParser, SurvivesMutations) {
+  const std::vector<std::string> tokens = {"0",
+                                           "-1",
+                                           "1e3",
+                                           "4611686018427387904",
+                                           "18446744073709551615",
+                                           "99999999999999999999",
+                                           "null",
+                                           "[]",
+                                           "{}",
+                                           "[",
+                                           "\"",
+                                           "\\\"",
+                                           ",",
+                                           "\\u0000",
+                                           "\\u001b",
+                                           "\xff",
+                                           "\n",
+                                           "0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,"};
+  Random random(5);
+  int accepted = 0;
+  for (const Path& seed : list_folder(FUZZ_SEEDS)) {
+    const std::string original = read_json_text(seed);
+    ASSERT_TRUE(fuzz_header(original, kFuzzDataBytes)) << seed;
+    for (int i = 0; i < 10'000; ++i) {
+      std::string text = original;
+      for (int64_t edits = random.between(1, 2); edits > 0; --edits) {
+        size_t at = random.between(0, std::ssize(text) - 1);
+        if (random.one_in(2)) at = std::min(text.find_first_of("01234", at), text.size() - 1);
+        text.replace(at, random.between(0, 1),
+                     random.one_in(3) ? std::to_string(random.between(0, 9)) : random.pick(tokens));
+      }
+      accepted += fuzz_header(text, kFuzzDataBytes) ? 1 : 0;
+    }
+  }
+  EXPECT_GT(accepted, 300) << "the mutations must reach beyond the JSON syntax";
+}
+
+TEST(TpSplit, QueriesStayWithTheirKeyValueHeads) {
+  const TpSplit queries{.segments = {{.heads = 6, .groups = 2}}};
+  const TpSplit keys{.segments = {{.heads = 2, .replicate = true}}};
+  const std::vector<Interval> expected = {{0, 1}, {1, 2}, {2, 3}, {3, 5}, {5, 6}};
+  for (int64_t rank = 0; rank < 5; ++rank) {
+    EXPECT_EQ(queries.indices(5, rank), IndexSet(expected[rank]));
+    EXPECT_EQ(keys.indices(5, rank), IndexSet(rank < 3 ? Interval{0, 1} : Interval{1, 2}));
+  }
+}
+
+class Checkpoint : public testing::Test {
+ protected:
+  Checkpoint() {
+    Header header;
+    std::string data;
+    for (const auto& [name, shape] : std::map<std::string, Dims>{{"rows", {720, 301}},
+                                                                 {"columns", {3, 144'000}},
+                                                                 {"cube", {5, 48, 7}},
+                                                                 {"scalar", {}},
+                                                                 {"void", {0, 4}}}) {
+      header.tensors.push_back({name, DType::kFloat32, shape, std::ssize(data)});
+      for (int64_t i = 0; i < product(shape); ++i) {
+        const auto value = static_cast<float>(data.size());
+        data.append(reinterpret_cast<const char*>(&value), sizeof(value));
+      }
+    }
+    folder_.write("src/model.safetensors", encode_header(header, "") + data);
+    const std::string fused =
+        R"("segments": [{"heads": 8, "groups": 2}, {"heads": 2, "replicate": true}, {"heads": 2, "replicate": true}])";
+    folder_.write("rules.json", R"([{"match": "rows", "dim": 0, )" + fused +
+                                    R"(}, {"match": "c*", "dim": 1, )" + fused + "}]");
+  }
+
+  Path convert(const Path& source, const std::string& to, ReshardOptions options = {}) {
+    options.to = to;
+    options.rules = folder_ / "rules.json";
+    options.max_memory_bytes = kMiB;
+    options.verify = true;
+    const Path output = folder_ / std::to_string(outputs_++);
+    reshard(source, output, options);
+    return output;
+  }
+
+  std::string verdict(const Path& output) const {
+    return message_of<Error>([&] {
+      verify(read_catalog(source_), read_catalog(output), std::nullopt, WorkBudget::within(kMiB),
+             {});
+    });
+  }
+
+  TempFolder folder_;
+  Path source_ = folder_ / "src";
+  int outputs_ = 0;
+};
+
+TEST_F(Checkpoint, AnyLayoutConvertsToAnyOther) {
+  const std::vector<std::string> layouts = {"full", "tp=2", "tp=5", "fsdp=3", "fsdp=4,tp=3"};
+  for (const std::string& first : layouts) {
+    const Path middle = convert(source_, first);
+    for (const std::string& second : layouts) {
+      EXPECT_EQ(verdict(convert(middle, second)), "nothing thrown") << first << " to " << second;
+    }
+  }
+}
+
+TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
+  const Path output = convert(source_, "fsdp=2,tp=3");
+  const Catalog catalog = read_catalog(output);
+  Random random(6);
+  for (const auto& [name, tensor] : catalog.tensors) {
+    for (const StoredShard& piece : tensor.pieces) {
+      const int64_t size = 4 * product(local_shape(*piece.region));
+      if (size == 0) continue;
+      const File file(catalog.files[piece.file].path, File::Mode::kUpdate);
+      const int64_t at =
+          piece.offset_bytes + random.pick<int64_t>({0, size - 1, random.between(0, size - 1)});
+      const std::string original = file.read_text(at, 1);
+      file.write(at, std::string(1, static_cast<char>(original[0] ^ 1)));
+      const std::string message = verdict(output);
+      EXPECT_TRUE(contains(message, "of tensor '" + name + "' differs"));
+      EXPECT_TRUE(contains(message, file.path().filename()));
+      file.write(at, original);
+    }
+  }
+}
+
+TEST_F(Checkpoint, ALargeFullCheckpointGetsAnIndex) {
+  const Path output = convert(source_, "full", {.to = "", .max_file_bytes = 1'000'000});
+  EXPECT_TRUE(fs::exists(output / "model-00002-of-00002.safetensors"));
+  EXPECT_EQ(read_json_file(output / kIndexFileName)["weight_map"]["columns"],
+            "model-00001-of-00002.safetensors");
+  EXPECT_EQ(verdict(output), "nothing thrown");
+}
+
+TEST_F(Checkpoint, CancellingAtAnyStageLeavesTheEarlierOutput) {
+  folder_.write("outputs/model/earlier.txt", "earlier");
+  for (const std::string stage : {"write", "verify"}) {
+    ReshardOptions options{.to = "fsdp=2", .verify = true, .force = true};
+    options.progress = [&](std::string_view now, int64_t done, int64_t) {
+      if (now == stage && done > 0) throw Error("cancelled");
+    };
+    EXPECT_EQ(message_of<Error>([&] { reshard(source_, folder_ / "outputs/model", options); }),
+              "cancelled");
+    EXPECT_EQ(list_folder(folder_ / "outputs").size(), 1);
+    EXPECT_EQ(list_folder(folder_ / "outputs/model"),
+              std::vector{folder_ / "outputs/model/earlier.txt"});
+  }
+}
+
+}  // namespace
+}  // namespace restride::test
