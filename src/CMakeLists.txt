@@ -2,15 +2,19 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX /backends/sycl/module/)
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 
-# The built-in tensor-parallel rules are data files, compiled in as string literals.
-file(GLOB rule_files CONFIGURE_DEPENDS checkpoint/models/rules/*.json)
-set(rules "")
-foreach(path ${rule_files})
-  file(READ ${path} text)
-  string(APPEND rules "R\"json(${text})json\",\n")
-endforeach()
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${rule_files})
-file(CONFIGURE OUTPUT generated/builtin_rules.inc CONTENT "@rules@" @ONLY)
+# What is known of model types is in data files, compiled in as lists of string literals.
+function(embed_json name pattern)
+  file(GLOB paths CONFIGURE_DEPENDS ${pattern})
+  set(literals "")
+  foreach(path ${paths})
+    file(READ ${path} text)
+    string(APPEND literals "R\"json(${text})json\",\n")
+  endforeach()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  file(CONFIGURE OUTPUT generated/${name} CONTENT "@literals@" @ONLY)
+endfunction()
+embed_json(builtin_rules.inc checkpoint/models/rules/*.json)
+embed_json(builtin_float32.inc checkpoint/models/float32.json)
 
 # So are the GPU kernels, with the headers that they include, for NVRTC.
 file(GLOB shared_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/gpu/kernels/*)

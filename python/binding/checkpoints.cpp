@@ -14,12 +14,23 @@ namespace {
 
 using nb::literals::operator""_a;
 
+nb::list to_list(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts) list.append(to_python(text));
+  return list;
+}
+
 ReshardOptions make_options(const std::string& to, const std::optional<Path>& rules,
                             const std::optional<std::string>& dtype,
                             const std::optional<std::string>& max_memory, bool verify, bool dry_run,
-                            bool force) {
-  ReshardOptions options{
-      .to = to, .rules = rules, .verify = verify, .dry_run = dry_run, .force = force};
+                            bool force, bool sync, bool assume_complete) {
+  ReshardOptions options{.to = to,
+                         .rules = rules,
+                         .verify = verify,
+                         .dry_run = dry_run,
+                         .force = force,
+                         .sync = sync,
+                         .assume_complete = assume_complete};
   if (dtype) options.dtype = parse_dtype(*dtype);
   if (max_memory) {
     const std::optional<int64_t> bytes = parse_size(*max_memory);
@@ -31,7 +42,8 @@ ReshardOptions make_options(const std::string& to, const std::optional<Path>& ru
 }
 
 ReshardResult run_reshard(const Path& source, const Path& destination, ReshardOptions options,
-                          nb::handle progress) {
+                          const std::vector<std::string>& listed, nb::handle progress) {
+  options.not_downloaded = omit_listed(listed);
   options.progress = [progress](std::string_view stage, int64_t done_bytes, int64_t total_bytes) {
     const nb::gil_scoped_acquire acquired;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -46,6 +58,7 @@ ReshardResult run_reshard(const Path& source, const Path& destination, ReshardOp
 void bind_checkpoints(nb::module_& module) {
   using Summary = CheckpointSummary;
   nb::class_<Summary>(module, "CheckpointSummary")
+      .def_prop_ro("name", [](const Summary& self) { return to_python(self.name); })
       .def_ro("layout", &Summary::layout)
       .def_ro("tensor_bytes", &Summary::tensor_bytes)
       .def_prop_ro("files",
@@ -64,15 +77,27 @@ void bind_checkpoints(nb::module_& module) {
       });
   nb::class_<ReshardResult>(module, "ReshardResult")
       .def_ro("source_layout", &ReshardResult::source_layout)
-      .def_ro("output", &ReshardResult::output)
+      .def_ro("outputs", &ReshardResult::outputs)
+      .def_ro("side_files", &ReshardResult::side_files)
+      .def_prop_ro("replaced", [](const ReshardResult& self) { return to_list(self.replaced); })
+      .def_prop_ro("notes", [](const ReshardResult& self) { return to_list(self.notes); })
       .def_ro("tp_cut_nothing", &ReshardResult::tp_cut_nothing)
       .def_ro("write_seconds", &ReshardResult::write_seconds)
       .def_ro("verify_seconds", &ReshardResult::verify_seconds);
   nb::class_<ReshardOptions>(module, "ReshardOptions")
       .def(nb::new_(&make_options), "to"_a, "rules"_a.none(), "dtype"_a.none(),
-           "max_memory"_a.none(), "verify"_a, "dry_run"_a, "force"_a);
+           "max_memory"_a.none(), "verify"_a, "dry_run"_a, "force"_a, "sync"_a,
+           "assume_complete"_a);
   module.def("reshard", run_reshard);
-  module.def("inspect", inspect);
+  module.def("inspect", [](const Path& source, bool assume_complete) {
+    const Inspection found = inspect(source, assume_complete);
+    return nb::make_tuple(found.components, to_list(found.notes));
+  });
+  module.def("left_behind", [](const std::vector<std::string>& listed) {
+    nb::list paths;
+    for (const auto& [path, omission] : omit_listed(listed)) paths.append(path);
+    return paths;
+  });
 }
 
 }  // namespace restride::python

@@ -39,45 +39,72 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _print_layout(summary: _core.CheckpointSummary) -> None:
-    files, tensors = summary.files, summary.tensors
-    print(
-        f"layout {printable(summary.layout)}: {_count(len(tensors), 'tensor')},",
-        f"{format_bytes(summary.tensor_bytes)}, in {_count(len(files), 'file')}\n",
-    )
-    print(format_table([(name, format_bytes(size)) for name, size in files], right=[1]), end="\n\n")
-    print(format_table([("tensor", "dtype", "shape", "split", "local shapes"), *tensors]))
+def _print_layout(summaries: Sequence[_core.CheckpointSummary]) -> None:
+    for i, summary in enumerate(summaries):
+        files, tensors = summary.files, summary.tensors
+        if len(summaries) > 1:
+            print("\n" * (i > 0) + printable(summary.name), end=": ")
+        print(
+            f"layout {printable(summary.layout)}: {_count(len(tensors), 'tensor')},",
+            f"{format_bytes(summary.tensor_bytes)}, in {_count(len(files), 'file')}\n",
+        )
+        sizes = [(name, format_bytes(size)) for name, size in files]
+        print(format_table(sizes, right=[1]), end="\n\n")
+        print(format_table([("tensor", "dtype", "shape", "split", "local shapes"), *tensors]))
+
+
+def _print_lines(lines: Sequence[str]) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def _reshard(args: argparse.Namespace) -> int:
     options = _core.ReshardOptions(
-        args.to, args.rules, args.dtype, args.max_memory, args.verify, args.dry_run, args.force
+        args.to,
+        args.rules,
+        args.dtype,
+        args.max_memory,
+        verify=args.verify,
+        dry_run=args.dry_run,
+        force=args.force,
+        sync=not args.no_sync,
+        assume_complete=args.assume_complete,
     )
     source = locate(args.src)
     with progress_bar() as progress:
-        result = _core.reshard(source, args.dst, options, progress)
+        result = _core.reshard(source.path, args.dst, options, source.listed, progress)
     if result.tp_cut_nothing:
         print(
             "restride: warning: no rule cut any tensor; all tp ranks hold the same", file=sys.stderr
         )
-    output = result.output
+    notes = [*result.notes, *source.notes]
     if args.dry_run:
-        _print_layout(output)
-        print("\ndry run: nothing was written")
+        _print_layout(result.outputs)
+        print()
+        _print_lines([*notes, *(f"--force would delete: {name}" for name in result.replaced)])
+        print("dry run: nothing was written")
         return 0
-    written = sum(size for _, size in output.files)
+    sizes = [size for output in result.outputs for _, size in output.files]
     print(
-        f"{printable(result.source_layout)} -> {output.layout}: wrote {format_bytes(written)}",
-        f"in {_count(len(output.files), 'file')} to {printable(args.dst)}",
-        f"in {result.write_seconds:.2f} s ({format_bytes(written / result.write_seconds)}/s)",
+        f"{printable(result.source_layout)} -> {result.outputs[0].layout}:",
+        f"wrote {format_bytes(sum(sizes))} in {_count(len(sizes), 'file')}",
+        f"to {printable(args.dst)} in {result.write_seconds:.2f} s",
+        f"({format_bytes(sum(sizes) / result.write_seconds)}/s)",
     )
+    _print_lines(notes)
     if args.verify:
-        print(f"verified: every element matches the source ({result.verify_seconds:.2f} s)")
+        print(
+            "verified: every element matches the source,",
+            f"in {_count(sum(len(output.tensors) for output in result.outputs), 'tensor')}",
+            f"and {_count(result.side_files, 'other file')} ({result.verify_seconds:.2f} s)",
+        )
     return 0
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    _print_layout(_core.inspect(locate(args.path)))
+    components, notes = _core.inspect(locate(args.path).path, args.assume_complete)
+    _print_layout(components)
+    _print_lines(notes)
     return 0
 
 
@@ -134,11 +161,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-memory", metavar="SIZE", help="memory for data in flight (default 256MiB)")
     add("--verify", action="store_true", help="reread the output and compare it with the source")
     add("--dry-run", action="store_true", help="show the layout and write nothing")
-    add("--force", action="store_true", help="replace DST if it exists")
+    add("--force", action="store_true", help="replace the checkpoint in DST")
+    add("--no-sync", action="store_true", help="do not wait until the output is on the disk")
 
     inspect = commands.add_parser("inspect", help="check a checkpoint and show its layout")
     inspect.set_defaults(run=_inspect)
     inspect.add_argument("path", metavar="PATH", help=source_help)
+    for command in (reshard, inspect):
+        command.add_argument(
+            "--assume-complete",
+            action="store_true",
+            help="vouch that the ranks without a DCP shard had nothing to save",
+        )
 
     commands.add_parser("info", help="show the build and this machine").set_defaults(run=_info)
 
@@ -189,6 +223,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _stop)
     try:
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the entry point left it
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         status: int = args.run(args)
         sys.stdout.flush()
         return status

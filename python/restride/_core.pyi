@@ -621,6 +621,7 @@ class OwnerGrid:
     def __init__(self, tensor: DistTensor, max_rows: int, max_columns: int, /) -> None: ...
 
 class CheckpointSummary:
+    name: str
     layout: str
     tensor_bytes: int
     files: list[tuple[str, int]]
@@ -628,7 +629,10 @@ class CheckpointSummary:
 
 class ReshardResult:
     source_layout: str
-    output: CheckpointSummary
+    outputs: list[CheckpointSummary]
+    side_files: int
+    replaced: list[str]
+    notes: list[str]
     tp_cut_nothing: bool
     write_seconds: float
     verify_seconds: float
@@ -643,16 +647,22 @@ class ReshardOptions:
         verify: bool,
         dry_run: bool,
         force: bool,
+        sync: bool,
+        assume_complete: bool,
     ) -> None: ...
 
 def reshard(
     source: _Path,
     destination: _Path,
     options: ReshardOptions,
+    listed: Sequence[str],
     progress: Callable[[str, int, int], None],
     /,
 ) -> ReshardResult: ...
-def inspect(source: _Path, /) -> CheckpointSummary: ...
+def inspect(
+    source: _Path, assume_complete: bool, /
+) -> tuple[list[CheckpointSummary], list[str]]: ...
+def left_behind(listed: Sequence[str], /) -> list[str]: ...
 def plan_one_rank(
     shape: _Ints,
     mesh_shape: _Ints,

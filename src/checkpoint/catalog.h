@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -35,6 +36,8 @@ struct CatalogTensor {
 struct CatalogFile {
   Path path;
   int64_t size_bytes;
+  /// File::version when its header was read.
+  std::pair<uint64_t, int64_t> version{};
 };
 
 /// Where every element of a checkpoint is, or will be, stored. All formats come down to this.
@@ -54,6 +57,18 @@ class Catalog {
   std::map<std::string, CatalogTensor> tensors;
   /// The headers' own metadata, less the sharding.
   Metadata metadata;
+  /// What our shards record of the file or index that the model's loader opens.
+  std::string entry;
+  /// DCP's shards record no shapes, so a tensor ends where the furthest of its shards does.
+  bool has_inferred_shapes = false;
+  /// A shard of DCP's that may be lost, or may never have been written.
+  std::optional<Path> absent_shard;
+
+  int64_t size_bytes() const {
+    int64_t total = 0;
+    for (const auto& [name, tensor] : tensors) total += tensor.size_bytes();
+    return total;
+  }
 
  private:
   std::set<Region> regions_;

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/report.h"
 #include "checkpoint/summary.h"
-#include "core/arithmetic.h"
 
 namespace restride {
 
@@ -15,10 +15,16 @@ struct ReshardOptions {
   std::optional<Path> rules{};
   /// For the floating tensors.
   std::optional<DType> dtype{};
-  int64_t max_memory_bytes = 256 * kMiB;
+  int64_t max_memory_bytes = kDefaultMemoryBytes;
   bool verify = false;
   bool dry_run = false;
   bool force = false;
+  /// Whether the output is on the disk before it appears.
+  bool sync = true;
+  /// The user vouches that absent shards of DCP's were never written.
+  bool assume_complete = false;
+  /// For the report, if the source is a download.
+  Omissions not_downloaded{};
   /// Where a full checkpoint starts another file.
   int64_t max_file_bytes = 5'000'000'000;
   /// Runs on the calling thread, with the stage "write" or "verify". It may throw to cancel.
@@ -27,7 +33,12 @@ struct ReshardOptions {
 
 struct ReshardResult {
   std::string source_layout;
-  CheckpointSummary output;
+  /// The model's own comes first.
+  std::vector<CheckpointSummary> outputs;
+  int64_t side_files = 0;
+  /// What was at the destination.
+  std::vector<std::string> replaced;
+  Notes notes;
   /// Whether tp was asked for and its rules cut no tensor.
   bool tp_cut_nothing = false;
   double write_seconds = 0;
@@ -37,10 +48,15 @@ struct ReshardResult {
 /// Throws for options that no source could make right, so that nothing is downloaded in vain.
 void check_options(const ReshardOptions& options);
 
-/// Writes `source` to the folder `destination` in another layout. The output appears whole or not
-/// at all, and the source is never changed.
+/// Writes the whole model at `source` to the folder `destination`, in another layout. The output
+/// appears whole or not at all, and the source is never changed.
 ReshardResult reshard(const Path& source, const Path& destination, const ReshardOptions& options);
 
-CheckpointSummary inspect(const Path& source);
+struct Inspection {
+  std::vector<CheckpointSummary> components;
+  Notes notes;
+};
+
+Inspection inspect(const Path& source, bool assume_complete = false);
 
 }  // namespace restride

@@ -53,12 +53,12 @@ std::string describe_local_shapes(const CatalogTensor& tensor) {
 
 }  // namespace
 
-CheckpointSummary summarize(const Catalog& catalog) {
-  CheckpointSummary summary{catalog.layout, catalog.files, {}};
+CheckpointSummary summarize(const Catalog& catalog, std::string component) {
+  CheckpointSummary summary{
+      std::move(component), catalog.layout, catalog.files, {}, catalog.size_bytes()};
   for (const auto& [name, tensor] : catalog.tensors) {
     summary.tensors.push_back({name, std::string(to_string(tensor.dtype)), to_string(tensor.shape),
                                describe_split(tensor), describe_local_shapes(tensor)});
-    summary.tensor_bytes += tensor.size_bytes();
   }
   return summary;
 }

@@ -19,6 +19,7 @@ struct CheckpointSummary {
     std::string local_shapes;
   };
 
+  std::string name;
   std::string layout;
   std::vector<CatalogFile> files;
   std::vector<Row> tensors;
@@ -26,6 +27,6 @@ struct CheckpointSummary {
   int64_t tensor_bytes = 0;
 };
 
-CheckpointSummary summarize(const Catalog& catalog);
+CheckpointSummary summarize(const Catalog& catalog, std::string component);
 
 }  // namespace restride

@@ -1,10 +1,11 @@
 #include "checkpoint/target.h"
 
 #include <algorithm>
+#include <random>
 
 #include "checkpoint/formats/file_names.h"
+#include "checkpoint/formats/json.h"
 #include "checkpoint/formats/shard_metadata.h"
-#include "core/dtype_traits.h"
 #include "plan/cover.h"
 #include "plan/sharding.h"
 
@@ -14,10 +15,9 @@ namespace {
 using Entry = std::pair<const std::string, CatalogTensor>;
 
 /// FSDP cuts the rows of what tensor parallelism has left to a rank, as FSDP2 does.
-Region region_of(const Dims& shape, const std::optional<TpSplit>& split, TargetLayout layout,
-                 int64_t rank) {
+Region region_of(const Dims& shape, const TpSplit* split, TargetLayout layout, int64_t rank) {
   Region region = to_region(Box::whole(shape));
-  if (split) region[split->dim] = split->indices(layout.tp, rank % layout.tp);
+  if (split != nullptr) region[split->dim] = split->indices(layout.tp, rank % layout.tp);
   if (!region.empty()) region[0] = cut(region[0], Shard{0}, layout.fsdp, rank / layout.tp);
   return region;
 }
@@ -35,8 +35,8 @@ class TargetBuilder {
     catalog.metadata = source.metadata;
     catalog.metadata.emplace("format", "pt");
     for (const auto& [name, tensor] : source.tensors) {
-      const DType dtype =
-          is_floating(tensor.dtype) ? options.dtype.value_or(tensor.dtype) : tensor.dtype;
+      const auto cast = options.casts.find(name);
+      const DType dtype = cast != options.casts.end() ? cast->second : tensor.dtype;
       add_pieces(*catalog.tensors.emplace(name, CatalogTensor{dtype, tensor.shape, {}}).first);
     }
   }
@@ -64,8 +64,14 @@ class TargetBuilder {
       shards.push_back({piece->region, &tensor.shape, !beyond_dcp_.contains(entry)});
       data_bytes += product(shape) * itemsize(tensor.dtype);
     }
-    if (rank)
-      add_shard_metadata(header, {*rank, options_.layout.num_ranks(), catalog.layout}, shards);
+    if (rank) {
+      add_shard_metadata(header,
+                         {*rank, options_.layout.num_ranks(), catalog.layout, options_.names.entry},
+                         shards);
+    }
+    if (catalog.files.empty() && !options_.manifest.empty()) {
+      header.metadata[kManifestKey] = options_.manifest;
+    }
     std::string text = encode_header(header, name);
     for (size_t i = 0; i < members.size(); ++i) {
       members[i].piece->file = catalog.files.size();
@@ -81,13 +87,13 @@ class TargetBuilder {
   void add_pieces(Entry& entry) {
     CatalogTensor& tensor = entry.second;
     const TargetLayout layout = options_.layout;
-    const std::optional<TpSplit> split =
-        layout.tp > 1 ? options_.rules->split_of(entry.first, tensor.shape) : std::nullopt;
+    const auto found = options_.splits.find(entry.first);
+    const TpSplit* split = found != options_.splits.end() ? &found->second : nullptr;
     tensor.pieces.reserve(layout.num_ranks());
     for (int64_t rank = 0; rank < layout.num_ranks(); ++rank) {
       tensor.pieces.push_back({catalog.intern(region_of(tensor.shape, split, layout, rank)), 0, 0});
     }
-    if (!split || split->segments.size() == 1) return;
+    if (split == nullptr || split->segments.size() == 1) return;
     const std::vector<const Region*> regions = tensor.regions();
     if (!std::ranges::all_of(regions, [](const Region* r) { return is_single_box(*r); }) ||
         find_cover(tensor.shape, regions).partial_overlap) {
@@ -98,6 +104,11 @@ class TargetBuilder {
   const TargetOptions& options_;
   std::set<const Entry*> beyond_dcp_;
 };
+
+std::string new_run_id() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+}
 
 std::vector<std::vector<Member>> divide_among_files(const std::vector<Member>& members,
                                                     int64_t max_file_bytes) {
@@ -151,17 +162,19 @@ Catalog plan_target(const Catalog& source, const TargetOptions& options,
     const std::string header = builder.add_file(name, std::move(members), rank);
     on_header(builder.catalog.files.back(), header);
   };
+  const std::string& stem = options.names.stem;
   if (options.layout.sharded) {
+    builder.catalog.metadata[kRunKey] = new_run_id();
     for (int64_t rank = 0; rank < options.layout.num_ranks(); ++rank) {
-      add_file(to_string(NumberedName{.shard = rank + 1}), builder.members_of_rank(rank), rank);
+      add_file(to_string({stem, rank + 1, 1, 1}), builder.members_of_rank(rank), rank);
     }
   } else {
-    auto files = divide_among_files(builder.members_of_rank(0), options.max_file_bytes);
+    auto files = divide_among_files(builder.members_of_rank(0), options.names.max_file_bytes);
     const int64_t count = std::ssize(files);
+    if (count > 1) builder.catalog.metadata[kRunKey] = new_run_id();
     for (int64_t i = 0; i < count; ++i) {
-      add_file(
-          count == 1 ? kSingleFileName : to_string(NumberedName{.part = i + 1, .parts = count}),
-          std::move(files[i]), std::nullopt);
+      add_file(to_string({stem, 0, i + 1, count == 1 ? 0 : count}), std::move(files[i]),
+               std::nullopt);
     }
   }
   return std::move(builder.catalog);
@@ -169,12 +182,11 @@ Catalog plan_target(const Catalog& source, const TargetOptions& options,
 
 std::string encode_index(const Catalog& target) {
   Json weight_map = Json::object();
-  int64_t total_bytes = 0;
   for (const auto& [name, tensor] : target.tensors) {
     weight_map[name] = target.files[tensor.pieces[0].file].path.filename().native();
-    total_bytes += tensor.size_bytes();
   }
-  return Json{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}}.dump(2) +
+  return Json{{"metadata", {{"total_size", target.size_bytes()}}}, {"weight_map", weight_map}}.dump(
+             2) +
          "\n";
 }
 

@@ -5,7 +5,9 @@
 #include <string_view>
 
 #include "checkpoint/catalog.h"
-#include "checkpoint/mapping/tp_rules.h"
+#include "checkpoint/formats/file_names.h"
+#include "checkpoint/mapping/casts.h"
+#include "checkpoint/mapping/tp_split.h"
 #include "core/function_ref.h"
 
 namespace restride {
@@ -23,13 +25,23 @@ struct TargetLayout {
 TargetLayout parse_target_layout(std::string_view text);
 std::string to_string(const TargetLayout& layout);
 
+/// What an output's files are called.
+struct TargetNames {
+  std::string stem = kDefaultStem;
+  /// What shards record, so that a later merge can restore it.
+  std::string entry{};
+  /// Where a full checkpoint starts another file.
+  int64_t max_file_bytes = INT64_MAX;
+};
+
 struct TargetOptions {
   TargetLayout layout;
-  /// For the floating tensors. Others keep theirs.
-  std::optional<DType> dtype{};
-  /// Needed if tp > 1.
-  TpRules* rules = nullptr;
-  int64_t max_file_bytes = 0;
+  TargetNames names;
+  /// Tensors that are in neither keep their dtype, and are replicated over tp.
+  const Casts& casts;
+  const TpSplits& splits;
+  /// For the first file's header, unless it is empty.
+  std::string manifest{};
 };
 
 /// The checkpoint to be written. File paths are bare names. `on_header` gets each file's header as

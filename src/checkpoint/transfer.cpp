@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
+#include "checkpoint/mapping/casts.h"
 #include "checkpoint/stores/data_files.h"
+#include "checkpoint/verify.h"
 #include "plan/cover.h"
 #include "runtime/runtime.h"
 
@@ -93,18 +95,25 @@ class SlabMover {
     return assemble(to_region(slab), from.dtype, from.dtype);
   }
 
-  void move(const CatalogTensor& from, const CatalogTensor& to, const Route& route, const Box& slab,
-            DataFiles& targets) {
+  void move(const std::string& name, const CatalogTensor& from, const CatalogTensor& to,
+            const Route& route, const Box& slab, DataFiles& targets) {
     read(from, route, slab);
+    bool may_overflow = false;
     for (const auto& [region, replicas] : route.replicas) {
       const Layout view = local_view(*region, slab);
       if (view.numel() == 0) continue;
       const std::span<const std::byte> bytes =
           assemble(intersect(*region, to_region(slab)), from.dtype, to.dtype);
+      may_overflow = may_overflow || (to.dtype != from.dtype && has_infinity(bytes, to.dtype));
       for (const size_t replica : replicas) {
         const StoredShard& piece = to.pieces[replica];
         targets.write(piece.file, piece.offset_bytes + view.offset() * itemsize(to.dtype), bytes);
       }
+    }
+    // An infinity may be the source's own, as in a mask.
+    if (may_overflow) {
+      refuse_overflow(name, assemble(to_region(slab), from.dtype, from.dtype), from.dtype,
+                      to.dtype);
     }
   }
 
@@ -189,12 +198,13 @@ class SlabMover {
 void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
               const ProgressFn& progress) {
   struct Task {
+    const std::string* name;
     const CatalogTensor* from;
     const CatalogTensor* to;
     const Route* route;
   };
   using Regions = std::vector<const Region*>;
-  std::map<std::tuple<Regions, Regions, DType>, Route> routes;
+  std::map<std::tuple<Regions, Regions, DType, DType>, Route> routes;
   std::vector<Task> tasks;
   std::vector<int64_t> slabs;
   int64_t total_bytes = 0;
@@ -202,11 +212,11 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
     if (from.size_bytes() == 0) continue;
     const CatalogTensor& to = target.tensors.at(name);
     // Shards cover their tensor, so equal regions imply an equal shape.
-    auto key = std::tuple(from.regions(), to.regions(), from.dtype);
+    auto key = std::tuple(from.regions(), to.regions(), from.dtype, to.dtype);
     auto route = routes.find(key);
     if (route == routes.end())
       route = routes.emplace(std::move(key), make_route(from, to, budget.slab_bytes)).first;
-    tasks.push_back({&from, &to, &route->second});
+    tasks.push_back({&name, &from, &to, &route->second});
     slabs.push_back(route->second.slabs.count());
     total_bytes += from.size_bytes();
   }
@@ -219,7 +229,7 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
             [&](int64_t worker, size_t tensor, int64_t slab) {
               const Task& task = tasks[tensor];
               const Box box = task.route->slabs[slab];
-              movers[worker].move(*task.from, *task.to, *task.route, box, targets);
+              movers[worker].move(*task.name, *task.from, *task.to, *task.route, box, targets);
               return product(box.shape) * itemsize(task.from->dtype);
             });
   targets.close();
@@ -228,6 +238,7 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
 void read_rows(const Catalog& catalog, const CatalogTensor& tensor, int64_t step,
                FunctionRef<void(int64_t, const Tensor&)> visit) {
   if (tensor.size_bytes() == 0) return;
+  check_replicas(catalog, WorkBudget::within(kDefaultMemoryBytes), {}, &tensor);
   const DataFiles files(catalog.files, File::Mode::kRead);
   const Route route = make_route(tensor, tensor, /*slab_bytes=*/0);
   const Slabs slabs(tensor.shape, step * (product(tensor.shape) / tensor.shape[0]));

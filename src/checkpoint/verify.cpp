@@ -71,6 +71,11 @@ bool is_nan(DType dtype, const std::byte* element) {
   return value != nullptr && std::isnan(*value);
 }
 
+/// Stops all threads.
+struct Difference : Error {
+  using Error::Error;
+};
+
 /// One side of the comparison.
 struct Side {
   const Catalog& catalog;
@@ -88,17 +93,13 @@ class BandChecker {
     const CatalogTensor& to = output_.catalog.tensors.at(name);
     const int64_t from_bytes = itemsize(from.dtype);
     std::span<std::byte> expected = original_.first(band.size() * from_bytes);
-    int64_t seen = 0;
     for_each_run(source_, from, band,
                  [&](const StoredShard&, Interval run, const std::byte* stored) {
                    std::memcpy(&expected[(run.begin - band.begin) * from_bytes], stored,
                                run.size() * from_bytes);
-                   seen += run.size();
                  });
-    if (seen > band.size())
-      compare(source_, name, band, expected, false, "another replica in the source");
     if (to.dtype != from.dtype) expected = cast(expected, from.dtype, to.dtype);
-    compare(output_, name, band, expected, to.dtype != from.dtype, "the source");
+    compare(output_, name, band, expected, to.dtype != from.dtype);
   }
 
  private:
@@ -133,7 +134,7 @@ class BandChecker {
 
   /// A cast promises a NaN for a NaN, but not which one.
   void compare(const Side& side, const std::string& name, Interval band,
-               std::span<const std::byte> expected, bool any_nan, std::string_view other) {
+               std::span<const std::byte> expected, bool any_nan) {
     const CatalogTensor& tensor = side.catalog.tensors.at(name);
     const int64_t size = itemsize(tensor.dtype);
     for_each_run(
@@ -145,9 +146,9 @@ class BandChecker {
                 (any_nan && is_nan(tensor.dtype, stored) && is_nan(tensor.dtype, wanted))) {
               continue;
             }
-            fail<Error>("{}: verification failed: element {} of tensor {} differs from {}",
-                        quote(side.catalog.files[piece.file].path.native()),
-                        to_string(unravel(i, tensor.shape)), quote(name), other);
+            fail<Difference>("{}: element {} of tensor {} differs",
+                             quote(side.catalog.files[piece.file].path.native()),
+                             to_string(unravel(i, tensor.shape)), quote(name));
           }
         });
   }
@@ -159,41 +160,69 @@ class BandChecker {
   ByteBuffer stored_;
 };
 
-}  // namespace
-
-void verify(const Catalog& source, const Catalog& output, std::optional<DType> cast_to,
-            WorkBudget budget, const ProgressFn& progress) {
-  if (output.tensors.size() != source.tensors.size()) {
-    fail<Error>("verification failed: the output has {} tensors and the source {}",
-                output.tensors.size(), source.tensors.size());
-  }
+std::optional<std::string> compare_tensors(const Catalog& source, const Catalog& output,
+                                           const std::vector<const std::string*>& names,
+                                           WorkBudget budget, const ProgressFn& progress) {
   // Sized for the list of runs, which can be longer than the elements themselves.
   const int64_t band_size = budget.slab_bytes / static_cast<int64_t>(sizeof(Interval));
-  std::vector<const std::string*> names;
   std::vector<int64_t> bands;
   int64_t total_bytes = 0;
-  for (const auto& [name, from] : source.tensors) {
-    const auto to = output.tensors.find(name);
-    const DType dtype = is_floating(from.dtype) ? cast_to.value_or(from.dtype) : from.dtype;
-    if (to == output.tensors.end() || to->second.shape != from.shape || to->second.dtype != dtype) {
-      fail<Error>("verification failed: the output lacks tensor {} as {} {}", quote(name),
-                  to_string(dtype), to_string(from.shape));
-    }
-    names.push_back(&name);
+  for (const std::string* name : names) {
+    const CatalogTensor& from = source.tensors.at(*name);
     bands.push_back(ceil_div(product(from.shape), band_size));
     total_bytes += from.size_bytes();
   }
   const Side source_side(source);
   const Side output_side(output);
   std::vector<BandChecker> checkers(budget.threads, BandChecker(source_side, output_side));
-  run_slabs(bands, budget.threads, total_bytes, progress,
-            [&](int64_t worker, size_t tensor, int64_t index) {
-              const CatalogTensor& from = source.tensors.at(*names[tensor]);
-              const Interval band{index * band_size,
-                                  std::min((index + 1) * band_size, product(from.shape))};
-              checkers[worker].check(*names[tensor], band);
-              return band.size() * itemsize(from.dtype);
-            });
+  try {
+    run_slabs(bands, budget.threads, total_bytes, progress,
+              [&](int64_t worker, size_t tensor, int64_t index) {
+                const CatalogTensor& from = source.tensors.at(*names[tensor]);
+                const Interval band{index * band_size,
+                                    std::min((index + 1) * band_size, product(from.shape))};
+                checkers[worker].check(*names[tensor], band);
+                return band.size() * itemsize(from.dtype);
+              });
+  } catch (const Difference& difference) {
+    return difference.what();
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> find_difference(const Catalog& source, const Catalog& output,
+                                           WorkBudget budget, const ProgressFn& progress) {
+  if (output.tensors.size() != source.tensors.size()) {
+    return fmt::format("it has {} tensors, not {}", output.tensors.size(), source.tensors.size());
+  }
+  std::vector<const std::string*> names;
+  for (const auto& [name, from] : source.tensors) {
+    const auto to = output.tensors.find(name);
+    if (to == output.tensors.end() || to->second.shape != from.shape ||
+        (to->second.dtype != from.dtype &&
+         !(is_floating(from.dtype) && is_floating(to->second.dtype)))) {
+      return fmt::format("it lacks tensor {} of shape {}", quote(name), to_string(from.shape));
+    }
+    names.push_back(&name);
+  }
+  return compare_tensors(source, output, names, budget, progress);
+}
+
+void check_replicas(const Catalog& catalog, WorkBudget budget, const ProgressFn& progress,
+                    const CatalogTensor* tensor) {
+  std::vector<const std::string*> names;
+  for (const auto& [name, own] : catalog.tensors) {
+    if (tensor != nullptr && tensor != &own) continue;
+    int64_t stored = 0;
+    for (const StoredShard& piece : own.pieces) stored += product(local_shape(*piece.region));
+    if (stored > product(own.shape)) names.push_back(&name);
+  }
+  if (names.empty()) return;
+  if (const auto difference = compare_tensors(catalog, catalog, names, budget, progress)) {
+    fail("{} from its replica in another shard; take all the shards from one save", *difference);
+  }
 }
 
 }  // namespace restride

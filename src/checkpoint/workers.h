@@ -6,12 +6,15 @@
 #include <span>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/function_ref.h"
 
 namespace restride {
 
 /// Told the bytes done so far. It runs on the calling thread, and may throw to cancel.
 using ProgressFn = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+
+inline constexpr int64_t kDefaultMemoryBytes = 256 * kMiB;
 
 /// How a memory limit is spent: each thread works on one slab at a time, and holds a few copies.
 struct WorkBudget {

@@ -1,6 +1,7 @@
 #include "core/text.h"
 
 #include <fmt/core.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <charconv>
@@ -9,6 +10,22 @@
 #include "core/check.h"
 
 namespace restride {
+namespace {
+
+/// The character of three bytes that `text` starts with, or 0.
+char32_t three_byte_character(std::string_view text) {
+  const auto bits = [&](size_t i) { return static_cast<unsigned char>(text[i]); };
+  if (text.size() < 3 || (bits(0) & 0xF0) != 0xE0) return 0;
+  return (bits(0) & 0x0FU) << 12 | (bits(1) & 0x3FU) << 6 | (bits(2) & 0x3FU);
+}
+
+/// Those that reorder text, break a line or have no width.
+bool is_format_character(char32_t c) {
+  return (c >= 0x200B && c <= 0x200F) || (c >= 0x2028 && c <= 0x202E) ||
+         (c >= 0x2060 && c <= 0x206F) || c == 0xFEFF;
+}
+
+}  // namespace
 
 std::string to_lower(std::string_view text) {
   std::string result(text);
@@ -33,6 +50,11 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
     if (end == std::string_view::npos) return parts;
     text.remove_prefix(end + 1);
   }
+}
+
+bool matches_any(const std::string& text, std::initializer_list<const char*> patterns) {
+  return std::ranges::any_of(
+      patterns, [&](const char* pattern) { return fnmatch(pattern, text.c_str(), 0) == 0; });
 }
 
 std::optional<int64_t> parse_int(std::string_view text) {
@@ -83,6 +105,12 @@ std::string escape(std::string_view text) {
     if (byte == 0xC2 && next >= 0x80 && next <= 0x9F) {
       result += fmt::format("\\x{:02x}", next);
       ++i;
+    } else if (byte == 0xD8 && next == 0x9C) {  // the Arabic letter mark
+      result += "\\u061c";
+      ++i;
+    } else if (const char32_t c = three_byte_character(text.substr(i)); is_format_character(c)) {
+      result += fmt::format("\\u{:04x}", static_cast<uint32_t>(c));
+      i += 2;
     } else if (byte < 0x20 || byte == 0x7F) {
       result += fmt::format("\\x{:02x}", byte);
     } else {
@@ -93,5 +121,13 @@ std::string escape(std::string_view text) {
 }
 
 std::string quote(std::string_view text) { return fmt::format("'{}'", escape(text)); }
+
+std::string quote_some(std::span<const std::string> names, size_t most) {
+  std::string text;
+  for (size_t i = 0; i < std::min(names.size(), most); ++i) {
+    text += (i > 0 ? ", " : "") + quote(names[i]);
+  }
+  return names.size() > most ? fmt::format("{} and {} more", text, names.size() - most) : text;
+}
 
 }  // namespace restride

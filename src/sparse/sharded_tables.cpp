@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "checkpoint/formats/reader.h"
+#include "checkpoint/folder/model_folder.h"
 #include "checkpoint/transfer.h"
 #include "core/dtype_traits.h"
 #include "core/text.h"
@@ -29,7 +29,7 @@ class Source {
       : tensor_(std::get_if<Tensor>(&table.weights)) {
     if (tensor_ != nullptr) return;
     const auto& [path, name] = std::get<StoredTensor>(table.weights);
-    if (!catalogs.contains(path)) catalogs.emplace(path, read_catalog(path));
+    if (!catalogs.contains(path)) catalogs.emplace(path, open_weights(path));
     catalog_ = &catalogs.at(path);
     RESTRIDE_CHECK(catalog_->tensors.contains(name), "{} is {} of {}, which has no such tensor",
                    subject, quote(name), quote(path));

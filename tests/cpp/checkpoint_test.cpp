@@ -1,7 +1,7 @@
 #include "../fuzz/header_fuzzer.h"
+#include "checkpoint/folder/model_folder.h"
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
-#include "checkpoint/formats/reader.h"
 #include "checkpoint/reshard.h"
 #include "checkpoint/target.h"
 #include "checkpoint/verify.h"
@@ -94,10 +94,9 @@ class Checkpoint : public testing::Test {
   }
 
   std::string verdict(const Path& output) const {
-    return message_of<Error>([&] {
-      verify(read_catalog(source_), read_catalog(output), std::nullopt, WorkBudget::within(kMiB),
-             {});
-    });
+    return find_difference(open_weights(source_), open_weights(output), WorkBudget::within(kMiB),
+                           {})
+        .value_or("the same");
   }
 
   TempFolder folder_;
@@ -110,14 +109,14 @@ TEST_F(Checkpoint, AnyLayoutConvertsToAnyOther) {
   for (const std::string& first : layouts) {
     const Path middle = convert(source_, first);
     for (const std::string& second : layouts) {
-      EXPECT_EQ(verdict(convert(middle, second)), "nothing thrown") << first << " to " << second;
+      EXPECT_EQ(verdict(convert(middle, second)), "the same") << first << " to " << second;
     }
   }
 }
 
 TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
   const Path output = convert(source_, "fsdp=2,tp=3");
-  const Catalog catalog = read_catalog(output);
+  const Catalog catalog = open_weights(output);
   Random random(6);
   for (const auto& [name, tensor] : catalog.tensors) {
     for (const StoredShard& piece : tensor.pieces) {
@@ -139,13 +138,13 @@ TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
 TEST_F(Checkpoint, ALargeFullCheckpointGetsAnIndex) {
   const Path output = convert(source_, "full", {.to = "", .max_file_bytes = 1'000'000});
   EXPECT_TRUE(fs::exists(output / "model-00002-of-00002.safetensors"));
-  EXPECT_EQ(read_json_file(output / kIndexFileName)["weight_map"]["columns"],
+  EXPECT_EQ(read_json_file(output / "model.safetensors.index.json")["weight_map"]["columns"],
             "model-00001-of-00002.safetensors");
-  EXPECT_EQ(verdict(output), "nothing thrown");
+  EXPECT_EQ(verdict(output), "the same");
 }
 
 TEST_F(Checkpoint, CancellingAtAnyStageLeavesTheEarlierOutput) {
-  folder_.write("outputs/model/earlier.txt", "earlier");
+  folder_.write("outputs/model/model.safetensors", "earlier");
   for (const std::string stage : {"write", "verify"}) {
     ReshardOptions options{.to = "fsdp=2", .verify = true, .force = true};
     options.progress = [&](std::string_view now, int64_t done, int64_t) {
@@ -155,7 +154,7 @@ TEST_F(Checkpoint, CancellingAtAnyStageLeavesTheEarlierOutput) {
               "cancelled");
     EXPECT_EQ(list_folder(folder_ / "outputs").size(), 1);
     EXPECT_EQ(list_folder(folder_ / "outputs/model"),
-              std::vector{folder_ / "outputs/model/earlier.txt"});
+              std::vector{folder_ / "outputs/model/model.safetensors"});
   }
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
 RESTRIDE = str(Path(sys.executable).with_name("restride"))
@@ -91,6 +92,45 @@ def assert_refused(done, *parts):
 
 def shard_name(rank):
     return f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+
+
+def save(folder, tensors, config=None, name="model.safetensors", **metadata):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / name, metadata)
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_parts(folder, parts, stem="model", index=True):
+    """As transformers and diffusers save a large model."""
+    weight_map = {}
+    for number, tensors in enumerate(parts, 1):
+        name = f"{stem}-{number:05}-of-{len(parts):05}.safetensors"
+        save(folder, tensors, name=name)
+        weight_map |= dict.fromkeys(tensors, name)
+    if index:
+        text = json.dumps({"metadata": {}, "weight_map": weight_map})
+        (folder / f"{stem}.safetensors.index.json").write_text(text)
+    return folder
+
+
+def add_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+def assert_holds(path, tensors):
+    stored = load_file(path)
+    assert stored.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        assert_same_bits(stored[name], tensor)
+
+
+def distinct(*shape, start=0):
+    return torch.arange(start, start + math.prod(shape), dtype=torch.float32).view(shape)
 
 
 def snapshot(folder):

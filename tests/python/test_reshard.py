@@ -18,12 +18,16 @@ import restride as rs
 from helpers import (
     RESTRIDE,
     ROOT,
+    assert_holds,
+    assert_refused,
     assert_same_bits,
     cli,
     random_bits,
     read_raw,
     reshard,
     run_python,
+    save,
+    save_parts,
     shard_name,
     snapshot,
     write_raw,
@@ -53,19 +57,6 @@ def rules(tmp_path):
     listed = [{"match": name, "dim": dim} for name, dim in TP_DIMS.items()]
     path.write_text(json.dumps({"rules": [{"match": "matches.nothing", "dim": 7}, *listed]}))
     return "--rules", path
-
-
-def save(folder, tensors, **metadata):
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors", metadata)
-    return folder
-
-
-def assert_holds(path, tensors):
-    stored = load_file(path)
-    assert stored.keys() == tensors.keys()
-    for name, tensor in tensors.items():
-        assert_same_bits(stored[name], tensor)
 
 
 def piece(x, dim, parts, index):
@@ -172,7 +163,12 @@ def test_format_version_1_keeps_opening(tmp_path):
     assert_holds(merged / "model.safetensors", expected)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_shards_with_a_run_id_and_a_name_keep_opening(tmp_path):
+    merged = reshard(ROOT / "tests/data/format-1-named", tmp_path / "full", "full")
+    assert_holds(merged / "adapter_model.safetensors", {"w": torch.arange(6.0).view(3, 2)})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_an_index_and_a_config_as_windows_saves_them(tmp_path, encoding):
     blobs, source = tmp_path / "blobs", tmp_path / "source"
     blobs.mkdir(), source.mkdir()
@@ -207,26 +203,18 @@ def test_unaligned_data_is_read_and_the_output_is_aligned(tmp_path):
     assert (output.stat().st_size - len(data) + header["b"]["data_offsets"][0]) % 8 == 0
 
 
-def test_config_and_tokenizer_files_come_along_and_other_weights_do_not(tmp_path):
-    source = save(tmp_path / "source", FLOATS)
-    wanted = ["config.json", "tokenizer.json", "tokenizer.model", "merges.txt"]
-    for name in [
-        *wanted,
-        "notes.txt",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-        "._x.safetensors",
-    ]:
-        (source / name).write_text(name)
-    from_folder = snapshot(reshard(source, source / "inside", "full"))
-    assert sorted(from_folder) == sorted([*wanted, "notes.txt", "model.safetensors"])
-    assert all(from_folder[name] == name.encode() for name in wanted)
-    from_file = reshard(source / "model.safetensors", tmp_path / "out", "full")
-    assert sorted(os.listdir(from_file)) == sorted([*wanted, "model.safetensors"])
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "rules.json"])
+def test_utf16_is_refused_by_naming_utf8(tmp_path, name):
+    source = save_parts(tmp_path / "source", [FLOATS])
+    (source / "config.json").write_text("{}")
+    (source / "rules.json").write_text('{"rules": []}')
+    (source / name).write_bytes((source / name).read_text().encode("utf-16"))
+    flags = "--to", "fsdp=2", "--rules", source / "rules.json"
+    assert_refused(cli("reshard", source, tmp_path / "out", *flags), name, "UTF-8")
 
 
 def test_dtype_casts_floats_only_and_tells_the_config(tmp_path, rules):
-    noise = torch.from_numpy(random_bits((300, 301), "float32")).nan_to_num(1)
+    noise = torch.from_numpy(random_bits((300, 301), "float32")).nan_to_num(1).clamp(-3e38, 3e38)
     tensors = FLOATS | OTHERS | {"columns": noise}
     source = save(tmp_path / "source", tensors)
     (source / "config.json").write_text('{"torch_dtype" : "float32", "x": "float32"}')

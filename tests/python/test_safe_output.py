@@ -7,13 +7,24 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from helpers import RESTRIDE, assert_refused, assert_same_bits, cli, reshard, shard_name, snapshot
+from helpers import (
+    RESTRIDE,
+    add_files,
+    assert_refused,
+    assert_same_bits,
+    cli,
+    reshard,
+    save,
+    shard_name,
+    snapshot,
+)
 
 WEIGHT = torch.arange(1 << 22, dtype=torch.int32)
 
@@ -41,12 +52,13 @@ def test_force_is_needed_and_replaces_everything(source, earlier):
     ]
 
 
-def test_an_empty_folder_needs_no_force_and_a_link_is_followed(tmp_path, source):
+def test_an_empty_folder_needs_no_force_and_keeps_its_mode_and_a_link_is_followed(tmp_path, source):
     (tmp_path / "real").mkdir()
+    (tmp_path / "real").chmod(0o2700)
     (tmp_path / "link").symlink_to("real")
     assert cli("reshard", source, tmp_path / "link", "--to", "full", umask=0o027).returncode == 0
     assert (tmp_path / "link").is_symlink()
-    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o750
+    assert (tmp_path / "real").stat().st_mode & 0o7777 == 0o2700
     assert (tmp_path / "real/model.safetensors").stat().st_mode & 0o777 == 0o640
 
 
@@ -70,12 +82,72 @@ def test_the_source_is_never_overwritten(tmp_path, source):
     assert snapshot(tmp_path) == before
 
 
-def test_force_does_not_delete_a_tree_that_is_no_checkpoint(tmp_path, source):
-    (tmp_path / "home/projects").mkdir(parents=True)
-    assert_refused(
-        cli("reshard", source, tmp_path / "home", "--to", "full", "--force"), "will not delete"
-    )
-    assert (tmp_path / "home/projects").is_dir()
+@pytest.mark.parametrize(
+    ("own", "others"),
+    [
+        ([], ["thesis.tex"]),
+        ([], ["tokenizer.json"]),
+        (["model.safetensors"], [".git/HEAD", "checkpoint-500/model.safetensors", "src/train.py"]),
+        (["model.safetensors", "config.json"], ["my-lora.safetensors", "README.md"]),
+        (["model.safetensors"], ["1_Pooling/notes.txt"]),
+    ],
+)
+def test_force_deletes_nothing_but_a_checkpoint(tmp_path, source, own, others):
+    add_files(source, "1_Pooling/config.json")
+    (source / "README.md").write_text("another model's")
+    folder = add_files(tmp_path / "work", *own, *others)
+    before = snapshot(folder)
+    for flag in ("--force", "--dry-run"):
+        done = cli("reshard", source, folder, "--to", "full", flag)
+        assert_refused(done, "will not delete", *(name.split("/")[0] for name in others))
+    assert snapshot(folder) == before
+
+
+def test_force_does_not_delete_a_file_or_an_empty_folder_of_the_users(tmp_path, source, earlier):
+    (earlier / "projects").mkdir()
+    for path in (earlier, add_files(tmp_path, "thesis.tex") / "thesis.tex"):
+        assert_refused(cli("reshard", source, path, "--to", "full", "--force"), "will not delete")
+    assert (earlier / "projects").is_dir() and (tmp_path / "thesis.tex").is_file()
+
+
+@pytest.mark.parametrize("at_the_top", [True, False])
+def test_force_replaces_all_that_was_written_for_another_model(tmp_path, source, at_the_top):
+    other = add_files(tmp_path / "other", "README.md", "1_Pooling/config.json", "code/a/b.py")
+    save(other / "2_Dense", {"w": torch.ones(2)}, {})
+    save(other if at_the_top else other / "unet", {"v": torch.ones(2)}, name="w.safetensors")
+    output = reshard(other, tmp_path / "out", "fsdp=2")
+    listed = cli("reshard", source, output, "--to", "full", "--dry-run").stdout.splitlines()
+    prefix = "--force would delete: "
+    assert {line[len(prefix) :] for line in listed if prefix in line} == set(snapshot(output))
+
+    (output / "README.md").write_text("my own notes on this model")
+    assert_refused(cli("reshard", source, output, "--to", "full", "--force"), "README.md")
+    (output / "README.md").unlink()
+    reshard(source, output, "full", "--force")
+    assert sorted(os.listdir(output)) == ["config.json", "model.safetensors"]
+
+
+def test_force_replaces_a_plain_copy_of_the_source(tmp_path, source):
+    add_files(source, "README.md", "sub/LICENSE")
+    output = reshard(source, shutil.copytree(source, tmp_path / "out"), "fsdp=1", "--force")
+    assert sorted(snapshot(output)) == ["README.md", "config.json", shard_name(0), "sub/LICENSE"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-sync"]])
+def test_everything_is_on_the_disk_before_it_appears(tmp_path, source, flags):
+    add_files(source, "sub/LICENSE")
+    trace = ["strace", "-f", "-y", "-o", tmp_path / "calls", "-e", "trace=fsync,/^rename"]
+    if not shutil.which("strace") or subprocess.run([*trace, "true"]).returncode:
+        pytest.skip("strace is missing, or may not trace")
+    command = [RESTRIDE, "reshard", source, tmp_path / "new/out", "--to", "fsdp=2", *flags]
+    subprocess.run([*trace, *command], check=True)
+    before, after = (tmp_path / "calls").read_text().split(f'"{tmp_path}/new/out"')
+    if flags:
+        assert "fsync" not in before + after
+        return
+    for name in ["", "/sub", *(f"/{name}" for name in snapshot(tmp_path / "new/out"))]:
+        assert f"/output{name}>)" in before
+    assert f"<{tmp_path}/new>)" in after and f"<{tmp_path}>)" in after
 
 
 # Stops itself between writing and committing, so that the signal comes at a known point.
@@ -115,6 +187,37 @@ def test_a_signal_leaves_the_source_and_the_earlier_output(source, earlier, numb
         assert len(os.listdir(earlier.parent)) == 2
         reshard(source, earlier, "full", "--force")
     assert os.listdir(earlier.parent) == ["model"]
+
+
+def test_ctrl_c_during_the_imports_gives_no_traceback(tmp_path, source):
+    (tmp_path / "argparse.py").write_text("print(flush=True); import time; time.sleep(60)")
+    process = subprocess.Popen(
+        [RESTRIDE, "inspect", source],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=60)[1] == b"" and process.returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize("meanwhile", ["a file appears", "the source changes"])
+def test_what_happens_during_a_run_is_seen(source, earlier, meanwhile):
+    process = start_and_stop(source, earlier)
+    if meanwhile == "a file appears":
+        add_files(earlier, "results.csv")
+    else:
+        os.utime(source / "model.safetensors", (time.time() + 5,) * 2)
+    before = snapshot(earlier)
+    # It stops again at each report of progress.
+    while process.poll() is None:
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.01)
+    cause = "results.csv" if meanwhile == "a file appears" else "changed while"
+    assert process.returncode == 1 and cause in process.communicate()[1]
+    assert snapshot(earlier) == before
 
 
 def test_a_living_runs_folder_is_not_cleared_away(source, earlier):

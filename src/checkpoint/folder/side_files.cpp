@@ -5,7 +5,6 @@
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
 #include "core/arithmetic.h"
-#include "core/dtype_traits.h"
 
 namespace restride {
 namespace {
@@ -26,27 +25,54 @@ std::string with_dtype(std::string text, DType dtype) {
   return text;
 }
 
-void copy_bytes(const File& from, const File& to) {
-  const int64_t size = from.size();
-  for (int64_t offset = 0; offset < size; offset += kMiB) {
-    to.write(offset, from.read_text(offset, std::min(kMiB, size - offset)));
+/// The new text of a side file that is not copied as it is.
+std::optional<std::string> edited(const ModelFolder& model, const Path& file,
+                                  std::optional<DType> dtype) {
+  if (!dtype || file.filename() != kConfigFileName ||
+      std::ranges::count(model.components, file.parent_path(), &Component::folder) == 0) {
+    return std::nullopt;
   }
+  return with_dtype(read_json_text(model.root / file), *dtype);
 }
 
 }  // namespace
 
-void copy_side_files(const std::vector<Path>& files, const Path& folder,
-                     std::optional<DType> dtype) {
-  for (const Path& path : files) {
-    File copy(folder / path.filename(), File::Mode::kCreate);
-    // No model can be built in an 8-bit float, so its config keeps the dtype to compute in.
-    if (dtype && !is_float8(*dtype) && path.filename() == kConfigFileName) {
-      copy.write(0, with_dtype(read_json_text(path), *dtype));
+int64_t side_file_bytes(const ModelFolder& model) {
+  int64_t total = 0;
+  for (const Path& file : model.side_files)
+    total += File(model.root / file, File::Mode::kRead).size();
+  return total;
+}
+
+void copy_side_files(const ModelFolder& model, const Path& output, std::optional<DType> dtype,
+                     const ProgressFn& progress) {
+  for (const Path& file : model.side_files) {
+    const File original(model.root / file, File::Mode::kRead);
+    // A private file stays private, and a script stays executable.
+    File copy(output / file, File::Mode::kCreate, original.permissions() | 0600);
+    if (const std::optional<std::string> text = edited(model, file, dtype)) {
+      copy.write(0, *text);
     } else {
-      copy_bytes(File(path, File::Mode::kRead), copy);
+      for (int64_t offset = 0, size = original.size(); offset < size; offset += kMiB) {
+        copy.write(offset, original.read_text(offset, std::min(kMiB, size - offset)));
+        progress(offset, size);
+      }
     }
     copy.close();
   }
+}
+
+std::optional<Path> find_bad_copy(const ModelFolder& model, const Path& output,
+                                  std::optional<DType> dtype, const ProgressFn& progress) {
+  for (const Path& file : model.side_files) {
+    const std::optional<std::string> text = edited(model, file, dtype);
+    if (text ? *text != read_json_text(output / file)
+             : !have_same_bytes(model.root / file, output / file)) {
+      return file;
+    }
+    progress(0, 0);
+  }
+  return std::nullopt;
 }
 
 }  // namespace restride

@@ -1,28 +1,43 @@
 #pragma once
 
+// How loaders name a checkpoint's files. The files of one checkpoint share a *stem*, such as
+// "model", "adapter_model" or "diffusion_pytorch_model.fp16".
+
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "checkpoint/stores/file.h"
 
 namespace restride {
 
-inline constexpr const char* kSingleFileName = "model.safetensors";
-inline constexpr const char* kIndexFileName = "model.safetensors.index.json";
+inline constexpr const char* kDefaultStem = "model";
 inline constexpr const char* kConfigFileName = "config.json";
 
-/// The numbers in "shard-00002-model-00001-of-00003.safetensors". All count from 1; `shard` is 0 in
-/// a name without that prefix.
-struct NumberedName {
+/// "shard-00002-model-00001-of-00003.safetensors" is {"model", 2, 1, 3}. `shard` and `parts` are 0
+/// in a name without them.
+struct WeightFileName {
+  std::string stem;
   int64_t shard = 0;
   int64_t part = 1;
-  int64_t parts = 1;
+  int64_t parts = 0;
 };
 
-std::string to_string(const NumberedName& name);
+std::string to_string(const WeightFileName& name);
+std::string index_name(std::string_view stem);
 
-/// Also takes what file managers make of a copy, such as "...-of-00003 (1).safetensors".
-std::optional<NumberedName> parse_numbered_name(const Path& path);
+/// Nothing unless it is a safetensors file. It also takes what file managers make of a copy, such
+/// as "...-of-00003 (1).safetensors".
+std::optional<WeightFileName> parse_weight_name(const Path& path);
+/// Nothing unless it is the index of safetensors files.
+std::optional<std::string> parse_index_name(const Path& path);
+/// That of either.
+std::optional<std::string> stem_of(const Path& path);
+
+/// "model" for "model.fp16".
+inline std::string_view without_variant(std::string_view stem) {
+  return stem.substr(0, stem.find('.'));
+}
 
 }  // namespace restride

@@ -8,6 +8,14 @@ namespace restride {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
+constexpr size_t kMaxListItems = size_t{1} << 20;
+/// A document takes up to 50 times its text. One that outgrew the memory would abort the process,
+/// because the library's destructor allocates. The largest header of tensors fits.
+constexpr size_t kMaxDocumentBytes = size_t{1} << 30;
+/// What the heap gives to a list's item, a key, and a string or container.
+constexpr size_t kItemBytes = 32;
+constexpr size_t kKeyBytes = 96;
+constexpr size_t kBoxBytes = 56;
 
 /// Builds a document like the library's own handler, which cannot see duplicate keys or bound its
 /// depth (its callback parser can, but takes quadratic time on wide objects).
@@ -34,6 +42,7 @@ class StrictBuilder {
     if (!allow_duplicates_ && open_.back()->contains(name)) {
       bad_file(path_, "{} has the key {} twice", what_, quote(name));
     }
+    charge(kKeyBytes);
     slot_ = &(*open_.back())[name];
     return true;
   }
@@ -43,14 +52,28 @@ class StrictBuilder {
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);
     const std::string cause = quote(message.substr(0, message.find("; last read")));
-    bad_file(path_, "{} is not valid JSON: {}", what_, cause.substr(1, cause.size() - 2));
+    bad_file(path_, "{} is not valid JSON in UTF-8: {}", what_, cause.substr(1, cause.size() - 2));
   }
 
   Json root;
 
  private:
+  void charge(size_t bytes) {
+    bytes_ += bytes;
+    if (bytes_ > kMaxDocumentBytes) {
+      bad_file(path_, "{} has more values than fit in {} bytes of memory, which is the limit",
+               what_, kMaxDocumentBytes);
+    }
+  }
   bool add(Json value) {
-    if (!open_.empty() && open_.back()->is_array()) slot_ = &open_.back()->emplace_back();
+    if (value.is_structured() || value.is_string()) charge(kBoxBytes);
+    if (!open_.empty() && open_.back()->is_array()) {
+      if (open_.back()->size() == kMaxListItems) {
+        bad_file(path_, "{} has a list of over {} items, which is the limit", what_, kMaxListItems);
+      }
+      charge(kItemBytes);
+      slot_ = &open_.back()->emplace_back();
+    }
     *slot_ = std::move(value);
     return true;
   }
@@ -67,24 +90,13 @@ class StrictBuilder {
   bool allow_duplicates_;
   std::vector<Json*> open_;
   Json* slot_ = &root;
+  size_t bytes_ = 0;
 };
 
 Json parse(std::string_view text, const Path& path, std::string_view what, bool allow_duplicates) {
   StrictBuilder builder(path, what, allow_duplicates);
   Json::sax_parse(text, &builder);
   return std::move(builder.root);
-}
-
-/// JSON's escapes are UTF-16 code units, so the parser can do the decoding.
-std::string escape_utf16(std::string_view bytes, bool big_endian) {
-  std::string text;
-  for (size_t i = 0; i + 1 < bytes.size(); i += 2) {
-    const auto high = static_cast<unsigned char>(bytes[big_endian ? i : i + 1]);
-    const auto low = static_cast<unsigned char>(bytes[big_endian ? i + 1 : i]);
-    text += high == 0 && low < 0x80 ? std::string(1, static_cast<char>(low))
-                                    : fmt::format("\\u{:02x}{:02x}", high, low);
-  }
-  return text;
 }
 
 std::string replace_non_finite(std::string_view text) {
@@ -114,15 +126,13 @@ std::string read_json_text(const Path& path) {
   if (file.size() > kMaxJsonBytes) {
     bad_file(path, "has {} bytes; the limit for JSON is {}", file.size(), kMaxJsonBytes);
   }
-  std::string text = file.read_text(0, file.size());
-  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return text;
-  return escape_utf16(std::string_view(text).substr(2), text[0] == '\xFE');
+  return file.read_text(0, file.size());
 }
 
 Json read_json_file(const Path& path) { return parse_json(read_json_text(path), path, "it"); }
 
-Json read_config_file(const Path& path) {
-  return parse(replace_non_finite(read_json_text(path)), path, "it", /*allow_duplicates=*/true);
+Json parse_config(std::string_view text, const Path& path) {
+  return parse(replace_non_finite(text), path, "it", /*allow_duplicates=*/true);
 }
 
 const Json& member(const Json& value, std::string_view key) {

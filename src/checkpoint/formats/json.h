@@ -15,17 +15,17 @@ using Json = nlohmann::json;
 /// safetensors' own limit for a header, applied to all JSON that we read.
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;
 
-/// Parses a header or other machine-written JSON. Refuses duplicate keys and deep nesting. Errors
-/// name `path` and `what` part of it.
+/// Parses a header or other machine-written JSON. Refuses duplicate keys, deep nesting and vast
+/// lists. Errors name `path` and `what` part of it.
 Json parse_json(std::string_view text, const Path& path, std::string_view what);
 
-/// The text of a JSON file, in UTF-8 even if Windows saved it as UTF-16.
+/// The bytes of a JSON file, which is UTF-8 with a byte-order mark or without.
 std::string read_json_text(const Path& path);
 Json read_json_file(const Path& path);
 
 /// A config.json, as Python reads it: the last of duplicate keys wins, and NaN and Infinity pass,
 /// as null.
-Json read_config_file(const Path& path);
+Json parse_config(std::string_view text, const Path& path);
 
 /// The member `key`, or null if there is none or `value` is no object.
 const Json& member(const Json& value, std::string_view key);

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/shard_metadata.h"
-#include "checkpoint/formats/weight_files.h"
 #include "core/shape.h"
 #include "plan/cover.h"
 
@@ -20,14 +18,19 @@ std::string_view describe(Kind kind) {
 
 class CatalogReader {
  public:
-  explicit CatalogReader(const Path& source) : source_(source), found_(find_weight_files(source)) {}
+  explicit CatalogReader(const WeightFiles& found) : found_(found) {}
 
   Catalog read() && {
+    const std::optional<Path> absent = check_numbering(found_);
     for (const Path& path : found_.weights) add_file(path);
     if (kind_ == Kind::kOurs) check_ranks();
-    if (kind_ == Kind::kWhole) check_whole_files();
+    if (absent && kind_ != Kind::kDcp) bad_file(*absent, "is missing");
+    catalog_.absent_shard = absent;
+    if (kind_ == Kind::kWhole) catalog_.layout = "full";
     if (kind_ == Kind::kDcp) catalog_.layout = fmt::format("DCP, {} files", catalog_.files.size());
+    catalog_.has_inferred_shapes = kind_ == Kind::kDcp && found_.are_shards;
     if (kind_ != Kind::kWhole) check_coverage();
+    if (found_.index) check_index(*found_.index);
     return std::move(catalog_);
   }
 
@@ -40,7 +43,9 @@ class CatalogReader {
     Header header = read_header(file);
     std::optional<ShardMetadata> sharding = take_shard_metadata(header, path);
     const size_t index = catalog_.files.size();
-    catalog_.files.push_back({path, file.size()});
+    catalog_.files.push_back({path, file.size(), file.version()});
+    const auto run = header.metadata.extract(kRunKey);
+    header.metadata.erase(kManifestKey);
     catalog_.metadata.merge(header.metadata);
 
     Kind kind = Kind::kWhole;
@@ -51,6 +56,8 @@ class CatalogReader {
                name_of(0), describe(kind_));
     }
     if (sharding && sharding->rank) add_rank(*sharding->rank, index);
+    // A whole file that another program has rewritten has no id, and is still good.
+    if (run || kind == Kind::kOurs) add_run(run ? run.mapped() : "", index);
     for (size_t i = 0; i < header.tensors.size(); ++i) {
       const StoredTensor& stored = header.tensors[i];
       ShardInfo shard = sharding ? std::move(sharding->shards[i])
@@ -59,9 +66,20 @@ class CatalogReader {
     }
   }
 
+  void add_run(const std::string& run, size_t file) {
+    if (!run_) run_ = {run, file};
+    if (run != run_->first) {
+      bad_file(path_of(file),
+               "is from another run than {}; the folder mixes two checkpoints, so take all its "
+               "files from one",
+               name_of(run_->second));
+    }
+  }
+
   void add_rank(const RankInfo& info, size_t file) {
     if (file == 0) {
       catalog_.layout = info.layout;
+      catalog_.entry = info.entry;
       num_ranks_ = info.num_ranks;
     }
     if (info.layout != catalog_.layout || info.num_ranks != num_ranks_) {
@@ -76,9 +94,10 @@ class CatalogReader {
 
   void add_piece(const StoredTensor& stored, ShardInfo shard, size_t file, int64_t data_start) {
     // An index decides between files that both hold a tensor.
-    const auto listed = found_.file_of_tensor.find(stored.name);
-    if (kind_ == Kind::kWhole && listed != found_.file_of_tensor.end() && listed->second != file)
-      return;
+    if (kind_ == Kind::kWhole && found_.index && found_.weights.size() > 1) {
+      const auto listed = found_.index->file_of_tensor.find(stored.name);
+      if (listed != found_.index->file_of_tensor.end() && listed->second != path_of(file)) return;
+    }
 
     const Dims& shape = shard.global_shape;
     CatalogTensor& tensor =
@@ -110,27 +129,21 @@ class CatalogReader {
   void check_ranks() const {
     for (int64_t rank = 0; rank < num_ranks_; ++rank) {
       if (!file_of_rank_.contains(rank)) {
-        bad_file(path_of(0).parent_path() / to_string(NumberedName{.shard = rank + 1}),
+        bad_file(path_of(0).parent_path() / to_string({found_.stem, rank + 1, 1, 1}),
                  "is missing: it holds rank {} of {}", rank, num_ranks_);
       }
     }
   }
 
-  void check_whole_files() {
-    catalog_.layout = "full";
-    for (const auto& [name, file] : found_.file_of_tensor) {
-      if (!catalog_.tensors.contains(name)) {
-        bad_file(path_of(file), "lacks tensor {}, which {} puts there", quote(name),
-                 quote(found_.index.filename().native()));
-      }
-    }
-    if (!found_.index.empty() || found_.weights.size() == 1) return;
-    for (const Path& path : found_.weights) {
-      if (!parse_numbered_name(path)) {
-        bad_file(
-            path,
-            "is one of several safetensors files with no index; name one instead of the folder");
-      }
+  void check_index(const WeightIndex& index) const {
+    for (const auto& [name, file] : index.file_of_tensor) {
+      if (catalog_.tensors.contains(name)) continue;
+      const std::string own = quote(index.path.filename().native());
+      if (path_exists(file))
+        bad_file(file, "lacks tensor {}, which {} puts there", quote(name), own);
+      bad_file(catalog_.absent_shard.value_or(file),
+               "is missing, and so is tensor {} of {}; if that index is stale, remove it",
+               quote(name), own);
     }
   }
 
@@ -141,13 +154,17 @@ class CatalogReader {
       if (!checked.emplace(regions, to_string(tensor.shape)).second) continue;
       const Cover cover = find_cover(tensor.shape, regions);
       const auto file_of = [&](size_t shard) { return tensor.pieces[shard].file; };
+      if (cover.gap && catalog_.absent_shard) {
+        bad_file(*catalog_.absent_shard, "is missing, and so is {} of tensor {}",
+                 to_string(to_region(*cover.gap)), quote(name));
+      }
       if (cover.gap) {
         bad_file(path_of(file_of(regions.size() - 1)),
                  "tensor {} of shape {} has a gap: neither this shard nor any other holds {}",
                  quote(name), to_string(tensor.shape), to_string(to_region(*cover.gap)));
       }
       if (cover.too_fragmented) {
-        bad_file(source_, "the shards of tensor {} cut it into more than {} boxes", quote(name),
+        bad_file(path_of(0), "the shards of tensor {} cut it into more than {} boxes", quote(name),
                  Cover::kMaxCells);
       }
       // Our fused tensors share replicated heads; DCP writes nothing of the kind.
@@ -160,16 +177,16 @@ class CatalogReader {
     }
   }
 
-  const Path& source_;
-  CheckpointFiles found_;
+  const WeightFiles& found_;
   Catalog catalog_;
   Kind kind_ = Kind::kWhole;
   int64_t num_ranks_ = 0;
+  std::optional<std::pair<std::string, size_t>> run_;  // and the first file that has it
   std::map<int64_t, size_t> file_of_rank_;
 };
 
 }  // namespace
 
-Catalog read_catalog(const Path& source) { return CatalogReader(source).read(); }
+Catalog read_catalog(const WeightFiles& files) { return CatalogReader(files).read(); }
 
 }  // namespace restride

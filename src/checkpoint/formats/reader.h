@@ -1,11 +1,12 @@
 #pragma once
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/formats/weight_files.h"
 
 namespace restride {
 
-/// Reads the headers of a safetensors file, an index or a folder, and checks that together they
-/// hold every element of every tensor. Any fault is one line that names a file.
-Catalog read_catalog(const Path& source);
+/// Reads the files' headers, and checks that they come from one run and together hold every element
+/// of every tensor. Any fault is one line that names a file.
+Catalog read_catalog(const WeightFiles& files);
 
 }  // namespace restride

@@ -63,6 +63,11 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
 [[noreturn]] void refuse_other_format(const File& file, std::string_view start, uint64_t length) {
   if (start.starts_with("PK\x03\x04") ||
       (start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && length > kMaxJsonBytes)) {
+    if (file.path().extension() == ".safetensors") {
+      bad_file(file.path(),
+               "is damaged: it starts with a pickle. DCP's safetensors writer does that to items "
+               "that are not tensors, so save the tensors alone");
+    }
     bad_file(file.path(),
              "is a pickle checkpoint, which can run code when loaded; convert it to safetensors");
   }

@@ -61,6 +61,7 @@ ShardMetadata parse_ours(const Header& header, std::string_view text, const Path
              kMaxRanks);
   }
   ShardMetadata result{RankInfo{rank, num_ranks, layout.get<std::string>()}, {}};
+  if (const Json& entry = member(root, "entry"); entry.is_string()) result.rank->entry = entry;
   const Json& tensors = member(root, "tensors");
   for (const StoredTensor& tensor : header.tensors) {
     result.shards.push_back(parse_our_shard(tensor, member(tensors, tensor.name), path));
@@ -118,6 +119,10 @@ Json ranges_json(const Region& region) {
 
 }  // namespace
 
+bool has_shard_metadata(const Header& header) {
+  return header.metadata.contains(kOurKey) || header.metadata.contains(kDcpKey);
+}
+
 std::optional<ShardMetadata> take_shard_metadata(Header& header, const Path& path) {
   const auto ours = header.metadata.extract(kOurKey);
   const auto dcp = header.metadata.extract(kDcpKey);
@@ -143,8 +148,9 @@ void add_shard_metadata(Header& header, const RankInfo& rank,
                               : fmt::format(R"({}:{{"needs":"restride"}})", key);
   }
   header.metadata[kOurKey] =
-      fmt::format(R"({{"version":{},"rank":{},"num_ranks":{},"layout":{},"tensors":{{{}}}}})",
-                  kFormatVersion, rank.rank, rank.num_ranks, Json(rank.layout).dump(), ours);
+      fmt::format(R"({{"version":{},"rank":{},"num_ranks":{},"layout":{}{},"tensors":{{{}}}}})",
+                  kFormatVersion, rank.rank, rank.num_ranks, Json(rank.layout).dump(),
+                  rank.entry.empty() ? "" : R"(,"entry":)" + Json(rank.entry).dump(), ours);
   header.metadata[kDcpKey] = "{" + dcp + "}";
   header.metadata[kDcpVersionKey] = "1.0";
 }

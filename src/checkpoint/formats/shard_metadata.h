@@ -13,6 +13,10 @@
 namespace restride {
 
 inline constexpr int64_t kFormatVersion = 1;
+/// Keys of a header's metadata. The files that one run writes for a set of tensors share its id,
+/// and the first has a list of the folder's other files.
+inline constexpr const char* kRunKey = "restride.run";
+inline constexpr const char* kManifestKey = "restride.files";
 /// Shard numbers have five digits, so that file names sort by rank.
 inline constexpr int64_t kMaxRanks = 99'999;
 
@@ -20,6 +24,8 @@ struct RankInfo {
   int64_t rank;
   int64_t num_ranks;
   std::string layout;
+  /// The file or index that the model's loader opens. Empty for the default stem.
+  std::string entry{};
 };
 
 struct ShardInfo {
@@ -34,6 +40,8 @@ struct ShardMetadata {
   /// One per tensor of the header, in its order.
   std::vector<ShardInfo> shards;
 };
+
+bool has_shard_metadata(const Header& header);
 
 /// Removes the sharding from the header's metadata and returns it, checked against the tensors.
 /// Nothing for a file that holds whole tensors.

@@ -3,88 +3,171 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
+#include "checkpoint/formats/shard_metadata.h"
 
 namespace restride {
 namespace {
 
-namespace fs = std::filesystem;
-using Words = std::initializer_list<std::string_view>;
+/// What one folder has under one stem.
+struct Forms {
+  std::optional<Path> index;
+  std::vector<Path> singles;
+  std::vector<Path> parts;
+  std::vector<Path> shards;
+};
 
-bool is_folder(const Path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
+/// Also takes from `parts` those of the index's series that it does not list.
+WeightFiles indexed_files(const std::string& stem, WeightIndex index, std::span<const Path> parts) {
+  std::set<Path> weights;
+  for (const auto& [tensor, file] : index.file_of_tensor) weights.insert(file);
+  std::set<int64_t> series;
+  std::set<int64_t> listed;
+  for (const Path& file : weights) {
+    const std::optional<WeightFileName> name = parse_weight_name(file);
+    if (!name || name->stem != stem || name->parts == 0) continue;
+    series.insert(name->parts);
+    listed.insert(name->part);
+  }
+  for (const Path& file : parts) {
+    const WeightFileName name = *parse_weight_name(file);
+    if (series.contains(name.parts) && !listed.contains(name.part)) weights.insert(file);
+  }
+  const bool are_shards = parse_weight_name(*weights.begin()).value_or(WeightFileName()).shard > 0;
+  return {stem, {weights.begin(), weights.end()}, std::move(index), are_shards};
 }
 
-/// Without subfolders, or hidden files such as the "._" twins that macOS leaves.
-std::vector<Path> list_files(const Path& folder) {
-  std::vector<Path> files = list_folder(folder);
-  std::erase_if(files, [](const Path& path) {
-    return path.filename().native().starts_with('.') || is_folder(path);
-  });
-  return files;
+std::vector<WeightFiles> alternatives(const std::string& stem, const Forms& forms,
+                                      std::optional<WeightFiles> indexed) {
+  if (!forms.singles.empty() && !forms.shards.empty()) {
+    bad_file(forms.shards[0], "lies beside {}; the folder mixes two checkpoints, so move one away",
+             quote(forms.singles[0].filename().native()));
+  }
+  std::vector<WeightFiles> found;
+  found.reserve(forms.singles.size() + 2);
+  for (const Path& single : forms.singles) found.push_back({stem, {single}});
+  WeightFiles shards{stem, forms.shards, std::nullopt, /*are_shards=*/true};
+  if (indexed && std::ranges::none_of(indexed->weights, path_exists) && forms.parts.empty()) {
+    // An index of files that are all gone still says which tensors there must be.
+    if (!shards.weights.empty()) shards.index = std::exchange(indexed, {})->index;
+    if (!found.empty()) found[0].index = std::exchange(indexed, {})->index;
+  }
+  if (indexed) {
+    found.push_back(std::move(*indexed));
+  } else if (!forms.parts.empty()) {
+    found.push_back({stem, forms.parts});
+  }
+  if (!shards.weights.empty()) found.push_back(std::move(shards));
+  return found;
 }
 
-bool ends_with_any(const Path& path, Words endings) {
-  const std::string name = to_lower(path.filename().native());
-  return std::ranges::any_of(endings, [&](std::string_view end) { return name.ends_with(end); });
+bool holds_shards(const Path& path) {
+  return has_shard_metadata(read_header(File(path, File::Mode::kRead)));
 }
 
-bool starts_with_any(const Path& path, Words starts) {
-  const std::string name = to_lower(path.filename().native());
-  return std::ranges::any_of(starts,
-                             [&](std::string_view start) { return name.starts_with(start); });
-}
+}  // namespace
 
-std::vector<Path> ending_with(const std::vector<Path>& files, Words endings) {
-  std::vector<Path> matching;
-  std::ranges::copy_if(files, std::back_inserter(matching),
-                       [&](const Path& file) { return ends_with_any(file, endings); });
-  return matching;
-}
-
-bool is_shard_name(const Path& path) {
-  return parse_numbered_name(path).value_or(NumberedName()).shard > 0;
-}
-
-CheckpointFiles read_index(const Path& index) {
-  const Json root = read_json_file(index);
+WeightIndex read_index(const Path& path) {
+  const Json root = read_json_file(path);
   const Json& weight_map = member(root, "weight_map");
   if (!weight_map.is_object() || weight_map.empty()) {
-    bad_file(index, "has weight_map {}; it must map tensor names to file names",
+    bad_file(path, "has weight_map {}; it must map tensor names to file names",
              excerpt(weight_map));
   }
-  CheckpointFiles files{.weights = {}, .index = index, .file_of_tensor = {}};
-  std::map<Path, size_t> positions;
+  WeightIndex index{path, {}, as_count(member(member(root, "metadata"), "total_size"))};
   for (const auto& [tensor, value] : weight_map.items()) {
     const std::string name = value.is_string() ? value.get<std::string>() : "";
     // By name alone: a link inside the folder may lead anywhere, as in the hub's cache.
     const Path relative = Path(name).lexically_normal();
     if (name.empty() || name.find('\0') != std::string::npos || relative.is_absolute() ||
         *relative.begin() == "..") {
-      bad_file(index, "puts tensor {} in {}, which is outside its folder or no file name",
+      bad_file(path, "puts tensor {} in {}, which is outside its folder or no file name",
                quote(tensor), excerpt(value));
     }
-    const auto [position, is_new] = positions.emplace(relative, files.weights.size());
-    if (is_new) files.weights.push_back(index.parent_path() / relative);
-    files.file_of_tensor.emplace(tensor, position->second);
+    index.file_of_tensor.emplace(tensor, path.parent_path() / relative);
   }
-  return files;
+  return index;
 }
 
-/// Numbered files must have no repeats, and no holes in either series.
-void check_numbering(const std::vector<Path>& weights) {
+std::map<std::string, std::vector<WeightFiles>> group_weight_files(std::span<const Path> files) {
+  std::map<std::string, Forms> by_stem;
+  std::map<std::string, WeightIndex> indexes;
+  std::set<Path> claimed;
+  for (const Path& file : files) {
+    const std::optional<std::string> stem = parse_index_name(file);
+    if (!stem) continue;
+    by_stem[*stem].index = file;
+    for (const auto& [tensor, listed] : (indexes[*stem] = read_index(file)).file_of_tensor) {
+      claimed.insert(listed);
+    }
+  }
+  std::vector<Path> unnumbered;
+  for (const Path& file : files) {
+    const std::optional<WeightFileName> name = parse_weight_name(file);
+    if (!name || (claimed.contains(file) && name->parts == 0)) continue;
+    if (name->parts == 0) {
+      unnumbered.push_back(file);
+    } else if (!claimed.contains(file)) {
+      (name->shard > 0 ? by_stem[name->stem].shards : by_stem[name->stem].parts).push_back(file);
+    }
+  }
+  for (const Path& file : unnumbered) {
+    const std::string stem = parse_weight_name(file)->stem;
+    // Shards that someone has renamed still belong together.
+    if (unnumbered.size() + by_stem.size() > 1 && stem != kDefaultStem && holds_shards(file)) {
+      by_stem[kDefaultStem].shards.push_back(file);
+    } else {
+      by_stem[stem].singles.push_back(file);
+    }
+  }
+  std::map<std::string, std::vector<WeightFiles>> groups;
+  for (const auto& [stem, forms] : by_stem) {
+    std::optional<WeightFiles> indexed;
+    if (forms.index) indexed = indexed_files(stem, std::move(indexes[stem]), forms.parts);
+    groups[stem] = alternatives(stem, forms, std::move(indexed));
+  }
+  return groups;
+}
+
+WeightFiles weight_files_of(const Path& file, std::span<const Path> files) {
+  const WeightFileName name = parse_weight_name(file).value_or(WeightFileName{kDefaultStem});
+  const bool is_index = parse_index_name(file) || file.native().ends_with(".index.json");
+  const std::string stem = parse_index_name(file).value_or(name.stem);
+  std::vector<Path> series;
+  std::optional<Path> own_index;
+  for (const Path& other : files) {
+    if (parse_index_name(other) == stem) own_index = other;
+    const std::optional<WeightFileName> theirs = parse_weight_name(other);
+    if (theirs && theirs->stem == stem && (theirs->shard > 0) == (name.shard > 0) &&
+        (is_index ? theirs->parts > 0 : theirs->parts == name.parts)) {
+      series.push_back(other);
+    }
+  }
+  if (is_index) return indexed_files(stem, read_index(file), series);
+  if (name.shard > 0 && series.size() > 1) {
+    bad_file(file, "is one shard of several; name its folder instead");
+  }
+  if (own_index) {
+    WeightFiles indexed = indexed_files(stem, read_index(*own_index), series);
+    if (std::ranges::count(indexed.weights, file) > 0) return indexed;
+  }
+  if (name.parts == 0 || series.empty()) series = {file};
+  return {stem, std::move(series), std::nullopt, name.shard > 0};
+}
+
+std::optional<Path> check_numbering(const WeightFiles& files) {
+  if (files.index && !files.are_shards) return std::nullopt;
   std::map<std::pair<int64_t, int64_t>, const Path*> seen;
+  std::map<int64_t, std::set<int64_t>> shards_of_part;
   std::set<int64_t> shards;
-  std::set<int64_t> parts;
-  std::optional<NumberedName> first;
-  for (const Path& path : weights) {
-    const std::optional<NumberedName> name = parse_numbered_name(path);
-    if (!name) continue;
+  std::optional<WeightFileName> first;
+  for (const Path& path : files.weights) {
+    const std::optional<WeightFileName> name = parse_weight_name(path);
+    if (!name || name->parts == 0) continue;
     if (!first) first = name;
-    if (name->parts != first->parts || (name->shard > 0) != (first->shard > 0)) {
-      bad_file(path, "is numbered unlike {}; the folder mixes two checkpoints", to_string(*first));
+    if (name->parts != first->parts) {
+      bad_file(path, "is numbered unlike {}; the folder mixes two checkpoints, so name one of them",
+               quote(to_string(*first)));
     }
     if (const auto [other, is_new] = seen.emplace(std::pair(name->shard, name->part), &path);
         !is_new) {
@@ -92,84 +175,30 @@ void check_numbering(const std::vector<Path>& weights) {
                quote(other->second->filename().native()));
     }
     shards.insert(name->shard);
-    parts.insert(name->part);
+    shards_of_part[name->part].insert(name->shard);
   }
-  if (!first) return;
-  const auto report = [&](int64_t shard, int64_t part) {
-    bad_file(weights[0].parent_path() / to_string(NumberedName{shard, part, first->parts}),
-             "is missing");
+  if (!first) return std::nullopt;
+  const auto path_of = [&](int64_t shard, int64_t part) {
+    return files.weights[0].parent_path() / to_string({first->stem, shard, part, first->parts});
   };
+  // Some writers count from 0.
+  const int64_t last = shards_of_part.contains(0) ? first->parts - 1 : first->parts;
+  for (int64_t part = 1; part <= last; ++part) {
+    if (!shards_of_part.contains(part)) bad_file(path_of(first->shard, part), "is missing");
+  }
   for (int64_t shard = 1; shard < *shards.rbegin(); ++shard) {
-    if (!shards.contains(shard)) report(shard, first->part);
+    if (!shards.contains(shard)) return path_of(shard, first->part);
   }
-  for (int64_t part = 1; part <= first->parts; ++part) {
-    if (!parts.contains(part)) report(first->shard, part);
+  // Ranks that cut one part's tensors among them cut the other parts' too.
+  if (std::ranges::count(shards_of_part, shards, [](const auto& e) { return e.second; }) == 0) {
+    return std::nullopt;
   }
-}
-
-[[noreturn]] void refuse_folder(const Path& folder, const std::vector<Path>& files) {
-  const std::vector<Path> pickles =
-      ending_with(files, {".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp"});
-  if (!pickles.empty()) {
-    bad_file(pickles[0],
-             "is a pickle checkpoint, which can run code when loaded; convert it to safetensors");
-  }
-  bad_file(folder, "holds no .safetensors file");
-}
-
-CheckpointFiles find_in_folder(const Path& folder) {
-  const std::vector<Path> files = list_files(folder);
-  const std::vector<Path> weights = ending_with(files, {".safetensors"});
-  std::vector<Path> indexes = ending_with(files, {".safetensors.index.json"});
-  if (std::ranges::count(indexes, folder / kIndexFileName) > 0) indexes = {folder / kIndexFileName};
-  // As in transformers, the single file wins over an index.
-  if (std::ranges::count(weights, folder / kSingleFileName) > 0) {
-    if (const auto shard = std::ranges::find_if(weights, is_shard_name); shard != weights.end()) {
-      bad_file(*shard, "lies beside {}; the folder mixes two checkpoints", kSingleFileName);
+  for (const auto& [part, own] : shards_of_part) {
+    for (const int64_t shard : shards) {
+      if (own.size() > 1 && !own.contains(shard)) return path_of(shard, part);
     }
-    return {{folder / kSingleFileName}, {}, {}};
   }
-  if (indexes.size() > 1)
-    bad_file(indexes[1], "is one of several indexes; name one instead of the folder");
-  if (indexes.size() == 1) return read_index(indexes[0]);
-  if (weights.empty()) refuse_folder(folder, files);
-  check_numbering(weights);
-  return {weights, {}, {}};
-}
-
-}  // namespace
-
-Path folder_of(const Path& source) {
-  if (is_folder(source)) return source;
-  return source.has_parent_path() ? source.parent_path() : ".";
-}
-
-CheckpointFiles find_weight_files(const Path& source) {
-  if (is_folder(source)) return find_in_folder(source);
-  if (ends_with_any(source, {".index.json"})) return read_index(source);
-  if (is_shard_name(source) &&
-      std::ranges::count_if(list_files(folder_of(source)), is_shard_name) > 1) {
-    bad_file(source, "is one shard of several; name its folder instead");
-  }
-  return {{source}, {}, {}};
-}
-
-std::vector<Path> find_side_files(const Path& source) {
-  const bool whole_folder = is_folder(source);
-  std::vector<Path> files = list_files(folder_of(source));
-  std::erase_if(files, [&](const Path& file) {
-    if (ends_with_any(file, {".index.json"})) return true;
-    const bool small_kind = ends_with_any(
-        file, {".json", ".txt", ".model", ".tiktoken", ".jinja", ".spm", ".bpe", ".py", ".md"});
-    if (whole_folder)
-      return !small_kind && !starts_with_any(file, {"license", "licence", "notice"});
-    // A lone file may lie among things that have nothing to do with it.
-    return !small_kind ||
-           !starts_with_any(file, {"config.json", "generation_config.json", "tokenizer", "vocab.",
-                                   "merges.txt", "special_tokens_map.json", "added_tokens.json",
-                                   "chat_template.", "spiece.model"});
-  });
-  return files;
+  return std::nullopt;
 }
 
 }  // namespace restride

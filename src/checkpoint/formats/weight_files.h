@@ -1,27 +1,46 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/stores/file.h"
+#include "checkpoint/formats/file_names.h"
 
 namespace restride {
 
-/// The files of a checkpoint, as their names and its index tell.
-struct CheckpointFiles {
-  std::vector<Path> weights;
-  /// The index, if there is one, and the position in `weights` that it gives each tensor.
-  Path index;
-  std::map<std::string, size_t> file_of_tensor;
+struct WeightIndex {
+  Path path;
+  std::map<std::string, Path> file_of_tensor;
+  /// Of all tensors, if it says.
+  std::optional<int64_t> total_bytes;
 };
 
-/// `source` is a file or a folder, here and below.
-Path folder_of(const Path& source);
+WeightIndex read_index(const Path& path);
 
-CheckpointFiles find_weight_files(const Path& source);
+/// The files that together hold one set of tensors: a file, numbered parts, or shards.
+struct WeightFiles {
+  std::string stem;
+  std::vector<Path> weights;
+  /// Beside DCP's shards, only its names count: the files that it gives are a later merge's.
+  std::optional<WeightIndex> index{};
+  bool are_shards = false;
 
-/// The config, tokenizer and licence files that travel with the weights.
-std::vector<Path> find_side_files(const Path& source);
+  /// What a user would give as the source.
+  const Path& entry() const { return index ? index->path : weights.front(); }
+};
+
+/// Sorts one folder's safetensors files and indexes, by stem. A stem has several entries where the
+/// folder holds it in several forms, the one that loaders prefer first. Parts that an index has
+/// superseded are in none.
+std::map<std::string, std::vector<WeightFiles>> group_weight_files(std::span<const Path> files);
+
+/// The set that `file` indexes or is a part of, or else that file alone. `files` are its folder's.
+WeightFiles weight_files_of(const Path& file, std::span<const Path> files);
+
+/// Refuses repeats, and holes among the parts. It gives the name of a shard that is absent, which
+/// may be no fault: a rank of DCP's that has nothing to save writes no file.
+std::optional<Path> check_numbering(const WeightFiles& files);
 
 }  // namespace restride

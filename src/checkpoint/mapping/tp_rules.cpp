@@ -3,27 +3,13 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <array>
+
+#include "checkpoint/models/tensor_name.h"
 
 namespace restride {
 namespace {
 
-constexpr std::array kBuiltinRules = {
-#include "builtin_rules.inc"
-};
-
 constexpr int64_t kMaxSegments = 4096;
-
-constexpr std::string_view kHowToWriteRules =
-    R"(Write rules in a JSON file and pass it with --rules, or use --to fsdp=N, which needs none:
-  {"rules": [
-    {"match": "*.q_proj.weight", "dim": 0, "heads": "num_attention_heads"},
-    {"match": "*.o_proj.weight", "dim": 1, "heads": "num_attention_heads"},
-    {"match": "*.gate_up_proj.weight", "dim": 0, "segments": 2},
-    {"match": "*.down_proj.weight", "dim": 1}
-  ]}
-The first rule that matches a tensor's name cuts it along "dim"; other tensors are replicated.
-"heads" is a number or a key of config.json. 'restride inspect SRC' lists the names.)";
 
 /// A value that may be given once or as a list.
 std::vector<Json> as_list(const Json& value) {
@@ -55,85 +41,28 @@ std::string fault_in_segment(const Json& segment) {
   return unknown_key(segment, {"heads", "groups", "replicate"});
 }
 
-Interval heads_of(const TpSplit::Segment& segment, int64_t ranks, int64_t rank) {
-  const int64_t groups = segment.groups > 0 ? segment.groups : segment.heads;
-  const int64_t per_group = segment.heads / groups;
-  if (groups >= ranks || (segment.groups == 0 && !segment.replicate)) {
-    const Interval mine = chunk(groups, ranks, rank);
-    return {mine.begin * per_group, mine.end * per_group};
+/// With the keys in the order in which people read them.
+std::string rule_text(const Json& rule) {
+  std::string text = R"({"match": )" + rule["match"].dump();
+  for (const char* key : {"segments", "heads", "groups", "replicate", "dim"}) {
+    if (rule.contains(key)) text += fmt::format(R"(, "{}": {})", key, rule[key].dump());
   }
-  // Neighbouring ranks share a group: 2 groups on 5 ranks go to ranks {0, 1, 2} and {3, 4}.
-  const int64_t group = rank * groups / ranks;
-  const int64_t first = ceil_div(group * ranks, groups);
-  const int64_t sharers = ceil_div((group + 1) * ranks, groups) - first;
-  const Interval mine =
-      segment.replicate ? Interval{0, per_group} : chunk(per_group, sharers, rank - first);
-  return {group * per_group + mine.begin, group * per_group + mine.end};
+  return text + "}";
 }
 
 }  // namespace
 
-IndexSet TpSplit::indices(int64_t ranks, int64_t rank) const {
-  IndexSet result;
-  int64_t first_head = 0;
-  for (const Segment& segment : segments) {
-    const Interval heads = heads_of(segment, ranks, rank);
-    result.append({(first_head + heads.begin) * head_size, (first_head + heads.end) * head_size});
-    first_head += segment.heads;
-  }
-  return result;
-}
-
-TpRules::TpRules(const std::optional<Path>& rules_path, Path config_path)
-    : rules_path_(rules_path.value_or(config_path)), config_path_(std::move(config_path)) {
-  if (rules_path) {
-    parse(read_json_file(*rules_path));
-  } else {
-    use_builtin_rules();
-  }
-}
-
-const Json& TpRules::config() {
-  if (!config_) config_ = read_config_file(config_path_);
-  return *config_;
-}
-
-void TpRules::use_builtin_rules() {
-  if (std::error_code ignored; !std::filesystem::exists(config_path_, ignored)) {
-    bad_file(config_path_,
-             "is missing, so the model and its tensor-parallel rules are unknown.\n{}",
-             kHowToWriteRules);
-  }
-  if (!member(config(), "quantization_config").is_null()) {
-    bad_file(config_path_,
-             "describes a quantized model, whose scales the built-in tensor-parallel rules would "
-             "not cut.\n{}",
-             kHowToWriteRules);
-  }
-  const Json& model_type = member(config(), "model_type");
-  std::string known;
-  for (const char* text : kBuiltinRules) {
-    const Json document = parse_json(text, "built-in rules", "it");
-    for (const Json& type : document["model_types"]) {
-      if (type == model_type) return parse(document);
-      known += (known.empty() ? "" : ", ") + type.get<std::string>();
-    }
-  }
-  bad_file(config_path_, "model_type {} has no built-in tensor-parallel rules (these do: {}).\n{}",
-           excerpt(model_type), known, kHowToWriteRules);
-}
-
-void TpRules::parse(const Json& document) {
+TpRules::TpRules(const Json& document, Path path) : path_(std::move(path)) {
   const Json& list = document.is_array() ? document : member(document, "rules");
   if (!list.is_array()) {
-    bad_file(rules_path_, R"(must hold {{"rules": [{{"match": "*.weight", "dim": 0}}, ...]}})");
+    bad_file(path_, R"(must hold {{"rules": [{{"match": "*.weight", "dim": 0}}, ...]}})");
   }
   for (const Json& rule : list) rules_.push_back(parse_rule(rule, rules_.size() + 1));
 }
 
 TpRules::Rule TpRules::parse_rule(const Json& json, size_t number) const {
   const auto require = [&](bool holds, std::string_view fault) {
-    if (!holds) bad_file(rules_path_, "rule {} {}: {}", number, fault, excerpt(json));
+    if (!holds) bad_file(path_, "rule {} {}: {}", number, fault, excerpt(json));
   };
   Rule rule;
   for (const Json& pattern : as_list(member(json, "match"))) {
@@ -165,14 +94,45 @@ TpRules::Rule TpRules::parse_rule(const Json& json, size_t number) const {
     fault = fault_in_segment(segment);
     require(fault.empty(), fault);
   }
+  rule.text = rule_text(json);
   return rule;
 }
 
-int64_t TpRules::resolve(const Json& count, const std::string& tensor) {
+std::optional<size_t> TpRules::find(std::string_view name) const {
+  std::vector<std::string> forms;
+  for (std::optional<std::string_view> rest = name; rest; rest = without_prefix(*rest)) {
+    forms.emplace_back(*rest);
+  }
+  for (size_t i = 0; i < rules_.size(); ++i) {
+    for (const std::string& pattern : rules_[i].patterns) {
+      // A leading * already stands for any prefix.
+      for (const std::string& form :
+           std::span(forms).first(pattern.starts_with('*') ? 1 : forms.size())) {
+        if (fnmatch(pattern.c_str(), form.c_str(), 0) == 0) return i;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::string TpRules::to_text(const std::set<size_t>& rules) const {
+  std::string text;
+  for (const size_t rule : rules) text += (text.empty() ? "" : ", ") + rules_[rule].text;
+  return fmt::format(R"({{"rules": [{}]}})", text);
+}
+
+bool TpRules::counts_attention_heads(size_t rule) const {
+  return std::ranges::any_of(rules_[rule].segments, [](const Json& segment) {
+    const Json key = as_list(segment["heads"])[0];
+    return key == "num_attention_heads" || key == "num_key_value_heads" || key == "n_head";
+  });
+}
+
+int64_t TpRules::resolve(const Json& count, const std::string& tensor, const ModelConfig& config) {
   for (const Json& option : as_list(count)) {
     const Json* value = &option;
     if (option.is_string()) {
-      value = &config();
+      value = &config.json();
       for (const std::string_view key : split(option.get_ref<const std::string&>(), '.')) {
         value = &member(*value, key);
       }
@@ -180,32 +140,27 @@ int64_t TpRules::resolve(const Json& count, const std::string& tensor) {
     if (value->is_null()) continue;
     const int64_t result = as_count(*value).value_or(0);
     if (result == 0 || result > kMaxElements) {
-      bad_file(config_path_, "{} is {}; it must be a positive whole number", excerpt(option),
+      bad_file(config.path(), "{} is {}; it must be a positive whole number", excerpt(option),
                excerpt(*value));
     }
     return result;
   }
-  bad_file(config_path_, "lacks {}, which the rule for tensor {} needs", excerpt(count),
-           quote(tensor));
+  bad_file(config.path(), "{} {}, which the rule for tensor {} needs",
+           config.exists() ? "lacks" : "is missing, and so is", excerpt(count), quote(tensor));
 }
 
-std::optional<TpSplit> TpRules::split_of(const std::string& name, const Dims& shape) {
-  const auto rule = std::ranges::find_if(rules_, [&](const Rule& candidate) {
-    return std::ranges::any_of(candidate.patterns, [&](const std::string& pattern) {
-      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-    });
-  });
-  const std::optional<int64_t> dim = rule == rules_.end() ? std::nullopt : rule->dim;
-  if (!dim) return std::nullopt;
+std::optional<TpSplit> TpRules::split_of(size_t number, int64_t dim, const std::string& name,
+                                         const Dims& shape, const ModelConfig& config) const {
+  const Rule* const rule = &rules_[number];
   const auto refuse = [&](const std::string& fault) {
-    bad_file(rules_path_, "rule {} does not fit tensor {} of shape {}: {}",
-             rule - rules_.begin() + 1, quote(name), to_string(shape), fault);
+    bad_file(path_, "rule {} does not fit tensor {} of shape {}: {}", number + 1, quote(name),
+             to_string(shape), fault);
   };
-  if (*dim < -shape.size() || *dim >= shape.size())
-    refuse(fmt::format("it has no dimension {}", *dim));
+  if (dim < -shape.size() || dim >= shape.size())
+    refuse(fmt::format("it has no dimension {}", dim));
 
   TpSplit result;
-  result.dim = wrap_dim("rule", *dim, shape.size());
+  result.dim = wrap_dim("rule", dim, shape.size());
   const int64_t extent = shape[result.dim];
   if (extent == 0) return std::nullopt;
   if (rule->segments.empty()) {
@@ -217,9 +172,10 @@ std::optional<TpSplit> TpRules::split_of(const std::string& name, const Dims& sh
   }
   int64_t total_heads = 0;
   for (const Json& json : rule->segments) {
-    const TpSplit::Segment segment{resolve(json["heads"], name),
-                                   json.contains("groups") ? resolve(json["groups"], name) : 0,
-                                   member(json, "replicate") == true};
+    const TpSplit::Segment segment{
+        resolve(json["heads"], name, config),
+        json.contains("groups") ? resolve(json["groups"], name, config) : 0,
+        member(json, "replicate") == true};
     if (segment.groups > 0 && segment.heads % segment.groups != 0) {
       refuse(fmt::format("{} heads do not divide into {} groups", segment.heads, segment.groups));
     }

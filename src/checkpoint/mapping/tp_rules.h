@@ -1,42 +1,33 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "checkpoint/formats/json.h"
-#include "plan/region.h"
+#include "checkpoint/mapping/tp_split.h"
+#include "checkpoint/models/config.h"
 
 namespace restride {
 
-/// How one tensor is cut among tensor-parallel ranks.
-struct TpSplit {
-  /// Consecutive heads of one kind, such as the queries of a fused QKV weight.
-  struct Segment {
-    int64_t heads = 1;
-    /// The key/value heads that these heads share evenly, and stay with. 0 if there are none.
-    int64_t groups = 0;
-    /// With fewer heads than ranks, ranks get copies rather than nothing.
-    bool replicate = false;
-  };
-
-  int dim = 0;
-  int64_t head_size = 1;
-  std::vector<Segment> segments;
-
-  /// The indices of `dim` that `rank` holds: its share of each segment.
-  IndexSet indices(int64_t ranks, int64_t rank) const;
-};
-
-/// A list of rules in the format of docs/checkpoints.md, and the config that they refer to.
+/// A list of rules in the format of docs/checkpoints.md. A rule is known by its position.
 class TpRules {
  public:
-  /// From `rules_path`, or else the built-in rules for the config's model_type. The config need
-  /// not exist unless it is used.
-  TpRules(const std::optional<Path>& rules_path, Path config_path);
+  /// `path` is only for errors.
+  TpRules(const Json& document, Path path);
 
-  /// By the first rule that matches. Nothing means that every rank holds the whole tensor.
-  std::optional<TpSplit> split_of(const std::string& name, const Dims& shape);
+  const Path& path() const { return path_; }
+  /// The first that matches the name, with or without the keys that a trainer nests it under.
+  std::optional<size_t> find(std::string_view name) const;
+  /// Nothing for a rule that replicates.
+  std::optional<int64_t> dim_of(size_t rule) const { return rules_[rule].dim; }
+  /// Whether its heads are the config's attention heads, whose size the config also gives.
+  bool counts_attention_heads(size_t rule) const;
+  /// That rule's cut along `dim`. Nothing if the tensor is empty there.
+  std::optional<TpSplit> split_of(size_t number, int64_t dim, const std::string& name,
+                                  const Dims& shape, const ModelConfig& config) const;
+  /// A rules file of these, in one line.
+  std::string to_text(const std::set<size_t>& rules) const;
 
  private:
   struct Rule {
@@ -45,17 +36,13 @@ class TpRules {
     int64_t equal_parts = 1;
     /// Objects with heads, groups and replicate. Empty if any index may be cut.
     std::vector<Json> segments;
+    std::string text;
   };
 
-  void parse(const Json& document);
   Rule parse_rule(const Json& json, size_t number) const;
-  void use_builtin_rules();
-  const Json& config();
-  int64_t resolve(const Json& count, const std::string& tensor);
+  static int64_t resolve(const Json& count, const std::string& tensor, const ModelConfig& config);
 
-  Path rules_path_;  // for errors; the config if the rules are built in
-  Path config_path_;
-  std::optional<Json> config_;
+  Path path_;
   std::vector<Rule> rules_;
 };
 

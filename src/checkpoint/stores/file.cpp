@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "core/arithmetic.h"
+
 namespace restride {
 namespace {
 
@@ -22,6 +24,12 @@ int open_flags(File::Mode mode) {
     default:
       return O_RDONLY | O_DIRECTORY;
   }
+}
+
+struct stat status_of(const File& file) {
+  struct stat status{};
+  if (fstat(file.descriptor(), &status) != 0) system_failure(file.path(), "measure", errno);
+  return status;
 }
 
 }  // namespace
@@ -43,8 +51,41 @@ std::vector<Path> list_folder(const Path& folder) {
   return entries;
 }
 
-File::File(Path path, Mode mode)
-    : path_(std::move(path)), fd_(open(path_.c_str(), open_flags(mode) | O_CLOEXEC, 0666)) {
+std::vector<std::string> list_names(const Path& folder) {
+  std::vector<std::string> names;
+  for (const Path& entry : list_folder(folder)) names.push_back(entry.filename());
+  return names;
+}
+
+bool path_exists(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+bool is_folder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+bool is_file(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored);
+}
+
+bool have_same_bytes(const Path& a, const Path& b) {
+  const File first(a, File::Mode::kRead);
+  const File second(b, File::Mode::kRead);
+  const int64_t size = first.size();
+  if (second.size() != size) return false;
+  for (int64_t offset = 0; offset < size; offset += kMiB) {
+    const int64_t count = std::min(kMiB, size - offset);
+    if (first.read_text(offset, count) != second.read_text(offset, count)) return false;
+  }
+  return true;
+}
+
+File::File(Path path, Mode mode, unsigned permissions)
+    : path_(std::move(path)), fd_(open(path_.c_str(), open_flags(mode) | O_CLOEXEC, permissions)) {
   if (fd_ < 0) system_failure(path_, mode == Mode::kCreate ? "create" : "open", errno);
   struct stat status{};
   if (mode == Mode::kRead && (fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode))) {
@@ -57,10 +98,13 @@ File::~File() {
   if (fd_ >= 0) ::close(fd_);
 }
 
-int64_t File::size() const {
-  struct stat status{};
-  if (fstat(fd_, &status) != 0) system_failure(path_, "measure", errno);
-  return status.st_size;
+int64_t File::size() const { return status_of(*this).st_size; }
+
+unsigned File::permissions() const { return status_of(*this).st_mode & 0777; }
+
+std::pair<uint64_t, int64_t> File::version() const {
+  const struct stat status = status_of(*this);
+  return {status.st_mtim.tv_sec * uint64_t{1'000'000'000} + status.st_mtim.tv_nsec, status.st_size};
 }
 
 void File::read(int64_t offset, std::span<std::byte> bytes) const {

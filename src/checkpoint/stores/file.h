@@ -27,6 +27,14 @@ template <class... Args>
 
 /// A folder's entries, sorted.
 std::vector<Path> list_folder(const Path& folder);
+std::vector<std::string> list_names(const Path& folder);
+
+/// These three follow links, and are false where the system gives no answer.
+bool path_exists(const Path& path);
+bool is_folder(const Path& path);
+bool is_file(const Path& path);
+
+bool have_same_bytes(const Path& a, const Path& b);
 
 /// An open file. Reads and writes are whole or throw, and several threads may do them at once.
 class File {
@@ -38,7 +46,8 @@ class File {
     kFolder,
   };
 
-  File(Path path, Mode mode);
+  /// A new file gets `permissions`, less the umask.
+  File(Path path, Mode mode, unsigned permissions = 0666);
   File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
   File& operator=(File&&) = delete;
   ~File();
@@ -46,6 +55,9 @@ class File {
   const Path& path() const { return path_; }
   int descriptor() const { return fd_; }
   int64_t size() const;
+  unsigned permissions() const;
+  /// Changes when the file is written or replaced.
+  std::pair<uint64_t, int64_t> version() const;
   void read(int64_t offset, std::span<std::byte> bytes) const;
   std::string read_text(int64_t offset, int64_t size) const;
   void write(int64_t offset, std::span<const std::byte> bytes) const;

@@ -1,8 +1,10 @@
 #include "checkpoint/stores/staging.h"
 
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,19 +46,30 @@ bool leads_through(const Path& input, const Path& destination, int links_left = 
   return false;
 }
 
-void check_replaceable(const Path& requested, const Path& folder,
-                       const std::vector<Path>& entries) {
-  std::error_code error;
-  const bool has_weights =
-      std::ranges::any_of(entries, [](const Path& p) { return p.extension() == ".safetensors"; });
-  const bool has_folders = std::ranges::any_of(
-      entries, [&](const Path& p) { return fs::is_directory(fs::symlink_status(p, error)); });
-  if (has_folders && !has_weights) {
-    bad_file(requested, "holds other folders and no checkpoint; --force will not delete it");
+/// Gives `to` the owner, mode and access lists of the folder `from`, and returns that mode. Until
+/// the end, the owner may also write.
+unsigned copy_permissions(const Path& from, const Path& to) {
+  struct stat status{};
+  if (stat(from.c_str(), &status) != 0) system_failure(from, "measure", errno);
+  // Only root can give a folder away. In another group, the group's rights would go to others.
+  if (chown(to.c_str(), status.st_uid, status.st_gid) != 0 &&
+      chown(to.c_str(), static_cast<uid_t>(-1), status.st_gid) != 0) {
+    status.st_mode &= ~S_IRWXG | (status.st_mode & S_IRWXO) << 3;
   }
-  if (leads_through(fs::current_path(error), folder)) {
-    bad_file(requested, "holds the current folder, and cannot be replaced from inside");
+  for (const char* name : {"system.posix_acl_access", "system.posix_acl_default"}) {
+    std::string list(XATTR_SIZE_MAX, '\0');
+    const ssize_t size = getxattr(from.c_str(), name, list.data(), list.size());
+    size > 0 ? setxattr(to.c_str(), name, list.data(), size, 0) : removexattr(to.c_str(), name);
   }
+  chmod(to.c_str(), (status.st_mode & ALLPERMS) | S_IRWXU);  // some file systems have no modes
+  return status.st_mode & ALLPERMS;
+}
+
+void sync_tree(const Path& folder) {
+  for (const Path& entry : list_folder(folder)) {
+    is_folder(entry) ? sync_tree(entry) : File(entry, File::Mode::kRead).sync();
+  }
+  File(folder, File::Mode::kFolder).sync();
 }
 
 bool is_mount_point(const Path& path) {
@@ -90,7 +103,7 @@ void remove_abandoned(const Path& destination) {
 
 }  // namespace
 
-Destination Destination::check(const Path& requested, const std::vector<Path>& inputs, bool force) {
+Destination Destination::check(const Path& requested, const std::vector<Path>& inputs) {
   RESTRIDE_CHECK(!requested.empty(), "the destination's name is empty");
   Destination destination{resolved(requested)};
   const Path& path = destination.path;
@@ -110,17 +123,17 @@ Destination Destination::check(const Path& requested, const std::vector<Path>& i
     bad_file(requested,
              "is a mount point, which cannot be replaced in one step; name a folder inside it");
   }
-  const std::vector<Path> entries =
-      fs::is_directory(status) ? list_folder(path) : std::vector<Path>();
-  destination.replaces = !fs::is_directory(status) || !entries.empty();
-  if (destination.replaces && !force)
-    bad_file(requested, "already exists; add --force to replace it");
-  if (fs::is_directory(status)) check_replaceable(requested, path, entries);
+  if (leads_through(fs::current_path(error), path)) {
+    bad_file(requested, "holds the current folder, and cannot be replaced from inside");
+  }
+  destination.replaces = !fs::is_directory(status) || !list_folder(path).empty();
   return destination;
 }
 
-StagingFolder::StagingFolder(Destination destination) : destination_(std::move(destination)) {
+StagingFolder::StagingFolder(Destination destination, bool sync)
+    : destination_(std::move(destination)), sync_(sync) {
   const Path parent = destination_.path.parent_path();
+  for (existing_ = parent; !path_exists(existing_);) existing_ = existing_.parent_path();
   std::error_code error;
   fs::create_directories(parent, error);
   if (error) system_failure(parent, "create", error.value());
@@ -137,6 +150,7 @@ StagingFolder::StagingFolder(Destination destination) : destination_(std::move(d
     if (flock(lock_->descriptor(), LOCK_EX | LOCK_NB) == 0)
       fs::rename(lock_->path(), root_ / "lock", error);
     if (mkdir(output_.c_str(), 0777) != 0) system_failure(parent, "write in", errno);
+    if (is_folder(destination_.path)) mode_ = copy_permissions(destination_.path, output_);
   } catch (...) {
     fs::remove_all(root_, error);
     throw;
@@ -151,6 +165,15 @@ StagingFolder::~StagingFolder() {
   fs::remove_all(output_, ignored);
   lock_.reset();
   fs::remove_all(root_, ignored);
+  // After a failure, the folders that were made for it are still empty.
+  for (Path made = root_.parent_path(); made != existing_ && rmdir(made.c_str()) == 0;) {
+    made = made.parent_path();
+  }
+}
+
+void StagingFolder::add_folder(const Path& relative, const Path& like) const {
+  const unsigned mode = File(like, File::Mode::kFolder).permissions() | S_IRWXU;
+  if (mkdir((output_ / relative).c_str(), mode) != 0) system_failure(relative, "create", errno);
 }
 
 void StagingFolder::check_space(int64_t size_bytes) const {
@@ -164,15 +187,20 @@ void StagingFolder::check_space(int64_t size_bytes) const {
   }
 }
 
-void StagingFolder::commit() {
+void StagingFolder::commit(FunctionRef<void()> last_check) {
+  if (sync_) sync_tree(output_);
   if (destination_.replaces) {
-    // The earlier output is about to go, so the new one must first be safe from a power cut.
-    for (const Path& entry : list_folder(output_)) File(entry, File::Mode::kUpdate).sync();
-    File(output_, File::Mode::kFolder).sync();
+    last_check();
     swap_in();
   } else if (std::rename(output_.c_str(), destination_.path.c_str()) != 0) {
     // This also fails, as it should, if something has appeared there meanwhile.
     system_failure(destination_.path, "create", errno);
+  }
+  if (mode_) chmod(destination_.path.c_str(), *mode_);
+  // The new names must be on the disk too, and before the earlier output goes.
+  for (Path folder = destination_.path; sync_ && folder != existing_;) {
+    folder = folder.parent_path();
+    if (access(folder.c_str(), R_OK) == 0) File(folder, File::Mode::kFolder).sync();
   }
 }
 

@@ -1,0 +1,108 @@
+#include "checkpoint/folder/component.h"
+
+#include <algorithm>
+
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/models/shapes.h"
+
+namespace restride {
+namespace {
+
+bool is_entry(const std::string& name) {
+  return name.find_first_of(std::string_view("/\0", 2)) == std::string::npos &&
+         !name.starts_with('.') && stem_of(name) &&
+         (parse_index_name(name) || parse_weight_name(name)->parts == 0);
+}
+
+/// The file that the config tells transformers to open, in place of the usual one.
+std::optional<std::string> entry_in(const ModelConfig& config) {
+  const std::string name = config.text("transformers_weights");
+  return is_entry(name) ? std::optional(name) : std::nullopt;
+}
+
+void name_output(Component& component, const WeightFiles& files, bool is_lone_file) {
+  const std::string& recorded = component.catalog.entry;
+  if (!recorded.empty() && !is_entry(recorded)) {
+    bad_file(files.weights[0], "would be merged into {}, which is no name of a safetensors file",
+             quote(recorded));
+  }
+  const bool is_nameless = is_lone_file && !is_one_of(without_variant(files.stem),
+                                                      {"diffusion_pytorch_model", "adapter_model",
+                                                       "consolidated", "open_clip_model"});
+  const std::string stem = is_nameless ? kDefaultStem : files.stem;
+  const std::optional<std::string> given =
+      component.is_main ? entry_in(*component.config) : std::nullopt;
+  const bool is_indexed = files.index && !files.are_shards;
+  component.entry = is_indexed ? index_name(stem) : to_string({stem});
+  if (!recorded.empty()) component.entry = recorded;
+  if (given) component.entry = *given;
+
+  const bool is_index = parse_index_name(component.entry).has_value();
+  // transformers and diffusers look for both forms. Other loaders use these names too, such as
+  // timm's, and their configs differ.
+  const ModelConfig& config = *component.config;
+  const bool looks_for_both =
+      !given && is_one_of(without_variant(component.stem()), {"model", "diffusion_pytorch_model"});
+  const bool is_theirs =
+      !config.exists() || !config.model_type().empty() || !config.text("_class_name").empty();
+  const bool was_several = recorded.empty() && files.weights.size() > 1;
+  component.takes_index = is_index || (looks_for_both && (is_theirs || was_several));
+  component.needs_index = is_index && !looks_for_both;
+}
+
+/// The index that was written for the merged files says how large they are.
+bool index_shows_whole(const Catalog& catalog, const WeightIndex& index) {
+  if (!index.total_bytes) return false;
+  const int64_t bytes = catalog.size_bytes();
+  // It may count the tensors in a dtype twice or four times as wide.
+  if (bytes < *index.total_bytes && 2 * bytes != *index.total_bytes &&
+      4 * bytes != *index.total_bytes) {
+    bad_file(
+        index.path,
+        "counts {} bytes of tensors, and the shards hold {}; add the missing shards, or remove "
+        "the index if it is stale",
+        *index.total_bytes, bytes);
+  }
+  return bytes == *index.total_bytes;
+}
+
+}  // namespace
+
+std::optional<std::string> main_stem(const std::vector<std::string>& stems,
+                                     const ModelConfig& config) {
+  const std::string given = stem_of(entry_in(config).value_or("")).value_or("");
+  for (const std::string_view stem : {given.c_str(), kDefaultStem, "diffusion_pytorch_model"}) {
+    if (std::ranges::count(stems, stem) > 0) return std::string(stem);
+  }
+  return stems.size() == 1 ? std::optional(stems[0]) : std::nullopt;
+}
+
+Component open_component(const WeightFiles& files, Path folder,
+                         std::shared_ptr<const ModelConfig> config, ComponentOptions options) {
+  Component component{std::move(folder), "", read_catalog(files), files.weights, std::move(config)};
+  if (files.index) component.files.push_back(files.index->path);
+  component.is_main = options.is_main;
+  // An adapter may lie beside its base model's config, and hold embeddings with more tokens.
+  const bool is_described = options.is_main && files.stem != "adapter_model" &&
+                            stem_of(component.catalog.entry) != "adapter_model";
+  name_output(component, files, options.is_lone_file);
+  const Catalog& catalog = component.catalog;
+  if (is_described) check_shapes(catalog, *component.config);
+  if (!catalog.has_inferred_shapes) return component;
+
+  if (files.index && index_shows_whole(catalog, *files.index)) {
+    component.shown_whole_by = files.index->path;
+  } else if (is_described && is_whole_model(catalog, *component.config)) {
+    component.shown_whole_by = component.config->path();
+  }
+  // The reader has found every tensor of an index.
+  if (catalog.absent_shard && !component.shown_whole_by && !files.index &&
+      !options.assume_complete) {
+    bad_file(*catalog.absent_shard,
+             "is missing, and no index or config.json shows the model whole without it; if that "
+             "rank had nothing to save, add --assume-complete");
+  }
+  return component;
+}
+
+}  // namespace restride

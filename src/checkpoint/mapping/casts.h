@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/models/config.h"
+
+namespace restride {
+
+/// The new dtype of each tensor that gets one.
+using Casts = std::map<std::string, DType>;
+
+/// Casts the floating tensors, but narrows no counter, and nothing that the model's class keeps in
+/// float32. The names of those are added to `kept`. A quantized source is refused.
+Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
+                 std::vector<std::string>& kept);
+
+/// For floats of 16 bits or more.
+bool has_infinity(std::span<const std::byte> elements, DType dtype);
+/// Throws if the cast makes a finite one of these elements infinite.
+void refuse_overflow(const std::string& tensor, std::span<const std::byte> elements, DType from,
+                     DType to);
+
+}  // namespace restride

@@ -1,0 +1,37 @@
+#include "checkpoint/models/config.h"
+
+namespace restride {
+
+ModelConfig::ModelConfig(Path path) : path_(std::move(path)) {
+  if (!path_exists(path_)) return;
+  // A file with no object in it describes no model. It is copied like any other.
+  const std::string text = read_json_text(path_);
+  if (text.find('{') != std::string::npos) json_ = parse_config(text, path_);
+}
+
+std::string ModelConfig::text(std::string_view key) const {
+  const Json& value = member(json_, key);
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+const Json& ModelConfig::language_model() const {
+  const Json& nested = member(json_, "text_config");
+  return nested.is_object() ? nested : json_;
+}
+
+std::optional<int64_t> ModelConfig::count(std::initializer_list<std::string_view> keys) const {
+  for (const std::string_view key : keys) {
+    // Below 2^31, so that the product of two cannot overflow.
+    const int64_t value = as_count(member(language_model(), key)).value_or(0);
+    if (0 < value && value <= INT32_MAX) return value;
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> ModelConfig::head_size() const {
+  if (const std::optional<int64_t> given = count({"head_dim", "d_kv", "kv_channels"})) return given;
+  if (!hidden_size() || !heads() || *hidden_size() % *heads() != 0) return std::nullopt;
+  return *hidden_size() / *heads();
+}
+
+}  // namespace restride

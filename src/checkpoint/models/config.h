@@ -1,0 +1,37 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/formats/json.h"
+
+namespace restride {
+
+/// A folder's config.json. One that is absent answers nothing.
+class ModelConfig {
+ public:
+  explicit ModelConfig(Path path);
+
+  const Path& path() const { return path_; }
+  bool exists() const { return !json_.is_null(); }
+  const Json& json() const { return json_; }
+  /// A top-level string, or "".
+  std::string text(std::string_view key) const;
+  std::string model_type() const { return text("model_type"); }
+
+  /// The language model's part, which a vision-language model nests.
+  const Json& language_model() const;
+  /// The first of its `keys` that is a positive whole number.
+  std::optional<int64_t> count(std::initializer_list<std::string_view> keys) const;
+  std::optional<int64_t> hidden_size() const { return count({"hidden_size", "n_embd", "d_model"}); }
+  std::optional<int64_t> heads() const { return count({"num_attention_heads", "n_head"}); }
+  std::optional<int64_t> head_size() const;
+
+ private:
+  Path path_;
+  Json json_;
+};
+
+}  // namespace restride

@@ -1,0 +1,56 @@
+#include "checkpoint/models/families.h"
+
+#include <algorithm>
+
+#include "core/process_wide.h"
+
+namespace restride {
+namespace {
+
+std::vector<Json> parse_all(std::initializer_list<const char*> texts) {
+  std::vector<Json> documents;
+  for (const char* text : texts) documents.push_back(parse_json(text, "built-in data", "it"));
+  return documents;
+}
+
+bool lists_type(const Json& family, const Json& config) {
+  const Json& types = family["model_types"];
+  return std::find(types.begin(), types.end(), member(config, "model_type")) != types.end();
+}
+
+}  // namespace
+
+const std::vector<Json>& rule_families() {
+  return process_wide([] {
+    return parse_all({
+#include "builtin_rules.inc"
+    });
+  });
+}
+
+const Json* rule_family_of(const ModelConfig& config) {
+  const auto found = std::ranges::find_if(
+      rule_families(), [&](const Json& family) { return lists_type(family, config.json()); });
+  return found != rule_families().end() ? &*found : nullptr;
+}
+
+std::vector<std::string> kept_in_float32(const ModelConfig& config, DType dtype) {
+  const std::vector<Json> documents = parse_all({
+#include "builtin_float32.inc"
+  });
+  std::vector<std::string> parts;
+  for (const Json& family : documents[0]) {
+    const auto is_listed = [&](const Json& part) { return lists_type(family, part); };
+    // A model is made of the models of its nested configs.
+    if (!is_listed(config.json()) &&
+        std::none_of(config.json().begin(), config.json().end(), is_listed)) {
+      continue;
+    }
+    for (const Json& part : member(family, "always")) parts.push_back(part);
+    if (dtype != DType::kFloat16) continue;
+    for (const Json& part : member(family, "in_float16")) parts.push_back(part);
+  }
+  return parts;
+}
+
+}  // namespace restride

@@ -1,0 +1,20 @@
+#pragma once
+
+// The lines that say what a run did besides moving tensors.
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/folder/model_folder.h"
+
+namespace restride {
+
+using Notes = std::vector<std::string>;
+
+/// "`what`: 49 tensors, as 'h.*.ln_1.weight', ...". Nothing if there are none.
+void note_tensors(Notes& notes, const std::string& what, std::span<const std::string> names);
+void note_inferred_shapes(Notes& notes, const ModelFolder& model);
+void note_files(Notes& notes, const ModelFolder& model);
+
+}  // namespace restride
