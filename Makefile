@@ -9,7 +9,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
                   libhwy-dev libfmt-dev nlohmann-json3-dev
-TEST_PACKAGES := git libgtest-dev libbenchmark-dev openmpi-bin mpich iproute2 strace
+TEST_PACKAGES := git libgtest-dev libbenchmark-dev openmpi-bin libopenmpi-dev mpich libmpich-dev \
+                 iproute2 strace
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 # The C++ tests compile the GPU kernels with the NVRTC that restride[cuda] installs.
 WITH_NVRTC = RESTRIDE_NVRTC=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)

@@ -22,6 +22,7 @@ run_cpp() {
 status=0
 echo "=== kernels against the reference executor"
 "$tests" --gtest_list_tests --gtest_filter='*/cuda_*' | awk '/cuda_/ { print "*." $1 }' | run_cpp || status=1
+echo 'RealDriver.*' | run_cpp || status=1
 
 echo "=== Python, with all peer access"
 "$python" -m pytest -q -n "$jobs" -m cuda --dist worksteal || status=1

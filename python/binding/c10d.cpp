@@ -133,8 +133,9 @@ class C10d {
   PyWork post(bool is_send, handle tensor, std::optional<int64_t> peer, int64_t tag,
               bool is_async) const {
     const Tensor x = view(is_send ? "send" : "recv", tensor, is_async);
-    return {
-        without_gil([&] { return start(communicator_, Message{is_send, x, peer, tag, true}); })};
+    return {.work = without_gil(
+                [&] { return start(communicator_, Message{is_send, x, peer, tag, true}); }),
+            .used = {x}};
   }
 
  private:
@@ -164,7 +165,12 @@ class C10d {
   }
 
   nb::object run(const Collective& call, bool is_async) const {
-    if (is_async) return nb::cast(PyWork{without_gil([&] { return start(communicator_, call); })});
+    if (is_async) {
+      PyWork work{without_gil([&] { return start(communicator_, call); })};
+      work.used.assign(call.inputs.begin(), call.inputs.end());
+      work.used.insert(work.used.end(), call.outputs.begin(), call.outputs.end());
+      return nb::cast(std::move(work));
+    }
     without_gil([&] {
       const Turns::Turn turn = take_turn(call.name(), *communicator_);
       collect_now(*communicator_, call);

@@ -4,10 +4,14 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "arguments.h"
+#include "core/text.h"
+#include "dist/group_redistribution.h"
 #include "dist/state.h"
+#include "followed.h"
 #include "interop.h"
 #include "plan/group_redistribution.h"
 #include "plan/owner_grid.h"
@@ -21,12 +25,47 @@ using nb::literals::operator""_a;
 struct PyDistTensor {
   DistTensor tensor;
   Origin origin;
+  /// The tensors that it has adopted.
+  std::vector<Followed> followed{};
 };
 
 struct PyPlan {
   RedistributePlan plan;
   nb::dict outputs;
+  /// Its inputs and outputs that lie in another library's memory, by name.
+  std::vector<std::pair<std::string, PyDistTensor>> foreign{};
 };
+
+/// The other ranks of a group hear of it, and do not wait.
+[[noreturn]] void refuse_changed(std::string_view op, const DistTensor& tensor,
+                                 const std::string& what) {
+  try {
+    fail(
+        "{}: the memory of {} has changed since from_local adopted it, as after module.to() or a "
+        "resize; call from_local again",
+        op, what);
+  } catch (const ValueError&) {
+    if (!tensor.mesh().group()) throw;
+    const ReleaseGil released;
+    refuse_group_changes(op, *tensor.mesh().group());
+  }
+}
+
+bool is_intact(const DistTensor& tensor) {
+  return std::ranges::all_of(tensor.local(),
+                             [](const Tensor& own) { return own.storage()->is_intact(); });
+}
+
+const DistTensor& intact(std::string_view op, const DistTensor& tensor) {
+  if (!is_intact(tensor)) refuse_changed(op, tensor, "the tensor");
+  return tensor;
+}
+
+void check_unchanged(std::string_view op, const std::string& name, const PyDistTensor& own) {
+  if (!is_intact(own.tensor) || std::ranges::any_of(own.followed, &Followed::has_changed)) {
+    refuse_changed(op, own.tensor, "tensor " + quote(name));
+  }
+}
 
 template <class T>
 const T& to_instance(std::string_view op, std::string_view what, nb::handle value,
@@ -71,12 +110,24 @@ PyPlan plan_all(std::string_view op, const nb::dict& tensors, const nb::dict& pl
   NamedPlacements wanted;
   for (const auto [name, value] : placements)
     wanted.emplace(to_name(op, name), to_placements(op, value));
+  std::vector<std::pair<std::string, PyDistTensor>> foreign;
+  for (const nb::dict& named : {tensors, out.value_or(nb::dict())}) {
+    for (const auto [name, value] : named) {
+      const auto& own = nb::cast<const PyDistTensor&>(value);
+      const auto is_foreign = [](const Tensor& local) {
+        return local.storage()->foreign != nullptr;
+      };
+      if (own.followed.empty() && std::ranges::none_of(own.tensor.local(), is_foreign)) continue;
+      check_unchanged(op, foreign.emplace_back(to_name(op, name), own).first, own);
+    }
+  }
   PyPlan result{without_gil([&] {
                   const RedistributeAllOptions options{mesh, out ? &targets : nullptr};
                   return runs ? RedistributePlan({}, redistribute_all(inputs, wanted, options))
                               : plan_redistribute(inputs, wanted, options);
                 }),
-                {}};
+                {},
+                std::move(foreign)};
   for (const auto [name, value] : tensors) {
     result.outputs[name] =
         out ? nb::borrow((*out)[name])
@@ -200,8 +251,10 @@ nb::object redistribute(const PyDistTensor& self, nb::handle placements,
   const DistTensor* target =
       out.is_none() ? nullptr
                     : &to_instance<PyDistTensor>(kOp, "out", out, "an rs.DistTensor").tensor;
+  const DistTensor& source = intact(kOp, self.tensor);
+  if (target != nullptr) intact(kOp, *target);
   const DistTensor result =
-      without_gil([&] { return self.tensor.redistribute(wanted, {mesh, target}); });
+      without_gil([&] { return source.redistribute(wanted, {mesh, target}); });
   return out.is_none() ? nb::cast(PyDistTensor{result, self.origin}) : nb::borrow(out);
 }
 
@@ -220,7 +273,8 @@ void bind_dist_tensor(nb::module_& module) {
       .def(
           "full",
           [](Self self) {
-            return self.origin.give(without_gil([&] { return self.tensor.full(); }));
+            const DistTensor& tensor = intact("full", self.tensor);
+            return self.origin.give(without_gil([&] { return tensor.full(); }));
           },
           "The whole tensor, in new memory.")
       .def("redistribute", redistribute, "placements"_a, "mesh"_a = nb::none(),
@@ -243,7 +297,11 @@ void bind_dist_tensor(nb::module_& module) {
       });
   nb::class_<PyPlan>(module, "RedistributePlan", "A redistribution bound to its buffers.")
       .def(
-          "run", [](const PyPlan& self) { without_gil([&] { self.plan.run(); }); },
+          "run",
+          [](const PyPlan& self) {
+            for (const auto& [name, tensor] : self.foreign) check_unchanged("run", name, tensor);
+            without_gil([&] { self.plan.run(); });
+          },
           "Writes the outputs from what the inputs hold now.")
       .def_prop_ro("outputs", [](const PyPlan& self) { return self.outputs.attr("copy")(); });
 }
@@ -317,7 +375,9 @@ void bind_dist(nb::module_& module) {
         const auto whole =
             shape.is_none() ? std::nullopt : std::optional(to_dims(kOp, "the shape", shape));
         DistTensor tensor = without_gil([&] { return from_local(locals, mesh, wanted, whole); });
-        return PyDistTensor{std::move(tensor), locals.empty() ? Origin() : Origin(items[0])};
+        PyDistTensor result{std::move(tensor), locals.empty() ? Origin() : Origin(items[0])};
+        for (const nb::handle item : items) Followed::add(result.followed, item);
+        return result;
       },
       "xs_or_x"_a.none(), "mesh"_a, "placements"_a, "shape"_a = nb::none(),
       "Adopts one tensor per rank, without copying.");

@@ -14,9 +14,8 @@
 namespace restride::python {
 namespace {
 
-/// DLPack's type code, by DType.
-constexpr std::array<uint8_t, kNumDTypes> kCodes = {6,  0,  0,  0,  0, 1, 1, 1, 1, 10,
-                                                    11, 12, 13, 14, 2, 4, 2, 2, 5, 5};
+using dlpack::kCodes;
+static_assert(kCodes.size() == kNumDTypes);
 
 DType dtype_of(std::string_view op, dlpack::DataType type) {
   for (size_t i = 0; i < kCodes.size() && type.lanes == 1; ++i) {
@@ -243,8 +242,9 @@ nb::object to_dlpack_capsule(const Tensor& tensor, nb::handle stream, nb::handle
   if (copies) {
     const ReleaseGil released(exported.numel());
     exported = moves ? exported.to(Device()) : exported.clone();
-  } else if (exported.device() == Device()) {
-    expose_to_host("__dlpack__", exported);
+  } else {
+    exported = in_place("__dlpack__", exported);
+    if (exported.device() == Device()) expose_to_host("__dlpack__", exported);
   }
   order_for_consumer(exported, stream);
   if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1) {

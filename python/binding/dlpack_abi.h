@@ -1,10 +1,16 @@
 #pragma once
 
 // The binary layout of DLPack 1.3, declared here because distributions ship only its 0.x header.
+// tests/abi holds it against dlpack.h.
 
+#include <array>
 #include <cstdint>
 
 namespace restride::dlpack {
+
+/// The type code of each DType.
+inline constexpr std::array<uint8_t, 20> kCodes = {6,  0,  0,  0,  0, 1, 1, 1, 1, 10,
+                                                   11, 12, 13, 14, 2, 4, 2, 2, 5, 5};
 
 inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kCuda = 2;

@@ -35,6 +35,24 @@ TracedResults to_results(nb::handle returned) {
   return {to_traced_arguments("fuse", items), packing};
 }
 
+TracedResults trace(nb::handle function, const std::vector<Traced>& traced,
+                    const nb::tuple& inputs) {
+  Captures captures;
+  TracedResults results = to_results(function(traced, inputs));
+  // A tensor that the function made for itself was never anyone else's.
+  std::vector<std::pair<Followed, bool>> followed;
+  followed.reserve(captures.tensors.size());
+  for (const Followed& tensor : captures.tensors)
+    followed.emplace_back(tensor, tensor.is_dropped());
+  if (followed.empty()) return results;
+  results.is_stale = [followed = std::move(followed)] {
+    return std::ranges::any_of(followed, [](const auto& entry) {
+      return entry.first.has_changed() || (entry.first.is_dropped() && !entry.second);
+    });
+  };
+  return results;
+}
+
 /// One call of a fused function. `variant` stands for its arguments that are not tensors.
 class FusedCall {
  public:
@@ -51,7 +69,7 @@ class FusedCall {
     const int64_t records_gradients = torch_records_gradients() ? 1 : 0;
     trace_ = cache.get(
         PlanKey::begin(PlanKind::kTraced).add(variant).add(records_gradients), call(),
-        [&](const std::vector<Traced>& traced) { return to_results(function(traced, inputs)); });
+        [&](const std::vector<Traced>& traced) { return trace(function, traced, inputs); });
   }
 
   Explanation explain() const { return explain_trace(*trace_, call()); }

@@ -41,8 +41,10 @@ class Arguments {
     if (!returned.is_valid()) returned = out_object_;
     const Origin origin = returned.is_none() && x_ ? Origin(x_object_) : Origin();
     if (is_async_) {
-      return nb::cast(
-          PyWork{without_gil([&] { return call(group.async()); }), origin, nb::borrow(returned)});
+      PyWork work{without_gil([&] { return call(group.async()); }), origin, nb::borrow(returned)};
+      if (x_) work.used.push_back(*x_);
+      if (out_) work.used.push_back(*out_);
+      return nb::cast(std::move(work));
     }
     return to_result(without_gil([&] { return call(group); }), origin, returned);
   }
@@ -57,8 +59,11 @@ class Arguments {
 };
 
 template <class Call>
-nb::object run_for_nothing(const Group& group, bool is_async, const Call& call) {
-  if (is_async) return nb::cast(PyWork{without_gil([&] { return call(group.async()); })});
+nb::object run_for_nothing(const Group& group, bool is_async, const Call& call,
+                           std::vector<Tensor> used = {}) {
+  if (is_async)
+    return nb::cast(
+        PyWork{.work = without_gil([&] { return call(group.async()); }), .used = std::move(used)});
   without_gil([&] { call(group); });
   return nb::none();
 }
@@ -131,7 +136,8 @@ nb::object barrier(Self self, bool async_op) {
 
 nb::object send(Self self, handle x, int64_t dst, int64_t tag, bool async_op) {
   const Tensor tensor = to_held_tensor("send", x, Use::kRead, async_op);
-  return run_for_nothing(self, async_op, [&](const auto& g) { return g.send(tensor, dst, tag); });
+  return run_for_nothing(self, async_op, [&](const auto& g) { return g.send(tensor, dst, tag); },
+                         {tensor});
 }
 
 nb::object recv(Self self, handle out, std::optional<int64_t> src, int64_t tag, bool async_op) {
@@ -139,9 +145,24 @@ nb::object recv(Self self, handle out, std::optional<int64_t> src, int64_t tag, 
   return a.run(self, [&](const auto& g) { return g.recv(*a.out(), src, tag); });
 }
 
+bool is_over(PyWork& self) {
+  if (!without_gil([&] { return self.work.is_completed(); })) return false;
+  let_go(std::exchange(self.used, {}));
+  return true;
+}
+
 nb::object wait(PyWork& self, std::optional<double> timeout) {
-  const Tensor result = without_gil(
-      [&] { return self.work.wait(timeout ? std::optional(Seconds(*timeout)) : std::nullopt); });
+  const Tensor result = [&] {
+    try {
+      return without_gil([&] {
+        return self.work.wait(timeout ? std::optional(Seconds(*timeout)) : std::nullopt);
+      });
+    } catch (const std::exception&) {
+      is_over(self);
+      throw;
+    }
+  }();
+  let_go(std::exchange(self.used, {}));
   return self.result = to_result(result, self.origin, self.result);
 }
 
@@ -150,8 +171,7 @@ nb::object wait(PyWork& self, std::optional<double> timeout) {
 void bind_group(nb::module_& module) {
   nb::class_<PyWork>(module, "Work", "A call that goes on in the background.")
       .def("wait", wait, "timeout"_a = nb::none(), "Gives its result, or raises its error.")
-      .def("is_completed",
-           [](const PyWork& self) { return without_gil([&] { return self.work.is_completed(); }); })
+      .def("is_completed", is_over)
       .def_prop_ro(
           "source", [](const PyWork& self) { return self.work.source(); },
           "The sender, for a receive that is complete.");

@@ -1,6 +1,7 @@
 #include "interop.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "arguments.h"
 #include "cupy_arrays.h"
@@ -16,6 +17,46 @@ namespace {
 bool is_ours(nb::handle object) {
   static const nb::handle kType = nb::type<Tensor>();
   return object.type().is(kType) && nb::inst_ready(object);
+}
+
+class MemoryInPlace final : public ForeignMemory {
+ public:
+  MemoryInPlace(std::shared_ptr<Storage> storage, std::shared_ptr<void> guard)
+      : storage_(std::move(storage)), guard_(std::move(guard)) {}
+
+  bool is_intact() const override { return is_guarded_ || storage_->is_intact(); }
+  std::shared_ptr<void> keep_in_place() const override {
+    return is_guarded_ ? guard_ : storage_->foreign->keep_in_place();
+  }
+  /// With the GIL.
+  void let_go() const {
+    is_guarded_ = false;
+    guard_.reset();
+  }
+
+ private:
+  std::shared_ptr<Storage> storage_;
+  mutable std::shared_ptr<void> guard_;
+  mutable std::atomic<bool> is_guarded_ = true;
+};
+
+Tensor view_tensor(std::string_view op, nb::handle object, Use use, Keep keep) {
+  if (is_ours(object)) {
+    const Tensor& tensor = *nb::inst_ptr<Tensor>(object);
+    check_intact(op, *tensor.storage());
+    return tensor;
+  }
+  if (is_numpy(object)) return from_numpy(op, object, keep);
+  if (is_torch(object)) return from_torch(op, object, use, keep);
+  if (is_cupy(object)) return from_cupy(op, object);
+  RESTRIDE_CHECK(
+      !is_traced(object),
+      "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);
+  if (!is_tensor(object)) {
+    wrong_type(op, "a tensor", object,
+               "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");
+  }
+  return from_dlpack_producer(op, object);
 }
 
 }  // namespace
@@ -37,7 +78,8 @@ Origin::Origin(nb::handle tensor) {
 
 nb::object Origin::give(const Tensor& tensor) const {
   if (!can_take(tensor.device())) return nb::cast(tensor, nb::rv_policy::copy);
-  if (kind_ == Kind::kNumpy) return to_numpy(tensor);
+  check_intact("a view", *tensor.storage());
+  if (kind_ == Kind::kNumpy) return to_numpy(in_place("a view", tensor));
   if (kind_ == Kind::kTorch) {
     // PyTorch has no negative strides.
     const bool is_flipped =
@@ -55,27 +97,34 @@ bool Origin::can_take(Device device) const {
 }
 
 Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
-  if (is_ours(object)) return *nb::inst_ptr<Tensor>(object);
+  if (use == Use::kKeep) return view_tensor(op, object, use, Keep::kWatched);
   // A device may still be using it after the call, also one that Ctrl-C has cut short.
-  const bool keep = use == Use::kKeep || Runtime::has_devices();
-  if (is_numpy(object)) return from_numpy(op, object, keep);
-  if (is_torch(object)) return from_torch(op, object, use, keep);
-  if (is_cupy(object)) return from_cupy(op, object);
-  RESTRIDE_CHECK(
-      !is_traced(object),
-      "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);
-  if (!is_tensor(object)) {
-    wrong_type(op, "a tensor", object,
-               "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");
-  }
-  return from_dlpack_producer(op, object);
+  return view_tensor(op, object, use, Runtime::has_devices() ? Keep::kHeld : Keep::kNothing);
 }
 
 Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held) {
-  Tensor tensor = to_tensor(op, object, use);
-  if (is_held && !is_ours(object) && !tensor.storage()->owner)
-    tensor.storage()->owner = hold(object);
-  return tensor;
+  return is_held ? in_place(op, view_tensor(op, object, use, Keep::kWatched))
+                 : to_tensor(op, object, use);
+}
+
+Tensor in_place(std::string_view op, const Tensor& tensor) {
+  const std::shared_ptr<Storage>& storage = tensor.storage();
+  check_intact(op, *storage);
+  std::shared_ptr<void> guard =
+      storage->foreign != nullptr ? storage->foreign->keep_in_place() : nullptr;
+  if (!guard) return tensor;
+  const auto memory = std::make_shared<MemoryInPlace>(storage, std::move(guard));
+  auto guarded = std::make_shared<Storage>(*storage);
+  guarded->owner = memory;
+  guarded->foreign = memory.get();
+  return {std::move(guarded), tensor.layout(), tensor.dtype()};
+}
+
+void let_go(std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    const auto* memory = dynamic_cast<const MemoryInPlace*>(tensor.storage()->foreign);
+    if (memory != nullptr) memory->let_go();
+  }
 }
 
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use) {
@@ -96,6 +145,7 @@ nb::tuple to_tensor_items(std::string_view op, std::string_view what, nb::handle
 }
 
 Tensor expose_to_host(std::string_view op, const Tensor& tensor) {
+  check_intact(op, *tensor.storage());
   if (tensor.device() == Device() && !Runtime::has_devices()) return tensor;
   const ReleaseGil released;
   if (tensor.device() == Device()) {

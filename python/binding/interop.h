@@ -14,6 +14,13 @@ enum class Use : uint8_t {
   kRaw,    // as torch.distributed does: during this call, and unseen by autograd
 };
 
+/// What a view of another library's memory does to stay valid.
+enum class Keep : uint8_t {
+  kNothing,  // the caller's arguments outlive it
+  kHeld,     // it holds the memory's owner
+  kWatched,  // it also notices if the owner lets go of the memory
+};
+
 /// The library that a tensor came from, so that results can go back to it.
 class Origin {
  public:
@@ -37,9 +44,13 @@ class Origin {
 
 /// Views an rs.Tensor, a NumPy array, a PyTorch tensor or any DLPack producer.
 Tensor to_tensor(std::string_view op, nb::handle object, Use use);
-/// The same for a call that may go on in the background.
+/// The same for a call that may go on in the background. Such a view is `in_place`.
 Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held);
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use);
+/// For a use that cannot check each time, such as an export: while the result lives, or until it is
+/// `let_go`, the library that owns the memory cannot take it back.
+Tensor in_place(std::string_view op, const Tensor& tensor);
+void let_go(std::span<const Tensor> tensors);
 bool is_tensor(nb::handle object);
 /// The items of a list of tensors. Refuses one tensor, which is iterable too.
 nb::tuple to_tensor_items(std::string_view op, std::string_view what, nb::handle values);

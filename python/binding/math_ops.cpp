@@ -1,6 +1,7 @@
 #include "math_ops.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "arguments.h"
 #include "core/pointwise_traits.h"
@@ -16,6 +17,8 @@ using Handles = std::initializer_list<nb::handle>;
 
 constexpr int64_t kManyElements = 1 << 20;
 
+thread_local Captures* captures = nullptr;
+
 bool is_operand(nb::handle object) {
   return is_traced(object) || PyNumber_Check(object.ptr()) != 0 || is_tensor(object);
 }
@@ -24,7 +27,11 @@ Argument to_argument(std::string_view op, nb::handle object, Use use) {
   if (is_traced(object)) return nb::cast<Traced>(object);
   if (PyBool_Check(object.ptr()) != 0) return object.is(Py_True);
   if (PyFloat_Check(object.ptr()) == 0 && PyLong_Check(object.ptr()) == 0) {
-    if (is_tensor(object)) return to_tensor(op, object, use);
+    if (is_tensor(object)) {
+      Tensor tensor = to_tensor(op, object, use);
+      if (use == Use::kKeep && captures != nullptr) Followed::add(captures->tensors, object);
+      return tensor;
+    }
     if (PyNumber_Check(object.ptr()) == 0)
       wrong_type(op, "an operand", object, "a tensor or a number");
     // NumPy's scalars count as Python's numbers.
@@ -140,6 +147,9 @@ void add_operators(nb::handle type, Pointwise op) {
 }
 
 }  // namespace
+
+Captures::Captures() : outer_(std::exchange(captures, this)) {}
+Captures::~Captures() { captures = outer_; }
 
 bool is_traced(nb::handle object) {
   static const nb::handle kType = nb::type<Traced>();

@@ -2,10 +2,25 @@
 
 #include <vector>
 
+#include "followed.h"
 #include "python.h"
 #include "restride/ops/math.h"
 
 namespace restride::python {
+
+/// While it lives, it collects the tensors that this thread's traced ops capture.
+class Captures {
+ public:
+  Captures();
+  ~Captures();
+  Captures(const Captures&) = delete;
+  Captures& operator=(const Captures&) = delete;
+
+  std::vector<Followed> tensors;
+
+ private:
+  Captures* outer_;
+};
 
 bool is_traced(nb::handle object);
 bool has_traced(const nb::tuple& objects);

@@ -48,6 +48,29 @@ DType dtype_of(std::string_view op, PyArray_Descr* descriptor) {
        native ? "" : "; the byte order must be the machine's");
 }
 
+/// `resize(refcheck=False)` and `__setstate__` give an array other memory, whoever else holds it.
+class NumpyMemory final : public ForeignMemory {
+ public:
+  explicit NumpyMemory(nb::handle array) : owner_(reinterpret_cast<PyArrayObject*>(array.ptr())) {
+    while (PyArray_BASE(owner_) != nullptr && PyArray_Check(PyArray_BASE(owner_))) {
+      owner_ = reinterpret_cast<PyArrayObject*>(PyArray_BASE(owner_));
+    }
+    held_owner_ = hold(reinterpret_cast<PyObject*>(owner_));
+    data_ = PyArray_DATA(owner_);
+    size_bytes_ = PyArray_NBYTES(owner_);
+  }
+
+  bool is_intact() const override {
+    return PyArray_DATA(owner_) == data_ && PyArray_NBYTES(owner_) >= size_bytes_;
+  }
+
+ private:
+  PyArrayObject* owner_;
+  std::shared_ptr<void> held_owner_;
+  void* data_;
+  int64_t size_bytes_;
+};
+
 }  // namespace
 
 bool is_numpy(nb::handle object) {
@@ -58,7 +81,7 @@ bool is_numpy(nb::handle object) {
   return PyArray_Check(object.ptr());
 }
 
-Tensor from_numpy(std::string_view op, nb::handle object, bool keep) {
+Tensor from_numpy(std::string_view op, nb::handle object, Keep keep) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const DType dtype = dtype_of(op, PyArray_DESCR(array));
   const int ndim = PyArray_NDIM(array);
@@ -66,7 +89,7 @@ Tensor from_numpy(std::string_view op, nb::handle object, bool keep) {
                  kMaxDims);
   const Dims shape(std::span<const int64_t>(PyArray_DIMS(array), ndim));
   WrapOptions options{.strides = shape,
-                      .owner = keep ? hold(object) : nullptr,
+                      .owner = keep == Keep::kHeld ? hold(object) : nullptr,
                       .read_only = !PyArray_ISWRITEABLE(array)};
   const int64_t size = itemsize(dtype);
   for (int d = 0; d < ndim; ++d) {
@@ -77,7 +100,13 @@ Tensor from_numpy(std::string_view op, nb::handle object, bool keep) {
         stride, size);
     (*options.strides)[d] = stride >> std::countr_zero(static_cast<uint64_t>(size));
   }
-  return Tensor::wrap(PyArray_DATA(array), shape, dtype, std::move(options));
+  Tensor tensor = Tensor::wrap(PyArray_DATA(array), shape, dtype, std::move(options));
+  if (keep == Keep::kWatched) {
+    const auto memory = std::make_shared<NumpyMemory>(object);
+    tensor.storage()->owner = memory;
+    tensor.storage()->foreign = memory.get();
+  }
+  return tensor;
 }
 
 nb::object to_numpy(const Tensor& tensor) {

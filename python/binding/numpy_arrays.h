@@ -2,7 +2,7 @@
 
 // NumPy goes through its C API, which unlike its DLPack support knows ml_dtypes' types.
 
-#include "python.h"
+#include "interop.h"
 #include "restride/runtime/tensor.h"
 
 namespace restride::python {
@@ -10,7 +10,7 @@ namespace restride::python {
 /// Does not import NumPy.
 bool is_numpy(nb::handle object);
 /// Without `keep`, the caller keeps the array alive.
-Tensor from_numpy(std::string_view op, nb::handle object, bool keep);
+Tensor from_numpy(std::string_view op, nb::handle object, Keep keep);
 nb::object to_numpy(const Tensor& tensor);
 
 }  // namespace restride::python

@@ -34,6 +34,8 @@ nb::str to_python(std::string_view text);
 [[noreturn]] void wrong_type(std::string_view op, std::string_view what, nb::handle value,
                              std::string_view expected);
 
+inline constexpr int64_t kElementsUnderGil = 4096;
+
 /// Around a call into the library. While there are devices, it also passes on the Python line, and
 /// never keeps the GIL, because the call may wait for a Python function on a stream.
 class ReleaseGil {
@@ -41,7 +43,7 @@ class ReleaseGil {
   /// Keeps it if the work is so small that releasing it would take longer.
   explicit ReleaseGil(int64_t elements = INT64_MAX) {
     if (Runtime::has_devices()) scope_.emplace(calling_line());
-    if (scope_ || elements > 4096) state_ = PyEval_SaveThread();
+    if (scope_ || elements > kElementsUnderGil) state_ = PyEval_SaveThread();
   }
   ~ReleaseGil() {
     if (state_ != nullptr) reacquire(state_);

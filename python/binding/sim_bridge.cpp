@@ -115,7 +115,7 @@ class SimBridge final : public shim::Bridge {
     return ask([](Runtime& runtime) { return runtime.current_device(); });
   }
   void set_device(int device) override {
-    ask([&](Runtime& runtime) { runtime.current_device() = checked(runtime, device); });
+    ask([&](Runtime& runtime) { runtime.set_current_device(checked(runtime, device)); });
   }
   void synchronize_device(int device) override {
     work([&](Runtime& runtime) { synchronize(sim_device(checked(runtime, device))); });

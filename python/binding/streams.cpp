@@ -22,8 +22,11 @@ StreamFunction to_stream_function(nb::handle callable, bool runs_at_once) {
     const AcquireGil acquired;
     try {
       nb::list arrays;
-      for (const Tensor& tensor : reads) arrays.append(to_numpy(tensor));
-      for (const Tensor& tensor : writes) arrays.append(to_numpy(tensor));
+      for (const std::span<const Tensor> tensors : {reads, writes}) {
+        // From here on the arrays keep the memory in place, for as long as the function has them.
+        for (const Tensor& tensor : tensors) arrays.append(to_numpy(in_place("launch", tensor)));
+        let_go(tensors);
+      }
       call_on_any_thread(static_cast<PyObject*>(held.get()), nb::tuple(arrays));
     } catch (const nb::python_error& error) {
       if (runs_at_once) throw;
@@ -36,9 +39,16 @@ void launch(const Stream& self, nb::handle function, nb::handle reads, nb::handl
             const std::optional<std::string>& name) {
   constexpr std::string_view kOp = "launch";
   if (PyCallable_Check(function.ptr()) == 0) wrong_type(kOp, "the function", function, "callable");
+  const auto view_all = [&](std::string_view what, nb::handle objects) {
+    std::vector<Tensor> tensors;
+    for (const nb::handle object : to_tensor_items(kOp, what, objects)) {
+      tensors.push_back(to_held_tensor(kOp, object, Use::kKeep, /*is_held=*/true));
+    }
+    return tensors;
+  };
   const LaunchOptions options{
-      .reads = to_tensors(kOp, to_tensor_items(kOp, "reads", reads), Use::kKeep),
-      .writes = to_tensors(kOp, to_tensor_items(kOp, "writes", writes), Use::kKeep),
+      .reads = view_all("reads", reads),
+      .writes = view_all("writes", writes),
       .name = name ? *name : nb::str(nb::getattr(function, "__name__", nb::str("launch"))).c_str()};
   StreamFunction work = to_stream_function(function, self.device() == Device());
   const ReleaseGil released;

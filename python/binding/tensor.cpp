@@ -77,7 +77,7 @@ nb::object to_array(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
                  "__array__: the tensor is on {}; NumPy cannot have it without a copy",
                  to_string(tensor.device()));
   const auto numpy = nb::module_::import_("numpy");
-  const nb::object view = to_numpy(expose_to_host("__array__", tensor));
+  const nb::object view = to_numpy(in_place("__array__", expose_to_host("__array__", tensor)));
   return copy.is_none() ? numpy.attr("asarray")(view, dtype)
                         : numpy.attr("array")(view, dtype, "copy"_a = copy);
 }
@@ -125,7 +125,8 @@ void bind_views(nb::class_<Tensor>& type) {
 
 void bind_exports(nb::class_<Tensor>& type) {
   type.def(
-          "numpy", [](const Tensor& t) { return to_numpy(expose_to_host("numpy", t)); },
+          "numpy",
+          [](const Tensor& t) { return to_numpy(in_place("numpy", expose_to_host("numpy", t))); },
           "A view of a cpu tensor, and a read-only copy of any other.")
       .def("item", item)
       .def("__bool__", [](const Tensor& t) { return nb::bool_(item(t)); })

@@ -3,6 +3,7 @@
 #include "core/dtype_traits.h"
 #include "dlpack.h"
 #include "torch_lender.h"
+#include "torch_memory.h"
 
 namespace restride::python {
 namespace {
@@ -16,6 +17,10 @@ struct Torch {
   nb::handle is_neg;
   nb::handle is_conj;
   nb::handle increment_version;
+  nb::handle untyped_storage;
+  /// Each gives a true value while something may be recording PyTorch's ops.
+  std::array<nb::handle, 3> recording_hints;
+  nb::handle forward_ad;
   const TorchLender* lender = nullptr;  // null without `api`
 };
 
@@ -29,6 +34,12 @@ void find_torch() {
   torch.requires_grad = nb::getattr(type, "requires_grad").release();
   torch.is_neg = nb::getattr(type, "is_neg").release();
   torch.is_conj = nb::getattr(type, "is_conj").release();
+  torch.untyped_storage = nb::getattr(type, "untyped_storage").release();
+  for (size_t i = 0; const char* name :
+                     {"_is_tracing", "_len_torch_dispatch_stack", "_len_torch_function_stack"}) {
+    torch.recording_hints[i++] = nb::getattr(module.attr("_C"), name).release();
+  }
+  torch.forward_ad = nb::getattr(module.attr("autograd"), "forward_ad").release();
   // The public wrapper costs more than a small copy.
   torch.increment_version =
       nb::getattr(module.attr("_C"), "_increment_version",
@@ -53,6 +64,23 @@ bool requires_grad(nb::handle tensor) {
   return own(Py_TYPE(property)->tp_descr_get(property, tensor.ptr(), nullptr)).is(Py_True);
 }
 
+bool may_be_recorded() {
+  static const nb::handle kLevel = PyUnicode_InternFromString("_current_level");
+  for (const nb::handle hint : torch.recording_hints) {
+    if (PyObject_IsTrue(own(PyObject_CallNoArgs(hint.ptr())).ptr()) != 0) return true;
+  }
+  return PyLong_AsLong(own(PyObject_GetAttr(torch.forward_ad.ptr(), kLevel.ptr())).ptr()) >= 0;
+}
+
+void refuse_if_recorded(std::string_view op, nb::handle tensor) {
+  if (!may_be_recorded()) return;
+  static nb::handle refuse;  // the GIL guards it
+  if (!refuse)
+    refuse =
+        nb::getattr(nb::module_::import_("restride._recording"), "refuse_if_recorded").release();
+  refuse(to_python(op), tensor);
+}
+
 /// DTensor and its kind only pose as tensors: their own data pointer leads nowhere.
 void refuse_wrappers(std::string_view op, nb::handle object) {
   const nb::handle plain(reinterpret_cast<PyObject*>(torch.tensor_type));
@@ -69,20 +97,27 @@ void refuse_wrappers(std::string_view op, nb::handle object) {
        cause.substr(0, cause.find('\n')));
 }
 
-Tensor view_of(std::string_view op, nb::handle object, Use use, bool keep) {
-  if (torch.api == nullptr) return from_dlpack_producer(op, object.attr("detach")());
+Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   dlpack::View view{};
-  if (torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
-  const bool is_gpu = view.device_type == dlpack::kCuda || view.device_type == dlpack::kOneApi;
-  const bool is_lent =
-      is_gpu && use != Use::kKeep && torch.lender->defer_reuse(object, gpu_of(view));
-  dlpack::Versioned* managed = nullptr;
-  if ((keep || is_gpu) && !is_lent && torch.api->share(object.ptr(), &managed) != 0)
-    refuse_sharing(op);
-  Tensor tensor =
-      managed != nullptr ? from_dlpack_tensor(op, managed) : from_dlpack_view(op, view, {});
-  if (is_gpu) tensor.storage()->lender = torch.lender;
-  if (is_lent) tensor.storage()->kind = Storage::Kind::kLent;
+  if (torch.api != nullptr && torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
+  Tensor tensor = torch.api != nullptr ? from_dlpack_view(op, view, {})
+                                       : from_dlpack_producer(op, object.attr("detach")());
+  check_within_storage(op, object, tensor);
+  Storage& storage = *tensor.storage();
+  if (storage.device.type == DeviceType::kSim) return tensor;  // its block is restride's own
+  const bool is_gpu = storage.device != Device();
+  if (is_gpu) storage.lender = torch.lender;
+  if (storage.lender != nullptr && use != Use::kKeep &&
+      torch.lender->defer_reuse(object, storage.device)) {
+    storage.kind = Storage::Kind::kLent;
+    if (keep != Keep::kWatched) return tensor;
+  }
+  if (is_gpu || keep == Keep::kWatched) {
+    watch_torch_memory(object, tensor);
+  } else if (keep == Keep::kHeld || tensor.numel() > kElementsUnderGil) {
+    // Another thread may give the tensor another storage meanwhile.
+    storage.owner = hold(own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr())));
+  }
   return tensor;
 }
 
@@ -108,12 +143,13 @@ bool torch_has(DeviceType type) {
   return is_known_to;
 }
 
-Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
+Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
   RESTRIDE_CHECK(use == Use::kRaw || !requires_grad(object) || !torch_records_gradients(),
                  "{}: the tensor requires a gradient, and restride would cut its graph; pass "
                  "x.detach(), or call under torch.no_grad()",
                  op);
+  refuse_if_recorded(op, object);
   Tensor tensor = view_of(op, object, use, keep);
   if (ask(torch.is_neg, object) || (is_complex(tensor.dtype()) && ask(torch.is_conj, object))) {
     RESTRIDE_CHECK(use == Use::kRead,
@@ -121,7 +157,7 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
                    "its values; pass x.resolve_conj().resolve_neg()",
                    op);
     return view_of(op, object.attr("resolve_conj")().attr("resolve_neg")(), Use::kKeep,
-                   /*keep=*/true);
+                   Keep::kWatched);
   }
   // Lets autograd notice that a tensor it saved has been overwritten.
   if (use == Use::kWrite)
@@ -129,7 +165,21 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep) {
   return tensor;
 }
 
+std::optional<TorchPlace> place_of(nb::handle tensor) {
+  dlpack::View view{};
+  if (torch.api == nullptr || torch.api->borrow(tensor.ptr(), &view) != 0 || view.ndim > kMaxDims) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  return TorchPlace{
+      view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset,
+      {view.device_type, view.device_id, view.dtype.code << 8 | view.dtype.bits},
+      Dims(std::span(view.shape, view.ndim)),
+      view.strides != nullptr ? Dims(std::span(view.strides, view.ndim)) : Dims()};
+}
+
 nb::object to_torch(const Tensor& tensor) {
+  if (nb::object view = as_torch_view(tensor)) return view;
   if (torch.api == nullptr) return torch.module.attr("from_dlpack")(tensor);
   if (tensor.device().type >= DeviceType::kCuda) {
     if (nb::object own = torch.lender->hand_over(tensor)) return own;

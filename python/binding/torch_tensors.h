@@ -3,6 +3,9 @@
 // PyTorch goes through DLPack's C table, which takes a fraction of the time of __dlpack__. That
 // table knows nothing of autograd or of lazy conjugation, so those are checked here.
 
+#include <array>
+#include <optional>
+
 #include "interop.h"
 
 namespace restride::python {
@@ -13,7 +16,19 @@ bool is_torch(nb::handle object);
 bool torch_records_gradients();
 /// For CUDA or XPU.
 bool torch_has(DeviceType type);
-Tensor from_torch(std::string_view op, nb::handle object, Use use, bool keep);
+Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep);
 nb::object to_torch(const Tensor& tensor);
+
+/// Which elements a PyTorch tensor stands for.
+struct TorchPlace {
+  void* data;
+  std::array<int32_t, 3> device_and_dtype;
+  Dims shape;
+  Dims strides;
+
+  bool operator==(const TorchPlace&) const = default;
+};
+/// Nothing for a tensor without memory.
+std::optional<TorchPlace> place_of(nb::handle tensor);
 
 }  // namespace restride::python

@@ -11,6 +11,8 @@ struct PyWork {
   Origin origin{};
   /// The caller's own `out`, or a new result once it has been handed out.
   nb::object result{};
+  /// Its tensors, which are `in_place` until it is known to be over.
+  std::vector<Tensor> used{};
 };
 
 }  // namespace restride::python

@@ -1,12 +1,10 @@
-// MPI as a Transport. It is loaded on first use, so both of its binary interfaces are declared
-// here: Open MPI's handles are the addresses of symbols, and those of MPICH and its kin are
-// numbers.
+// MPI as a Transport.
 
-#include <array>
 #include <cstdlib>
 #include <thread>
 
 #include "comm/connect.h"
+#include "comm/mpi_abi.h"
 #include "core/process_wide.h"
 #include "core/shared_library.h"
 
@@ -14,9 +12,6 @@ namespace restride {
 namespace {
 
 using Launcher = LaunchedJob::Launcher;
-
-constexpr int kThreadSerialized = 2;
-constexpr int kThreadMultiple = 3;
 
 SharedLibrary open_mpi(Launcher launcher) {
   std::vector<std::string> names;
@@ -37,50 +32,38 @@ SharedLibrary open_mpi(Launcher launcher) {
 }
 
 std::string name_of(const SharedLibrary& library) {
-  return library.address_of("ompi_mpi_comm_world") != nullptr ? "Open MPI" : "MPICH";
+  return library.address_of(mpi::kOpenMpiSymbols.world) != nullptr ? "Open MPI" : "MPICH";
 }
 
 template <class Handle>
 class Mpi final : public Transport {
  public:
-  struct Constants {
-    Handle world;
-    Handle byte;
-    Handle errors_return;
-  };
-
-  Mpi(const SharedLibrary& library, Constants constants)
+  Mpi(const SharedLibrary& library, mpi::Constants<Handle> constants)
       : name_(name_of(library)), byte_(constants.byte) {
-    library.find(isend_, "MPI_Isend");
-    library.find(irecv_, "MPI_Irecv");
-    library.find(test_, "MPI_Test");
-    library.find(cancel_, "MPI_Cancel");
-    library.find(free_, "MPI_Request_free");
-    library.find(finalized_, "MPI_Finalized");
-    library.find(finalize_, "MPI_Finalize");
-    const auto call = [&]<class... Args>(const char* symbol, Args... args) {
-      int (*function)(Args...) = nullptr;
-      library.find(function, symbol);
-      if (function(args...) != 0) fail<Error>("init: {} failed in {}", symbol, name_);
+#define RESTRIDE_FIND(name, symbol, ...) library.find(api_.name, #symbol);
+    RESTRIDE_MPI_FUNCTIONS(RESTRIDE_FIND)
+#undef RESTRIDE_FIND
+    const auto check = [&](const char* symbol, int result) {
+      if (result != 0) fail<Error>("init: {} failed in {}", symbol, name_);
     };
     if (has_ended()) fail<Error>("init: the program has finalized MPI");
     int is_started = 0;
     int level = 0;
-    call("MPI_Initialized", &is_started);
+    check("MPI_Initialized", api_.initialized(&is_started));
     if (is_started == 0) {
-      call("MPI_Init_thread", static_cast<int*>(nullptr), static_cast<char***>(nullptr),
-           kThreadMultiple, &level);
+      check("MPI_Init_thread", api_.init_thread(nullptr, nullptr, mpi::kThreadMultiple, &level));
       on_exit(finish, this);
     }
-    call("MPI_Query_thread", &level);
-    if (level < kThreadSerialized) {
+    check("MPI_Query_thread", api_.query_thread(&level));
+    if (level < mpi::kThreadSerialized) {
       fail<Error>("init: MPI was started with thread level {}; it needs MPI_THREAD_SERIALIZED",
                   level);
     }
-    call("MPI_Comm_dup", constants.world, &communicator_);
-    call("MPI_Comm_set_errhandler", communicator_, constants.errors_return);
-    call("MPI_Comm_rank", communicator_, &rank_);
-    call("MPI_Comm_size", communicator_, &size_);
+    check("MPI_Comm_dup", api_.duplicate(constants.world, &communicator_));
+    check("MPI_Comm_set_errhandler",
+          api_.set_error_handler(communicator_, constants.errors_return));
+    check("MPI_Comm_rank", api_.rank(communicator_, &rank_));
+    check("MPI_Comm_size", api_.size(communicator_, &size_));
   }
 
   std::string name() const override { return name_; }
@@ -88,19 +71,19 @@ class Mpi final : public Transport {
   int64_t size() const override { return size_; }
 
   std::unique_ptr<Request> send(const Tensor& buffer, int64_t peer, int64_t tag) override {
-    return std::make_unique<Pending>(*this, isend_, buffer, peer, tag);
+    return std::make_unique<Pending>(*this, api_.isend, buffer, peer, tag);
   }
   std::unique_ptr<Request> recv(const Tensor& buffer, int64_t peer, int64_t tag) override {
-    return std::make_unique<Pending>(*this, irecv_, buffer, peer, tag);
+    return std::make_unique<Pending>(*this, api_.irecv, buffer, peer, tag);
   }
 
  private:
-  using Post = int (*)(void*, int, Handle, int, int, Handle, Handle*);
+  using Post = decltype(mpi::Functions<Handle>::isend);
 
   class Pending final : public Request {
    public:
     Pending(Mpi& mpi, Post post, const Tensor& buffer, int64_t peer, int64_t tag)
-        : mpi_(mpi), buffer_(buffer), is_receive_(post == mpi.irecv_) {
+        : mpi_(mpi), buffer_(buffer), is_receive_(post == mpi.api_.irecv) {
       const std::unique_lock lock = mpi.enter();
       error_ = post(buffer.data_ptr(), static_cast<int>(buffer.numel()), mpi.byte_,
                     static_cast<int>(peer), static_cast<int>(tag), mpi.communicator_, &request_);
@@ -110,8 +93,8 @@ class Mpi final : public Transport {
       if (is_done_ != 0 || error_ != 0 || mpi_.fork_.has_forked()) return;
       const std::scoped_lock lock(mpi_.mutex_);
       if (mpi_.has_ended()) return;
-      if (is_receive_) mpi_.cancel_(&request_);
-      mpi_.free_(&request_);
+      if (is_receive_) mpi_.api_.cancel(&request_);
+      mpi_.api_.free(&request_);
       mpi_.abandoned_.push_back(std::move(buffer_));
     }
     Pending(const Pending&) = delete;
@@ -128,9 +111,10 @@ class Mpi final : public Transport {
 
    private:
     bool test() {
-      std::array<int64_t, 8> status{};
+      mpi::StatusSpace status{};
       const std::unique_lock lock = mpi_.enter();
-      if (error_ == 0 && is_done_ == 0) error_ = mpi_.test_(&request_, &is_done_, status.data());
+      if (error_ == 0 && is_done_ == 0)
+        error_ = mpi_.api_.test(&request_, &is_done_, status.data());
       if (error_ != 0) fail<PeerLostError>("{} reports error {}", mpi_.name_, error_);
       return is_done_ != 0;
     }
@@ -145,7 +129,7 @@ class Mpi final : public Transport {
 
   bool has_ended() const {
     int answer = 0;
-    finalized_(&answer);
+    api_.finalized(&answer);
     return answer != 0;
   }
 
@@ -161,7 +145,7 @@ class Mpi final : public Transport {
     Mpi& self = *static_cast<Mpi*>(argument);
     if (status != 0 || self.fork_.has_forked()) return;
     const std::scoped_lock lock(self.mutex_);
-    if (!self.has_ended()) self.finalize_();
+    if (!self.has_ended()) self.api_.finalize();
   }
 
   std::string name_;
@@ -173,13 +157,7 @@ class Mpi final : public Transport {
   std::mutex mutex_;
   /// MPI may still use them.
   std::vector<Tensor> abandoned_;
-  Post isend_ = nullptr;
-  Post irecv_ = nullptr;
-  int (*test_)(Handle*, int*, void*) = nullptr;
-  int (*cancel_)(Handle*) = nullptr;
-  int (*free_)(Handle*) = nullptr;
-  int (*finalized_)(int*) = nullptr;
-  int (*finalize_)() = nullptr;
+  mpi::Functions<Handle> api_;
 };
 
 /// It is never destroyed, because the exit handler uses it.
@@ -187,10 +165,9 @@ Transport* start_mpi(Launcher launcher) {
   const SharedLibrary library = open_mpi(launcher);
   // A program that links MPI may hold the only copies of these that the library uses.
   const auto symbol = [](const char* name) { return dlsym(RTLD_DEFAULT, name); };
-  if (name_of(library) == "MPICH")
-    return new Mpi<int>(library, {0x44000000, 0x4c00010d, 0x54000001});
-  return new Mpi<void*>(library, {symbol("ompi_mpi_comm_world"), symbol("ompi_mpi_byte"),
-                                  symbol("ompi_mpi_errors_return")});
+  if (name_of(library) == "MPICH") return new Mpi<int>(library, mpi::kMpichConstants);
+  const auto [world, byte, errors_return] = mpi::kOpenMpiSymbols;
+  return new Mpi<void*>(library, {symbol(world), symbol(byte), symbol(errors_return)});
 }
 
 }  // namespace

@@ -1,10 +1,7 @@
-// NCCL's few functions are declared here, so that restride builds without its header.
-
-#include <array>
-#include <climits>
 #include <cstring>
 
 #include "comm/fabric.h"
+#include "comm/nccl_abi.h"
 #include "core/settings.h"
 #include "core/shared_library.h"
 #include "runtime/library_folders.h"
@@ -13,25 +10,8 @@ namespace restride {
 namespace {
 
 using Kind = Collective::Kind;
-using Handle = void*;
-using UniqueId = std::array<char, 128>;
-
-constexpr int kInProgress = 7;
-constexpr int kOldestVersion = 21800;
-constexpr int kByteType = 1;
-
-/// As of version 2.18. Later ones take it, and use their defaults for what they added.
-struct NcclConfig {
-  size_t size = sizeof(NcclConfig);
-  unsigned magic = 0xcafebeef;
-  unsigned version = kOldestVersion;
-  int blocking = 0;
-  int cluster_size = INT_MIN;
-  int least_blocks = INT_MIN;
-  int most_blocks = INT_MIN;
-  const char* network = nullptr;
-  int split_share = INT_MIN;
-};
+using nccl::Handle;
+using nccl::UniqueId;
 
 /// The copy that PyTorch has loaded, or would load, comes first: a process can only have one.
 SharedLibrary open_nccl() {
@@ -46,72 +26,39 @@ SharedLibrary open_nccl() {
   return SharedLibrary(kName);
 }
 
-struct Nccl {
+struct Nccl : nccl::Functions {
   Nccl() {
     const SharedLibrary library = open_nccl();
-    int (*get_version)(int*) = nullptr;
     library.find(get_version, "ncclGetVersion");
     get_version(&version);
-    if (version < kOldestVersion) fail<DeviceError>("{} is older than 2.18", name());
-    library.find(error_text, "ncclGetErrorString");
-    library.find(last_error, "ncclGetLastError");
-    library.find(unique_id, "ncclGetUniqueId");
-    library.find(init, "ncclCommInitRankConfig");
-    library.find(status, "ncclCommGetAsyncError");
-    library.find(abort, "ncclCommAbort");
-    library.find(group_start, "ncclGroupStart");
-    library.find(group_end, "ncclGroupEnd");
-    library.find(send, "ncclSend");
-    library.find(recv, "ncclRecv");
-    library.find(all_reduce, "ncclAllReduce");
-    library.find(reduce_scatter, "ncclReduceScatter");
-    library.find(reduce, "ncclReduce");
-    library.find(all_gather, "ncclAllGather");
-    library.find(broadcast, "ncclBroadcast");
+    if (version < nccl::kOldestVersion) fail<DeviceError>("{} is older than 2.18", name());
+#define RESTRIDE_FIND(Result, name, symbol, ...) library.find(name, #symbol);
+    RESTRIDE_NCCL_FUNCTIONS(RESTRIDE_FIND)
+#undef RESTRIDE_FIND
   }
 
   std::string name() const {
     return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
   }
   void check(int result) const {
-    if (result == 0 || result == kInProgress) return;
+    if (result == 0 || result == nccl::kInProgress) return;
     fail<DeviceError>("{} failed: {} ({})", name(), error_text(result),
                       escape(last_error(nullptr)));
   }
 
   int version = 0;
-  const char* (*error_text)(int) = nullptr;
-  const char* (*last_error)(Handle) = nullptr;
-  int (*unique_id)(UniqueId*) = nullptr;
-  int (*init)(Handle*, int, UniqueId, int, NcclConfig*) = nullptr;
-  int (*status)(Handle, int*) = nullptr;
-  int (*abort)(Handle) = nullptr;
-  int (*group_start)() = nullptr;
-  int (*group_end)() = nullptr;
-  int (*send)(const void*, size_t, int, int, Handle, uintptr_t) = nullptr;
-  int (*recv)(void*, size_t, int, int, Handle, uintptr_t) = nullptr;
-  int (*all_reduce)(const void*, void*, size_t, int, int, Handle, uintptr_t) = nullptr;
-  int (*reduce_scatter)(const void*, void*, size_t, int, int, Handle, uintptr_t) = nullptr;
-  int (*reduce)(const void*, void*, size_t, int, int, int, Handle, uintptr_t) = nullptr;
-  int (*all_gather)(const void*, void*, size_t, int, Handle, uintptr_t) = nullptr;
-  int (*broadcast)(const void*, void*, size_t, int, int, Handle, uintptr_t) = nullptr;
 };
 
-const Nccl& nccl() {
+const Nccl& loaded_nccl() {
   return process_wide([] { return Nccl(); });
 }
 
-/// The position in NCCL's enumeration. Its half floats are left out, as they never come here.
 int type_of(DType dtype) {
-  constexpr std::array kTypes = {DType::kInt8,    DType::kUInt8,   DType::kInt32,
-                                 DType::kUInt32,  DType::kInt64,   DType::kUInt64,
-                                 DType::kFloat16, DType::kFloat32, DType::kFloat64};
-  return static_cast<int>(std::ranges::find(kTypes, dtype) - kTypes.begin());
+  return static_cast<int>(std::ranges::find(nccl::kTypes, dtype) - nccl::kTypes.begin());
 }
 
 int op_of(ReduceOp op) {
-  constexpr std::array kOps = {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMax, ReduceOp::kMin};
-  return static_cast<int>(std::ranges::find(kOps, op) - kOps.begin());
+  return static_cast<int>(std::ranges::find(nccl::kOps, op) - nccl::kOps.begin());
 }
 
 class NcclFabric final : public Fabric {
@@ -119,7 +66,7 @@ class NcclFabric final : public Fabric {
   NcclFabric(const std::string& id, int rank, int size) {
     UniqueId bytes{};
     std::memcpy(bytes.data(), id.data(), std::min(id.size(), bytes.size()));
-    NcclConfig config;
+    nccl::Config config;
     nccl_.check(nccl_.init(&communicator_, size, bytes, rank, &config));
   }
   ~NcclFabric() override { nccl_.abort(communicator_); }
@@ -140,10 +87,10 @@ class NcclFabric final : public Fabric {
     nccl_.check(nccl_.group_start());
     // A group that is left open would swallow this thread's later calls. Its end has the errors.
     for (const auto& [peer, data, size] : sends) {
-      nccl_.send(data, size, kByteType, peer, communicator_, stream);
+      nccl_.send(data, size, nccl::kByteType, peer, communicator_, stream);
     }
     for (const auto& [peer, data, size] : receives) {
-      nccl_.recv(data, size, kByteType, peer, communicator_, stream);
+      nccl_.recv(data, size, nccl::kByteType, peer, communicator_, stream);
     }
     nccl_.check(nccl_.group_end());
   }
@@ -168,17 +115,17 @@ class NcclFabric final : public Fabric {
     }
   }
 
-  const Nccl& nccl_ = nccl();
+  const Nccl& nccl_ = loaded_nccl();
   Handle communicator_ = nullptr;
 };
 
 }  // namespace
 
-std::string describe_nccl() { return nccl().name(); }
+std::string describe_nccl() { return loaded_nccl().name(); }
 
 std::string make_nccl_id() {
   UniqueId id{};
-  nccl().check(nccl().unique_id(&id));
+  loaded_nccl().check(loaded_nccl().unique_id(&id));
   return {id.data(), id.size()};
 }
 

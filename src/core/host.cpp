@@ -39,10 +39,31 @@ void read_group(const std::string& folder, CgroupLimits& limits) {
   tighten(limits.memory_bytes, read_number(folder + "/memory.limit_in_bytes"));
 }
 
-int64_t affinity_cpus() {
+int64_t affinity_cpus(pid_t process = 0) {
   std::array<cpu_set_t, 8> mask{};  // room for 8192 CPUs
-  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return sysconf(_SC_NPROCESSORS_ONLN);
+  if (sched_getaffinity(process, sizeof(mask), mask.data()) != 0)
+    return sysconf(_SC_NPROCESSORS_ONLN);
   return CPU_COUNT_S(sizeof(mask), mask.data());
+}
+
+/// The nearest ancestor that was not itself started as a rank, as a wrapper script is.
+pid_t find_launcher(const std::string& ranks_variable) {
+  pid_t process = getppid();
+  while (process > 1) {
+    const std::string folder = "/proc/" + std::to_string(process);
+    std::ifstream environment(folder + "/environ");
+    bool is_rank = false;
+    for (std::string entry; !is_rank && std::getline(environment, entry, '\0');) {
+      is_rank = entry.starts_with(ranks_variable + "=");
+    }
+    std::string status;
+    std::getline(std::ifstream(folder + "/stat"), status);
+    // After the program's name, in brackets, come its state and its parent.
+    const std::vector fields = split(std::string_view(status).substr(status.rfind(')') + 1), ' ');
+    if (!is_rank || fields.size() < 3) break;
+    process = static_cast<pid_t>(parse_int(fields[2]).value_or(0));
+  }
+  return process;
 }
 
 int64_t last_level_cache_bytes() {
@@ -69,6 +90,15 @@ CgroupLimits read_cgroup_limits(const std::string& membership, const std::string
     read_group(mount, limits);
   }
   return limits;
+}
+
+int64_t cpus_of_rank(const Settings& settings) {
+  const int64_t own = read_host_resources().cpus;
+  if (settings.ranks_on_host == 1) return own;
+  std::optional<int64_t> shared = affinity_cpus(find_launcher(settings.ranks_variable));
+  tighten(shared, settings.job_cpus);
+  tighten(shared, read_cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup").cpus);
+  return std::min(own, *shared / settings.ranks_on_host);
 }
 
 Processor read_processor() {

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "core/settings.h"
+
 namespace restride {
 
 /// The tightest limits on the way from a process's control group to the root.
@@ -23,6 +25,10 @@ struct HostResources {
 };
 
 HostResources read_host_resources();
+
+/// This rank's share of the CPUs that its launcher has, and no more than it is bound to. A launcher
+/// that binds each rank to its own cores has divided them already.
+int64_t cpus_of_rank(const Settings& settings);
 
 struct Processor {
   std::string name = "unknown";

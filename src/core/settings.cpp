@@ -31,8 +31,11 @@ Settings parse_settings(FunctionRef<const char*(const char*)> lookup) {
   result.num_threads = count("OMP_NUM_THREADS");
   for (const char* name : {"SLURM_STEP_TASKS_PER_NODE", "MPI_LOCALNRANKS",
                            "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
-    result.ranks_on_host = count(name).value_or(result.ranks_on_host);
+    if (!count(name)) continue;
+    result.ranks_on_host = *count(name);
+    result.ranks_variable = name;
   }
+  result.job_cpus = count("SLURM_CPUS_ON_NODE");
   result.simd = text("RESTRIDE_SIMD");
   if (const std::string_view size = text("RESTRIDE_CACHED_MEMORY"); !size.empty()) {
     result.cached_memory_bytes = parse_size(size);

@@ -14,6 +14,10 @@ struct Settings {
   std::optional<int64_t> num_threads;
   /// From the launcher: LOCAL_WORLD_SIZE and its like.
   int64_t ranks_on_host = 1;
+  /// The variable that said so, if any.
+  std::string ranks_variable;
+  /// SLURM_CPUS_ON_NODE: those that the job's ranks on this host have among them.
+  std::optional<int64_t> job_cpus;
   /// RESTRIDE_SIMD: a Highway target name, or empty for the best one.
   std::string simd;
   /// RESTRIDE_CACHED_MEMORY: the most freed host memory that is kept for reuse.

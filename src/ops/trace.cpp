@@ -81,6 +81,7 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
   Trace trace;
   trace.id = ++last_id;
   trace.packing = returned.packing;
+  trace.is_stale = returned.is_stale;
   trace.captured = std::exchange(tracer->captured, {});
   trace.kept_apart.assign(tracer->used_after_write.begin(), tracer->used_after_write.end());
   const int first_written = num_inputs + static_cast<int>(trace.captured.size());
@@ -149,7 +150,8 @@ std::shared_ptr<const Trace> TraceCache::get(PlanKey& key, const TraceCall& call
   }
   // Captured tensors end with their simulation.
   key.add(static_cast<int64_t>(call.inputs[0].storage()->runtime_id));
-  if (std::shared_ptr<const Trace> known = traces_.find(key)) return known;
+  std::shared_ptr<const Trace> known = traces_.find(key);
+  if (known && !(known->is_stale && known->is_stale())) return known;
   PlanKey kept = key;  // the function may run ops, which reuse the thread's key
   auto trace = std::make_shared<const Trace>(make_trace(call, function));
   check_devices(call.op, device, trace->captured);

@@ -2,6 +2,7 @@
 
 // A traced function, lowered for one combination of layouts.
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -45,6 +46,8 @@ struct Trace {
   int64_t bytes_written = 0;
   /// The front end's: how the function packed its results.
   int packing = 0;
+  /// The front end's too, if it has one: true once the function must be traced again.
+  std::function<bool()> is_stale;
 };
 
 /// `out` is empty, or has a tensor for each result.
@@ -57,6 +60,7 @@ struct TraceCall {
 struct TracedResults {
   std::vector<Argument> values;
   int packing = 0;
+  std::function<bool()> is_stale{};
 };
 using TraceFunction = FunctionRef<TracedResults(const std::vector<Traced>& inputs)>;
 

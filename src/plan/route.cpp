@@ -142,8 +142,10 @@ class Router {
   /// One hop: `value` itself if `device` can read it, and else its copy in pinned memory.
   Value readable(const Dims& shape, const Value& value, Place device) {
     const Place place = place_of(value);
+    const auto buffer = static_cast<size_t>(value.operand.buffer);
+    const bool is_open = buffer >= options_.out_of_reach.size() || !options_.out_of_reach[buffer];
     const bool is_direct = is_host(place) ? place == kPinnedHost || !options_.stages_uploads
-                                          : place == device || reaches_(device, place);
+                                          : place == device || (is_open && reaches_(device, place));
     if (is_direct || is_host(device)) return value;
     const auto [entry, added] = copies_.try_emplace(box_at(shape, value.operand, kPinnedHost));
     if (added && is_host(place)) {

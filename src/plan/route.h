@@ -21,6 +21,8 @@ struct RouteOptions {
   bool stages_uploads = false;
   /// Devices write to pinned memory, which the host then copies to pageable destinations.
   bool stages_downloads = false;
+  /// By buffer, as far as it goes: only its own device can read it, whatever the wiring.
+  std::vector<bool> out_of_reach{};
   /// From this size, devices that want the same reduction each compute a part and exchange them.
   int64_t shared_reduction_bytes = 64 * kKiB;
 };

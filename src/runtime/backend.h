@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -82,6 +83,21 @@ class Backend {
   virtual DeviceProperties properties(int device) const = 0;
   virtual bool has_fp64(int /*device*/) const { return true; }
   virtual bool can_access_peer(int device, int peer) const = 0;
+  /// Whether peer access, where these devices have it, covers that memory. Another library's
+  /// allocator may have mapped it for its own device alone.
+  virtual bool is_open_to(std::span<const int> /*devices*/, const Storage& /*storage*/) {
+    return true;
+  }
+  /// Whether work on `device` can use that memory, which is on a device of this backend.
+  bool reaches(int device, const Storage& storage) {
+    return device == storage.device.index ||
+           (can_access_peer(device, storage.device.index) && is_open_to({&device, 1}, storage));
+  }
+  /// The hardware that the driver has as this thread's current device, which other libraries set
+  /// too. Nothing if it has none.
+  virtual std::optional<int> thread_device() const { return std::nullopt; }
+  /// Without `start`, it starts no device and never throws.
+  virtual void set_thread_device(int /*device*/, bool /*start*/) {}
   /// The number by which other libraries know the device. Several may share a piece of hardware.
   virtual int hardware_device(int device) const { return device; }
   /// Its id in DLPack.

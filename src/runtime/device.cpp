@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <utility>
 
 #include "core/check.h"
 #include "core/text.h"
@@ -53,20 +52,21 @@ int current_device(std::optional<DeviceType> type) {
 
 void set_device(Device device) {
   const std::shared_ptr<Runtime> runtime = Runtime::of(device);
-  runtime->current_device() = device.index;
+  runtime->set_current_device(device.index);
 }
 
 DeviceGuard::DeviceGuard(std::optional<Device> device) {
   if (!device) return;
   const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  previous_ = {device->type, runtime->current_device()};
+  runtime->set_current_device(device->index);
   runtime_id_ = runtime->id();
-  previous_ = {device->type, std::exchange(runtime->current_device(), device->index)};
 }
 
 DeviceGuard::~DeviceGuard() {
   if (runtime_id_ == 0) return;
   const std::shared_ptr<Runtime> runtime = Runtime::find(previous_.type);
-  if (runtime && runtime->id() == runtime_id_) runtime->current_device() = previous_.index;
+  if (runtime && runtime->id() == runtime_id_) runtime->restore_current_device(previous_.index);
 }
 
 void synchronize(std::optional<Device> device) {

@@ -89,6 +89,24 @@ std::vector<Place> places_of(Backend& backend, const Call& call) {
   return places;
 }
 
+/// For each buffer, whether one of the other devices cannot use it even with peer access.
+std::vector<bool> out_of_reach_of(Backend& backend, const Call& call) {
+  std::vector<int> devices;
+  for (const Tensor* tensor : call.buffers.tensors) {
+    const Device device = tensor->device();
+    if (device != Device() && std::ranges::count(devices, device.index) == 0) {
+      devices.push_back(device.index);
+    }
+  }
+  std::vector<bool> flags;
+  flags.reserve(call.buffers.tensors.size());
+  for (const Tensor* tensor : call.buffers.tensors) {
+    flags.push_back(tensor->device() != Device() &&
+                    !backend.is_open_to(devices, *tensor->storage()));
+  }
+  return flags;
+}
+
 }  // namespace
 
 void execute(const Call& call, PlanKey& key, FunctionRef<Plan()> make_plan) {
@@ -135,24 +153,27 @@ std::shared_ptr<const CompiledPlan> Executor::compile(Plan plan) {
 std::shared_ptr<const CompiledPlan> Executor::compile_for(const Call& call, Plan plan,
                                                           std::span<const Place> places) {
   if (is_on_one_device(call.buffers)) return compile(std::move(plan));
+  const std::vector<bool> out_of_reach = out_of_reach_of(runtime_.backend(), call);
   if (!runtime_.backend().is_discrete() || std::ranges::count(places, kPageableHost) == 0) {
-    return compile_route(*call.crossing, std::move(plan), places);
+    return compile_route(*call.crossing, std::move(plan), places, out_of_reach);
   }
   auto compiled = std::make_shared<CompiledPlan>(std::move(plan));
   for (Plan& leg : split_into_legs(compiled->plan, places, leg_bytes)) {
-    compiled->legs.push_back(compile_route(*call.crossing, std::move(leg), places));
+    compiled->legs.push_back(compile_route(*call.crossing, std::move(leg), places, out_of_reach));
   }
   return compiled;
 }
 
 std::shared_ptr<const CompiledPlan> Executor::compile_route(const Crossing& crossing, Plan plan,
-                                                            std::span<const Place> places) {
+                                                            std::span<const Place> places,
+                                                            std::vector<bool> out_of_reach) {
   const bool is_discrete = runtime_.backend().is_discrete();
   RouteOptions options{.topology = crossing.topology,
                        .num_links = crossing.num_links,
                        .stages_uploads = is_discrete || (crossing.non_blocking &&
                                                          upholds(Safeguard::kStagePageable)),
-                       .stages_downloads = is_discrete};
+                       .stages_downloads = is_discrete,
+                       .out_of_reach = std::move(out_of_reach)};
   for (const Place place : places) {
     if (std::ranges::find(options.order, place) == options.order.end()) {
       options.order.push_back(place);
@@ -178,7 +199,8 @@ std::shared_ptr<const CompiledPlan> Executor::cached(const Call& call, PlanKey& 
   if (runtime_.is_asynchronous()) {
     if (!is_on_one_device(call.buffers)) {
       places = places_of(runtime_.backend(), call);
-      for (const Place place : places) key.add(place);
+      const std::vector<bool> out_of_reach = out_of_reach_of(runtime_.backend(), call);
+      for (size_t i = 0; i < places.size(); ++i) key.add(2 * places[i] + (out_of_reach[i] ? 1 : 0));
       key.add(call.crossing->non_blocking ? 1 : 0).add(call.crossing->num_links);
       key.add(static_cast<int64_t>(call.crossing->topology));
     }
@@ -203,6 +225,14 @@ void Executor::check_fp64(const Call& call) {
   }
 }
 
+void Executor::admit(std::string_view op, const Tensor& tensor) {
+  const Storage& storage = *tensor.storage();
+  if (storage.foreign == nullptr) return;
+  check_intact(op, storage);
+  if (storage.device == Device()) return;
+  storage.foreign->record_stream(runtime_.current_stream(storage.device.index)->queue.handle());
+}
+
 void Executor::run(const Call& call, const std::shared_ptr<const CompiledPlan>& compiled) {
   const Hazards hazards = find_hazards(call.op, compiled->plan, call.buffers);
   if (hazards.is_identity) return;
@@ -217,10 +247,12 @@ void Executor::run(const Call& call, const std::shared_ptr<const CompiledPlan>& 
   }
   const Launch launch{call.op, compiled, tensors, addresses.span()};
   if (!runtime_.is_asynchronous()) {
+    for (const Tensor* tensor : tensors) admit(call.op, *tensor);
     enqueue(launch, /*non_blocking=*/false);
     return;
   }
   LentStreams streams(runtime_, tensors);
+  for (const Tensor* tensor : tensors) admit(call.op, *tensor);
   enqueue(launch, call.crossing != nullptr && call.crossing->non_blocking);
   streams.join();
 }

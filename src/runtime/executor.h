@@ -103,8 +103,11 @@ class Executor {
   std::shared_ptr<const CompiledPlan> compile_for(const Call& call, Plan plan,
                                                   std::span<const Place> places);
   std::shared_ptr<const CompiledPlan> compile_route(const Crossing& crossing, Plan plan,
-                                                    std::span<const Place> places);
+                                                    std::span<const Place> places,
+                                                    std::vector<bool> out_of_reach);
   void check_fp64(const Call& call);
+  /// Before any use, and with the streams current that it will be on.
+  void admit(std::string_view op, const Tensor& tensor);
   std::shared_ptr<const BoundPlan> bind_checked(const Call& call,
                                                 const std::shared_ptr<const CompiledPlan>& compiled,
                                                 const Hazards& hazards);

@@ -42,6 +42,7 @@ void for_each_tensor(const LaunchOptions& accesses, const Visit& visit) {
 
 void Executor::run(const BoundPlan& bound) {
   LentStreams streams(runtime_, bound.pointers);
+  for (const Tensor& tensor : bound.tensors) admit(bound.op, tensor);
   std::optional<WithScratch> buffers;
   if (!bound.scratch.empty())
     buffers.emplace(runtime_, bound.pointers, bound.addresses, bound.scratch);
@@ -112,6 +113,8 @@ void Executor::run_tasks(std::span<const TaskLaunch> launches) {
   const auto current = [&](int device) -> Queue& { return runtime_.current_stream(device)->queue; };
   if (!runtime_.is_asynchronous()) {
     for (const TaskLaunch& launch : launches) {
+      for_each_tensor(launch.accesses,
+                      [&](const Tensor& own) { admit(launch.accesses.name, own); });
       announce_host_access(launch.accesses);
       current(0).run(launch.task, launch.accesses);
     }
@@ -126,6 +129,7 @@ void Executor::run_tasks(std::span<const TaskLaunch> launches) {
     });
   }
   LentStreams streams(runtime_, tensors);
+  for (const Tensor* tensor : tensors) admit(launches[0].accesses.name, *tensor);
   // All are recorded first and joined last, so that no task waits for another.
   std::map<int, std::shared_ptr<NativeEvent>> began;
   for (const std::set<int>& own : peers) {
@@ -166,6 +170,10 @@ void Executor::call(StreamState& stream, StreamFunction function, const LaunchOp
       RESTRIDE_CHECK(tensors == &options.reads || !tensor.read_only(),
                      "launch: tensor {} of writes is read-only", &tensor - tensors->data());
       if (tensor.device() != Device()) runtime_.check_owns("launch", *tensor.storage());
+      check_intact("launch", *tensor.storage());
+      if (tensor.storage()->foreign != nullptr && tensor.device() == own) {
+        tensor.storage()->foreign->record_stream(stream.queue.handle());
+      }
       if (!is_stream_ordered(*tensor.storage())) storages.push_back(tensor.storage());
     }
   }
@@ -191,9 +199,7 @@ void Executor::call_through_host(StreamState& stream, StreamFunction function,
     for (size_t i = 0; i < tensors->size(); ++i) {
       const Tensor& original = (is_read ? options.reads : options.writes)[i];
       if (original.device() == Device()) continue;
-      const int device = original.device().index;
-      RESTRIDE_CHECK(device == stream.spec.device ||
-                         runtime_.backend().can_access_peer(stream.spec.device, device),
+      RESTRIDE_CHECK(runtime_.backend().reaches(stream.spec.device, *original.storage()),
                      "launch: a tensor is on {}, which the stream's device has no peer access to",
                      to_string(original.device()));
       (*tensors)[i] = {allocate_staging(runtime_, original.nbytes()),

@@ -73,16 +73,19 @@ class LruCache {
     return found->second->value;
   }
 
+  /// It replaces the value that the key had.
   void insert(PlanKey key, const std::shared_ptr<const Value>& value) {
     const int64_t size_bytes = key.size_bytes() + value->size_bytes();
     std::list<Entry> evicted;  // destroyed after the lock, because a value may own users' tensors
     const std::scoped_lock lock(mutex_);
-    if (size_bytes > capacity_bytes_ || index_.contains(&key)) return;
-    while (stats_.size_bytes + size_bytes > capacity_bytes_) {
-      stats_.size_bytes -= entries_.back().size_bytes;
-      index_.erase(&entries_.back().key);
-      evicted.splice(evicted.end(), entries_, std::prev(entries_.end()));
-    }
+    if (size_bytes > capacity_bytes_) return;
+    const auto evict = [&](auto entry) {
+      stats_.size_bytes -= entry->size_bytes;
+      index_.erase(&entry->key);
+      evicted.splice(evicted.end(), entries_, entry);
+    };
+    if (const auto same = index_.find(&key); same != index_.end()) evict(same->second);
+    while (stats_.size_bytes + size_bytes > capacity_bytes_) evict(std::prev(entries_.end()));
     entries_.push_front({std::move(key), value, size_bytes});
     index_.emplace(&entries_.front().key, entries_.begin());
     stats_.size_bytes += size_bytes;

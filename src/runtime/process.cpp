@@ -19,8 +19,7 @@ std::atomic<int64_t> num_threads{0};
 
 int64_t get_num_threads() {
   if (num_threads.load(std::memory_order_relaxed) == 0) {
-    const int64_t count =
-        settings().num_threads.value_or(read_host_resources().cpus / settings().ranks_on_host);
+    const int64_t count = settings().num_threads.value_or(cpus_of_rank(settings()));
     int64_t unset = 0;
     num_threads.compare_exchange_strong(unset, std::clamp<int64_t>(count, 1, kMaxThreads));
   }

@@ -177,7 +177,25 @@ Runtime::PerThread& Runtime::per_thread() {
   return state;
 }
 
-int& Runtime::current_device() { return per_thread().device; }
+int Runtime::current_device() {
+  int& own = per_thread().device;
+  const std::optional<int> hardware = backend_->thread_device();
+  if (hardware && *hardware != backend_->hardware_device(own) &&
+      *hardware < std::ssize(defaults_)) {
+    own = *hardware;
+  }
+  return own;
+}
+
+void Runtime::set_current_device(int device) {
+  backend_->set_thread_device(device, /*start=*/true);
+  per_thread().device = device;
+}
+
+void Runtime::restore_current_device(int device) {
+  if (is_usable()) backend_->set_thread_device(device, /*start=*/false);
+  per_thread().device = device;
+}
 
 StreamState*& Runtime::current_stream(int device) { return per_thread().streams[device]; }
 

@@ -71,8 +71,11 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// For when the host has waited for some work: lets go of its memory, and throws its errors.
   void after_wait();
 
-  /// The calling thread's.
-  int& current_device();
+  /// The calling thread's. On CUDA it is the one that PyTorch and the others also have as current.
+  int current_device();
+  void set_current_device(int device);
+  /// The same for a guard that ends. It never throws, and starts no GPU that no one has used.
+  void restore_current_device(int device);
   StreamState*& current_stream(int device);
 
   StreamState& default_stream(int device) { return *defaults_[device]; }

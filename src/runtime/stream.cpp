@@ -173,7 +173,7 @@ Stream default_stream(std::optional<Device> device) {
 
 void set_stream(const Stream& stream) {
   StreamState& state = *stream.state();
-  state.runtime.checked("set_stream").current_device() = state.spec.device;
+  state.runtime.checked("set_stream").set_current_device(state.spec.device);
   state.runtime.current_stream(state.spec.device) = &state;
 }
 
@@ -190,9 +190,12 @@ StreamGuard::StreamGuard(const Stream& stream)
 }
 
 StreamGuard::~StreamGuard() {
-  if (!of_own_device_.state()->runtime.is_usable()) return;
-  set_stream(of_own_device_);
-  set_stream(of_previous_device_);
+  Runtime& runtime = of_own_device_.state()->runtime;
+  if (!runtime.is_usable()) return;
+  for (const Stream* stream : {&of_own_device_, &of_previous_device_}) {
+    runtime.current_stream(stream->state()->spec.device) = stream->state().get();
+  }
+  runtime.restore_current_device(of_previous_device_.state()->spec.device);
 }
 
 }  // namespace restride

@@ -10,6 +10,13 @@
 
 namespace restride {
 
+void check_intact(std::string_view op, const Storage& storage) {
+  RESTRIDE_CHECK(storage.is_intact(),
+                 "{}: a tensor views another library's memory, which has been resized or moved "
+                 "since; view it again",
+                 op);
+}
+
 Tensor Tensor::wrap(void* data, const Dims& shape, DType dtype, WrapOptions options) {
   const uint64_t runtime_id = options.device == Device() ? 0 : Runtime::of(options.device)->id();
   Layout layout = options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);

@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "ops/common.h"
+#include "runtime/runtime.h"
 #include "sparse/bucketize.h"
 #include "sparse/lookup.h"
 #include "sparse/sharded_tables.h"
@@ -205,7 +206,8 @@ class Forward {
   bool reaches_result(Device device) const {
     const Device target = result_.device();
     return device == target ||
-           (device.type == target.type && can_device_access_peer(device, target));
+           (device.type == target.type &&
+            Runtime::of(device)->backend().reaches(device.index, *result_.storage()));
   }
 
   void add_whole(const RankTables& rank) {

@@ -1,6 +1,8 @@
 // The CUDA backend's dealings with its driver, on one that needs no GPU.
 
 #include "backends/cuda/disk_cache.h"
+#include "backends/cuda/gpu.h"
+#include "core/shared_library.h"
 #include "gpu_support.h"
 #include "support.h"
 
@@ -44,6 +46,89 @@ TEST_F(Cuda, StartsOnlyTheGpuThatItUsesAndRestoresTheContext) {
   EXPECT_EQ(values_of(pad(iota({2}).to(cuda_device(1)), {1, 0})), (std::vector{0, 0, 1}));
   EXPECT_FALSE(driver_.contexts[0].is_retained);
   EXPECT_EQ(driver_.current, nullptr);
+}
+
+TEST_F(Cuda, TheCurrentDeviceIsTheThreadsOwnInEveryLibrary) {
+  start();
+  {
+    const DeviceGuard guard(cuda_device(1));
+    EXPECT_EQ(driver_.current, &driver_.contexts[1]);
+  }
+  EXPECT_EQ(driver_.current, nullptr);
+  EXPECT_FALSE(driver_.contexts[0].is_retained);
+  EXPECT_EQ(current_device(), 0);
+
+  driver_.current = &driver_.contexts[1];  // as torch.cuda.set_device(1) leaves it
+  EXPECT_EQ(empty({1}, DType::kInt8, parse_device("cuda")).device(), cuda_device(1));
+  synchronize();
+  EXPECT_FALSE(driver_.contexts[0].is_retained);
+  {
+    const StreamGuard guard{Stream(cuda_device(0))};
+    EXPECT_EQ(driver_.current, &driver_.contexts[0]);
+  }
+  EXPECT_EQ(driver_.current, &driver_.contexts[1]);
+}
+
+TEST_F(Cuda, MemoryThatPeerAccessDoesNotCoverIsStaged) {
+  start();
+  const Tensor host = iota({4, 6});
+  for (const bool is_pool : {false, true}) {
+    for (const bool is_open : {true, false}) {
+      const Tensor block = host.to(cuda_device(0));
+      const Tensor theirs =
+          Tensor::wrap(block.data_ptr(), {4, 6}, host.dtype(), {.device = cuda_device(0)});
+      const std::span bytes(static_cast<std::byte*>(block.data_ptr()), block.nbytes());
+      driver_.mappings = {{bytes, is_pool, is_open ? std::vector{0, 1} : std::vector{0}}};
+      const int before = driver_.launches + driver_.copies;
+      const Tensor moved = theirs.transpose(0, 1).to(cuda_device(1));
+      EXPECT_EQ(driver_.launches + driver_.copies - before, is_open ? 1 : 2);
+      EXPECT_EQ(values_of(moved), values_of(contiguous(host.transpose(0, 1))));
+      const std::vector<Tensor> pair = {theirs, theirs.to(cuda_device(1))};
+      EXPECT_EQ(values_of(all_reduce(pair)[1]), values_of(add(host, host)));
+      // Taken for restride's own, it is read directly whatever the driver would say.
+      theirs.storage()->kind = Storage::Kind::kPlain;
+      EXPECT_EQ(values_of(theirs.to(cuda_device(1))) == values_of(host), is_open);
+      driver_.mappings.clear();
+    }
+  }
+}
+
+/// One GPU has no peer, so this asks about itself, and about one that does not exist.
+TEST(RealDriver, SaysWhoReachesEachKindOfMemory) {
+  std::optional<cuda::Driver> driver;
+  try {
+    driver = cuda::load_driver();
+    driver->check(driver->init(0), "start");
+  } catch (const DeviceError& error) {
+    GTEST_SKIP() << error.what();
+  }
+  cuda::Gpu gpu(*driver, 0);
+  const cuda::OnGpu on(gpu);
+  const auto call = [library = SharedLibrary("libcuda.so.1")]<class... Args>(const char* name,
+                                                                             Args... args) {
+    cuda::Status (*function)(Args...) = nullptr;
+    library.find(function, name);
+    ASSERT_EQ(function(args...), cuda::kSuccess) << name;
+  };
+  constexpr size_t kBytes = 2 * kMiB;
+  constexpr int kAbsent = 63;
+  std::byte* plain = nullptr;
+  std::byte* pooled = nullptr;
+  std::byte* mapped = nullptr;
+  call("cuMemAlloc_v2", &plain, kBytes);
+  call("cuMemAllocAsync", &pooled, kBytes, cuda::Handle());
+  const std::array<unsigned, 8> on_gpu_0 = {1, 0, 1, 0};  // a CUmemAllocationProp
+  uint64_t memory = 0;
+  call("cuMemCreate", &memory, kBytes, on_gpu_0.data(), uint64_t{0});
+  call("cuMemAddressReserve", &mapped, kBytes, size_t{0}, uint64_t{0}, uint64_t{0});
+  call("cuMemMap", mapped, kBytes, size_t{0}, memory, uint64_t{0});
+  EXPECT_FALSE(gpu.is_open_to(0, mapped, kBytes));
+  const std::array<unsigned, 3> for_gpu_0 = {1, 0, cuda::kReadWriteAccess};  // a CUmemAccessDesc
+  call("cuMemSetAccess", mapped, kBytes, for_gpu_0.data(), size_t{1});
+  for (const std::byte* data : {plain, pooled, mapped}) {
+    EXPECT_TRUE(gpu.is_open_to(0, data, kBytes));
+    EXPECT_EQ(gpu.is_open_to(kAbsent, data, kBytes), data == plain);
+  }
 }
 
 TEST_F(Cuda, ATableOfAnySizeIsOneLaunchAndNoWait) {

@@ -80,6 +80,33 @@ int64_t free_in(std::map<std::byte*, int64_t, std::less<>>& blocks, void* memory
   return bytes;
 }
 
+FakeDriver::Mapping* mapping_of(const void* pointer) {
+  const auto found = std::ranges::find_if(fake->mappings, [&](const FakeDriver::Mapping& mapping) {
+    return std::less_equal<const void*>()(mapping.bytes.data(), pointer) &&
+           std::less<const void*>()(pointer, mapping.bytes.data() + mapping.bytes.size());
+  });
+  return found != fake->mappings.end() ? &*found : nullptr;
+}
+
+unsigned access_to(const FakeDriver::Mapping& mapping, int gpu) {
+  return std::ranges::count(mapping.open_to, gpu) > 0 ? cuda::kReadWriteAccess : 0;
+}
+
+/// Work that uses memory. What is not open to its GPU reads as garbage.
+Status enqueue_access(Handle stream, FakeDriver::Work work) {
+  return enqueue(stream, [work = std::move(work), context = fake->current] {
+    const auto scramble = [&] {
+      for (const FakeDriver::Mapping& mapping : fake->mappings) {
+        if (access_to(mapping, context->ordinal) != 0) continue;
+        for (std::byte& byte : mapping.bytes) byte = ~byte;
+      }
+    };
+    scramble();
+    work();
+    scramble();
+  });
+}
+
 void add_devices(cuda::Driver& driver) {
   driver.init = [](unsigned) { return kSuccess; };
   driver.version = [](int* version) { return give(version, fake->version); };
@@ -104,6 +131,9 @@ void add_devices(cuda::Driver& driver) {
   driver.retain_context = [](Handle* context, int device) {
     fake->contexts.at(device).is_retained = true;
     return give(context, &fake->contexts[device]);
+  };
+  driver.context_state = [](int device, unsigned*, int* is_active) {
+    return give(is_active, fake->contexts.at(device).is_retained ? 1 : 0);
   };
   driver.get_context = [](Handle* context) { return give(context, fake->current); };
   driver.set_context = [](Handle context) {
@@ -136,7 +166,14 @@ void add_memory(cuda::Driver& driver) {
     free_in(fake->pinned_blocks, memory);
     return kSuccess;
   };
-  driver.pointer_attributes = [](unsigned, const int*, void** values, const void* pointer) {
+  driver.pointer_attributes = [](unsigned, const int* attributes, void** values,
+                                 const void* pointer) {
+    if (attributes[0] == cuda::kIpcCapableAttribute) {
+      FakeDriver::Mapping* const mapping = mapping_of(pointer);
+      *static_cast<unsigned*>(values[0]) = mapping == nullptr ? 1 : 0;
+      return give(static_cast<Handle*>(values[2]),
+                  mapping != nullptr && mapping->is_pool ? mapping : nullptr);
+    }
     const auto* const address = static_cast<const std::byte*>(pointer);
     if (std::ranges::any_of(fake->pinned_blocks, [&](const auto& block) {
           return block.first <= address && address < block.first + block.second;
@@ -146,13 +183,22 @@ void add_memory(cuda::Driver& driver) {
     }
     return kSuccess;
   };
+  driver.memory_access = [](unsigned long long* access, const cuda::MemoryLocation* location,
+                            const void* pointer) {
+    const FakeDriver::Mapping* const mapping = mapping_of(pointer);
+    return mapping == nullptr || mapping->is_pool ? kInvalidHandle
+                                                  : give(access, access_to(*mapping, location->id));
+  };
+  driver.pool_access = [](unsigned* access, Handle pool, const cuda::MemoryLocation* location) {
+    return give(access, access_to(*static_cast<FakeDriver::Mapping*>(pool), location->id));
+  };
   driver.copy = [](void* to, const void* from, size_t bytes, Handle stream) {
     ++fake->copies;
-    return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+    return enqueue_access(stream, [=] { std::memcpy(to, from, bytes); });
   };
   driver.copy_pitched = [](const cuda::PitchedCopy* wanted, Handle stream) {
     ++fake->copies;
-    return enqueue(stream, [copy = *wanted] {
+    return enqueue_access(stream, [copy = *wanted] {
       for (size_t row = 0; row < copy.rows; ++row) {
         std::memcpy(copy.to.address + row * copy.to.pitch,
                     copy.from.address + row * copy.from.pitch, copy.row_bytes);
@@ -242,7 +288,7 @@ void add_kernels(cuda::Driver& driver) {
     ++fake->launches;
     const auto* const words = static_cast<const int64_t*>(arguments[0]);
     const std::vector copy(words, words + std::max<int64_t>(module.inline_bytes / 8, 1));
-    return enqueue(stream, [=] {
+    return enqueue_access(stream, [=] {
       const void* table = copy.data();
       if (module.inline_bytes == 0) std::memcpy(static_cast<void*>(&table), copy.data(), 8);
       run_kernel(module, static_cast<const uint8_t*>(table), blocks, shared_bytes);

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backends/cuda/driver.h"
@@ -70,6 +71,14 @@ class FakeDriver {
   std::map<std::byte*, int64_t, std::less<>> device_blocks;
   std::map<std::byte*, int64_t, std::less<>> pinned_blocks;
   std::vector<std::shared_ptr<void>> handles;
+
+  /// Memory from a pool, or virtual memory, which peer access does not cover.
+  struct Mapping {
+    std::span<std::byte> bytes;
+    bool is_pool;
+    std::vector<int> open_to;
+  };
+  std::deque<Mapping> mappings;
 };
 
 }  // namespace restride::test

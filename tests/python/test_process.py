@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,37 @@ def test_the_default_thread_count():
     assert int(run_python(THREADS, env=PLAIN | {"LOCAL_WORLD_SIZE": "2"})) == max(alone // 2, 1)
     pinned = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);" + THREADS
     assert int(run_python(pinned, env=PLAIN)) == 1
+
+
+# A machine of any size: the process LAUNCHER may use ALL CPUs, and each other one OWN.
+AFFINITY = """
+#include <sched.h>
+#include <stdlib.h>
+extern "C" int sched_getaffinity(pid_t process, size_t size, cpu_set_t* mask) {
+  CPU_ZERO_S(size, mask);
+  for (int i = atoi(getenv(process == atoi(getenv("LAUNCHER")) ? "ALL" : "OWN")); i-- > 0;)
+    CPU_SET_S(i, size, mask);
+  return 0;
+}"""
+
+
+def test_ranks_that_are_bound_to_cores_do_not_divide_them_again(tmp_path):
+    shim = tmp_path / "affinity.so"
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", shim]
+    subprocess.run(command, input=AFFINITY, text=True, check=True)
+
+    def threads(own, **variables):
+        env = PLAIN | {"LD_PRELOAD": str(shim), "LAUNCHER": str(os.getpid()), "ALL": "64"}
+        wrapped = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", THREADS]
+        return int(subprocess.check_output(wrapped, env=env | {"OWN": str(own)} | variables))
+
+    if threads(64) != 64:
+        pytest.skip("a control group limits the CPUs")
+    assert threads(16, OMPI_COMM_WORLD_LOCAL_SIZE="4") == 16  # bound to its cores
+    assert threads(32, OMPI_COMM_WORLD_LOCAL_SIZE="8") == 8  # bound to a socket
+    assert threads(64, LOCAL_WORLD_SIZE="8") == 8
+    assert threads(4, SLURM_STEP_TASKS_PER_NODE="4(x2)", SLURM_CPUS_ON_NODE="16") == 4
+    assert threads(16, SLURM_STEP_TASKS_PER_NODE="4(x2)", SLURM_CPUS_ON_NODE="16") == 4
 
 
 @pytest.mark.parametrize("target", rs.config()["cpu"].partition(":")[2].strip(" )").split())

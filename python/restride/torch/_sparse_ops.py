@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms
 
 import restride as rs
 from restride.torch import _sparse_fakes as fakes
@@ -19,6 +20,12 @@ LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 
 class ArgumentError(ValueError, RuntimeError):
     """restride's ValueError, as the RuntimeError that PyTorch's ops raise."""
+
+
+def _has_floats(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_floats, value))
+    return isinstance(value, torch.Tensor) and bool(value.is_floating_point())
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,12 @@ class Op:
             library.impl(self.name, self._run, key, allow_override=True)
 
     def _run(self, *args: Any) -> Any:
+        # torch.func takes the tangents off before a kernel could see them.
+        if eager_transforms.JVP_NESTING and torch._C._is_fwd_grad_enabled() and _has_floats(args):
+            raise ArgumentError(
+                f"{self.name}: torch.func.jvp would drop its tangent; use reverse mode, or call "
+                "it from a torch.autograd.Function with a jvp"
+            )
         # The dispatcher has seen to autograd already.
         was_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)

@@ -106,6 +106,26 @@ class CudaBackend final : public Backend {
     return status == kSuccess || status == kPeerAccessAlreadyEnabled;
   }
 
+  bool is_open_to(std::span<const int> devices, const Storage& storage) override {
+    if (storage.is_own() || storage.size_bytes == 0) return true;
+    Gpu& home = gpu_of(storage.device.index);
+    return std::ranges::all_of(devices, [&](int device) {
+      return &gpu_of(device) == &home ||
+             home.is_open_to(hardware_device(device), storage.data, storage.size_bytes);
+    });
+  }
+
+  std::optional<int> thread_device() const override {
+    int ordinal = 0;
+    return driver_.context_device(&ordinal) == kSuccess ? std::optional(ordinal) : std::nullopt;
+  }
+
+  void set_thread_device(int device, bool start) override {
+    if (thread_device() == hardware_device(device)) return;
+    Gpu& gpu = gpu_of(device);
+    driver_.set_context(start ? gpu.context() : gpu.context_if_active());
+  }
+
   std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override {
     const OnGpu on(gpu_of(device));
     void* data = nullptr;
@@ -174,8 +194,7 @@ class CudaBackend final : public Backend {
   Gpu& any_gpu() {
     const auto started = std::ranges::find_if(gpus_, &Gpu::has_started);
     if (started != gpus_.end()) return *started;
-    int ordinal = 0;
-    return gpus_.at(driver_.context_device(&ordinal) == kSuccess ? ordinal : 0);
+    return gpus_.at(thread_device().value_or(0));
   }
 
   std::byte* pin(int64_t size_bytes) {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "backends/cuda/driver.h"
+#include "backends/cuda/nvrtc_abi.h"
 #include "core/hash.h"
 #include "core/settings.h"
 #include "core/shared_library.h"
@@ -16,33 +16,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kOldestMajor = 12;
-
 class Nvrtc final : public Compiler {
  public:
   explicit Nvrtc(const std::string& path) {
     const SharedLibrary library(path);
-    library.find(create_, "nvrtcCreateProgram");
-    library.find(destroy_, "nvrtcDestroyProgram");
-    library.find(compile_, "nvrtcCompileProgram");
-    library.find(log_.size, "nvrtcGetProgramLogSize");
-    library.find(log_.get, "nvrtcGetProgramLog");
-    library.find(cubin_.size, "nvrtcGetCUBINSize");
-    library.find(cubin_.get, "nvrtcGetCUBIN");
-    library.find(ptx_.size, "nvrtcGetPTXSize");
-    library.find(ptx_.get, "nvrtcGetPTX");
-
-    Status (*version)(int*, int*) = nullptr;
-    Status (*count_capabilities)(int*) = nullptr;
-    Status (*list_capabilities)(int*) = nullptr;
-    library.find(version, "nvrtcVersion");
-    library.find(count_capabilities, "nvrtcGetNumSupportedArchs");
-    library.find(list_capabilities, "nvrtcGetSupportedArchs");
+#define RESTRIDE_FIND(name, symbol, ...) library.find(api_.name, #symbol);
+    RESTRIDE_NVRTC_FUNCTIONS(RESTRIDE_FIND)
+#undef RESTRIDE_FIND
+    api_.version(&major_, &minor_);
+    if (1000 * major_ + 10 * minor_ < kOldestNvrtc) {
+      fail<DeviceError>("{} is NVRTC {}.{}, and restride needs 12.3 or later", quote(path), major_,
+                        minor_);
+    }
     int count = 0;
-    version(&major_, &minor_);
-    count_capabilities(&count);
+    api_.count_capabilities(&count);
     capabilities_.resize(count);
-    list_capabilities(capabilities_.data());
+    api_.list_capabilities(capabilities_.data());
 
     // NVRTC opens this by name alone, which fails outside the loader's path unless it is loaded.
     const fs::path builtins =
@@ -68,36 +57,33 @@ class Nvrtc final : public Compiler {
       texts.push_back(file.text);
     }
     Handle program = nullptr;
-    Status status = create_(&program, source.c_str(), "restride.cu", static_cast<int>(names.size()),
-                            texts.data(), names.data());
+    Status status = api_.create(&program, source.c_str(), "restride.cu",
+                                static_cast<int>(names.size()), texts.data(), names.data());
     if (status != kSuccess) fail<DeviceError>("{} cannot start (error {})", name(), status);
-    const std::unique_ptr<Handle, Status (*)(Handle*)> owner(&program, destroy_);
+    const std::unique_ptr<Handle, Status (*)(Handle*)> owner(&program, api_.destroy);
 
     const std::vector<std::string> flags = options(capability);
     std::vector<const char*> pointers;
     pointers.reserve(flags.size());
     for (const std::string& flag : flags) pointers.push_back(flag.c_str());
-    status = compile_(program, static_cast<int>(pointers.size()), pointers.data());
+    status = api_.compile(program, static_cast<int>(pointers.size()), pointers.data());
     if (status != kSuccess) {
       fail<DeviceError>("{} cannot compile a kernel (error {}):\n{}", name(), status,
-                        log_.of(program).substr(0, 4000).c_str());
+                        output(program, api_.log_size, api_.log).substr(0, 4000).c_str());
     }
-    return (knows(capability) ? cubin_ : ptx_).of(program);
+    return knows(capability) ? output(program, api_.cubin_size, api_.cubin)
+                             : output(program, api_.ptx_size, api_.ptx);
   }
 
  private:
-  struct Output {
-    Status (*size)(Handle, size_t*) = nullptr;
-    Status (*get)(Handle, char*) = nullptr;
-
-    std::string of(Handle program) const {
-      size_t bytes = 0;
-      size(program, &bytes);
-      std::string text(bytes, '\0');
-      get(program, text.data());
-      return text;
-    }
-  };
+  static std::string output(Handle program, Status (*size)(Handle, size_t*),
+                            Status (*get)(Handle, char*)) {
+    size_t bytes = 0;
+    size(program, &bytes);
+    std::string text(bytes, '\0');
+    get(program, text.data());
+    return text;
+  }
 
   bool knows(int capability) const { return std::ranges::count(capabilities_, capability) > 0; }
 
@@ -108,13 +94,7 @@ class Nvrtc final : public Compiler {
             "-std=c++20", "-default-device", "-fmad=false", "-w"};
   }
 
-  Status (*create_)(Handle*, const char*, const char*, int, const char* const*,
-                    const char* const*) = nullptr;
-  Status (*destroy_)(Handle*) = nullptr;
-  Status (*compile_)(Handle, int, const char* const*) = nullptr;
-  Output log_;
-  Output cubin_;
-  Output ptx_;
+  NvrtcFunctions api_;
   int major_ = 0;
   int minor_ = 0;
   std::vector<int> capabilities_;
@@ -162,7 +142,7 @@ std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version
       fail<DeviceError>("RESTRIDE_NVRTC names no NVRTC that can be loaded ({})", error.what());
     }
   }
-  for (int major = driver_version / 1000; major >= kOldestMajor; --major) {
+  for (int major = driver_version / 1000; major >= kOldestNvrtc / 1000; --major) {
     for (const fs::path& folder : folders_for(major)) {
       try {
         return std::make_unique<Nvrtc>(folder / fmt::format("libnvrtc.so.{}", major));
@@ -172,7 +152,8 @@ std::unique_ptr<Compiler> load_nvrtc(const std::string& path, int driver_version
     }
   }
   fail<DeviceError>(
-      "NVRTC is missing: install restride[cuda], or set RESTRIDE_NVRTC to the path of "
+      "NVRTC is missing, or older than 12.3: install restride[cuda], or set RESTRIDE_NVRTC to the "
+      "path of "
       "libnvrtc.so.{}",
       driver_version / 1000);
 }

@@ -1,7 +1,8 @@
 #pragma once
 
 // The part of the CUDA driver's interface that we use, declared here so that building needs no
-// toolkit. Handles are opaque, and device addresses are pointers.
+// toolkit. Handles are opaque, and device addresses are pointers. tests/abi holds it against
+// cuda.h.
 
 #include <cstddef>
 #include <cstdint>
@@ -19,6 +20,10 @@ inline constexpr int kMajorCapabilityAttribute = 75;
 inline constexpr int kMinorCapabilityAttribute = 76;
 inline constexpr int kMemoryTypeAttribute = 2;
 inline constexpr int kDevicePointerAttribute = 3;
+inline constexpr int kManagedAttribute = 8;
+inline constexpr int kIpcCapableAttribute = 10;
+inline constexpr int kPoolAttribute = 17;
+inline constexpr unsigned kReadWriteAccess = 3;
 inline constexpr unsigned kHostMemoryType = 1;
 inline constexpr unsigned kPortableAndMapped = 3;
 inline constexpr unsigned kNonBlockingStream = 1;
@@ -29,6 +34,11 @@ inline constexpr unsigned kMoveReference = 1;
 
 using Handle = void*;
 using HostFunction = void (*)(void*);
+
+struct MemoryLocation {
+  unsigned type = 1;  // a device
+  int id = 0;
+};
 
 struct PitchedCopy {
   struct Side {
@@ -60,6 +70,7 @@ struct PitchedCopy {
   X(can_access_peer, cuDeviceCanAccessPeer, int* can, int device, int peer)                        \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle peer, unsigned flags)                        \
   X(retain_context, cuDevicePrimaryCtxRetain, Handle* context, int device)                         \
+  X(context_state, cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* is_active)        \
   X(get_context, cuCtxGetCurrent, Handle* context)                                                 \
   X(set_context, cuCtxSetCurrent, Handle context)                                                  \
   X(context_device, cuCtxGetDevice, int* device)                                                   \
@@ -70,6 +81,10 @@ struct PitchedCopy {
   X(free_host, cuMemFreeHost, void* memory)                                                        \
   X(pointer_attributes, cuPointerGetAttributes, unsigned count, const int* attributes,             \
     void** values, const void* pointer)                                                            \
+  X(memory_access, cuMemGetAccess, unsigned long long* access, const MemoryLocation* location,     \
+    const void* pointer)                                                                           \
+  X(pool_access, cuMemPoolGetAccess, unsigned* access, Handle pool,                                \
+    const MemoryLocation* location)                                                                \
   X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                  \
   X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream)                      \
   X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)       \

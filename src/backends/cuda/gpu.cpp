@@ -28,6 +28,41 @@ Handle Gpu::context() {
   return context;
 }
 
+Handle Gpu::context_if_active() const {
+  Handle context = context_.load();
+  unsigned flags = 0;
+  int is_active = 0;
+  if (context == nullptr && driver_.context_state(ordinal_, &flags, &is_active) == kSuccess &&
+      is_active != 0) {
+    driver_.retain_context(&context, ordinal_);
+  }
+  return context;
+}
+
+bool Gpu::is_open_to(int peer, const std::byte* data, int64_t size_bytes) {
+  const OnGpu on(*this);
+  constexpr std::array kAttributes = {kIpcCapableAttribute, kManagedAttribute, kPoolAttribute};
+  unsigned is_plain = 0;
+  unsigned is_managed = 0;
+  Handle pool = nullptr;
+  std::array<void*, 3> values = {&is_plain, &is_managed, static_cast<void*>(&pool)};
+  if (driver_.pointer_attributes(3, kAttributes.data(), values.data(), data) != kSuccess)
+    return false;
+  // Peer access covers plain allocations. A pool, which cudaMallocAsync uses, and virtual memory,
+  // which PyTorch's expandable segments use, each have a list of the GPUs that may use them.
+  const MemoryLocation location{.id = peer};
+  if (pool != nullptr) {
+    unsigned access = 0;
+    return driver_.pool_access(&access, pool, &location) == kSuccess && access == kReadWriteAccess;
+  }
+  const auto is_mapped = [&](const std::byte* address) {
+    unsigned long long access = 0;
+    return driver_.memory_access(&access, &location, address) == kSuccess &&
+           access == kReadWriteAccess;
+  };
+  return is_plain != 0 || is_managed != 0 || (is_mapped(data) && is_mapped(data + size_bytes - 1));
+}
+
 Handle Gpu::take_event(bool timed) {
   Handle event = nullptr;
   const std::scoped_lock lock(events_mutex_);

@@ -24,7 +24,12 @@ class Gpu {
   bool is_supported() const { return capability_ >= 80; }
 
   Handle context();
+  /// Null unless some library has started it.
+  Handle context_if_active() const;
   bool has_started() const { return context_.load() != nullptr; }
+
+  /// Whether another GPU that has peer access to this one can read and write these bytes of it.
+  bool is_open_to(int peer, const std::byte* data, int64_t size_bytes);
 
   /// Events are reused, because each op across streams needs several. The context is current.
   Handle take_event(bool timed);

@@ -70,6 +70,13 @@ class SyclBackend final : public Backend {
            platform_->enable_peer_access(hardware_device(device), hardware_device(peer));
   }
 
+  /// SYCL cannot say who reaches another library's virtual memory, so that stays with its root.
+  bool is_open_to(std::span<const int> devices, const Storage& storage) override {
+    return storage.is_own() || std::ranges::all_of(devices, [&](int device) {
+             return hardware_device(device) == hardware_device(storage.device.index);
+           });
+  }
+
   std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override {
     void* const data = attempt("allocate device memory", [&] {
       return platform_->allocate(hardware_device(device), size_bytes);

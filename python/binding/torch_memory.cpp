@@ -1,0 +1,186 @@
+#include "torch_memory.h"
+
+#include <map>
+#include <set>
+
+#include "arguments.h"
+#include "core/process_wide.h"
+#include "core/shared_library.h"
+
+namespace restride::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+/// From PyTorch's stable C interface, which needs no GIL. Its handle of a tensor is the address of
+/// a pointer to the tensor's implementation.
+struct StableAbi {
+  StableAbi() {
+    const SharedLibrary library("libtorch_cpu.so", RTLD_NOLOAD);
+    library.find(data, "aoti_torch_get_data_ptr");
+    library.find(storage_bytes, "aoti_torch_get_storage_size");
+    library.find(storage_offset, "aoti_torch_get_storage_offset");
+  }
+
+  int32_t (*data)(void* const*, void**) = nullptr;
+  int32_t (*storage_bytes)(void* const*, int64_t*) = nullptr;
+  int32_t (*storage_offset)(void* const*, int64_t*) = nullptr;
+};
+
+const StableAbi& abi() {
+  return process_wide([] { return StableAbi(); });
+}
+
+void* implementation_of(nb::handle tensor) {
+  static const nb::handle kName = PyUnicode_InternFromString("_cdata");
+  return PyLong_AsVoidPtr(tensor.attr(kName).ptr());
+}
+
+nb::handle held(const std::shared_ptr<void>& object) {
+  return static_cast<PyObject*>(object.get());
+}
+
+/// Takes over a host storage's memory, and leaves the storage a pointer to it that it neither owns
+/// nor can resize. So `resize_` raises an error, and `share_memory_` frees nothing.
+class StorageLoan {
+ public:
+  explicit StorageLoan(const nb::object& storage) : storage_(hold(storage)) {
+    const nb::object owner =
+        loaded_module("torch").attr("_C").attr("_construct_storage_from_data_pointer")(
+            storage.attr("data_ptr")(), storage.attr("device"), storage.attr("nbytes")());
+    storage.attr("_swap_data_ptr_")(owner);
+    owner_ = hold(owner);
+  }
+
+  ~StorageLoan() {
+    if (Py_IsInitialized() == 0) return;
+    const AcquireGil acquired;
+    const nb::error_scope keep_pending_error;
+    try {
+      if (held(storage_).attr("data_ptr")().equal(held(owner_).attr("data_ptr")())) {
+        held(storage_).attr("_swap_data_ptr_")(held(owner_));
+      }
+    } catch (...) {
+      held(owner_).inc_ref();  // the storage still points there, so it must never be freed
+    }
+  }
+  StorageLoan(const StorageLoan&) = delete;
+  StorageLoan& operator=(const StorageLoan&) = delete;
+
+  /// One for each storage and address. The GIL guards the list.
+  static std::shared_ptr<StorageLoan> of(const nb::object& storage) {
+    using Key = std::pair<PyObject*, uintptr_t>;
+    auto& loans = process_wide([] { return std::map<Key, std::weak_ptr<StorageLoan>>(); });
+    const Key key(storage.ptr(), nb::cast<uintptr_t>(storage.attr("data_ptr")()));
+    if (std::shared_ptr<StorageLoan> running = loans[key].lock()) return running;
+    std::shared_ptr<StorageLoan> loan(new StorageLoan(storage), [&loans, key](StorageLoan* ended) {
+      if (Py_IsInitialized() == 0) return;
+      const AcquireGil acquired;
+      if (const auto entry = loans.find(key); entry != loans.end() && entry->second.expired()) {
+        loans.erase(entry);
+      }
+      delete ended;
+    });
+    loans[key] = loan;
+    return loan;
+  }
+
+ private:
+  std::shared_ptr<void> storage_;
+  std::shared_ptr<void> owner_;
+};
+
+class TorchMemory final : public ForeignMemory {
+ public:
+  /// `alias` shares the storage, and no one else can reach it to give it another.
+  TorchMemory(const nb::object& alias, const Tensor& view)
+      : alias_(hold(alias)),
+        implementation_(implementation_of(alias)),
+        data_(view.data_ptr()),
+        device_(view.device()) {
+    abi().storage_bytes(&implementation_, &storage_bytes_);
+  }
+
+  bool is_intact() const override {
+    int64_t bytes = 0;
+    void* data = nullptr;
+    return abi().storage_bytes(&implementation_, &bytes) == 0 && bytes >= storage_bytes_ &&
+           abi().data(&implementation_, &data) == 0 && data == data_;
+  }
+
+  void record_stream(uintptr_t handle) const override {
+    const AcquireGil acquired;
+    if (!streams_.insert(handle).second) return;  // the allocator remembers it
+    const nb::object module = loaded_module("torch").attr(to_python(to_string(device_.type)));
+    const nb::object stream = handle == 0
+                                  ? module.attr("default_stream")(device_.index)
+                                  : module.attr("get_stream_from_external")(handle, device_.index);
+    try {
+      held(alias_).attr("record_stream")(stream);
+    } catch (const nb::python_error& error) {
+      // Some allocators complain of memory that is not theirs, and so not theirs to reuse.
+      if (!error.matches(PyExc_RuntimeError)) throw;
+    }
+  }
+
+  std::shared_ptr<void> keep_in_place() const override {
+    // A GPU's allocator would not know its block under another owner.
+    if (device_ != Device()) return nullptr;
+    const nb::object storage = held(alias_).attr("untyped_storage")();
+    // Shared memory never moves, and PyTorch before 2.12 cannot lend a storage's memory.
+    if (!nb::hasattr(storage, "_swap_data_ptr_") || nb::cast<bool>(storage.attr("is_shared")())) {
+      return nullptr;
+    }
+    return StorageLoan::of(storage);
+  }
+
+  nb::object view(const Tensor& tensor) const {
+    const nb::object storage = held(alias_).attr("untyped_storage")();
+    const int64_t offset_bytes = reinterpret_cast<int64_t>(tensor.data_ptr()) -
+                                 nb::cast<int64_t>(storage.attr("data_ptr")());
+    const nb::object dtype = loaded_module("torch").attr(to_python(to_string(tensor.dtype())));
+    return held(alias_)
+        .attr("new_empty")(0, "dtype"_a = dtype)
+        .attr("set_")(storage, offset_bytes / itemsize(tensor.dtype()), to_tuple(tensor.shape()),
+                      to_tuple(tensor.strides()));
+  }
+
+ private:
+  std::shared_ptr<void> alias_;
+  void* implementation_;
+  void* data_;
+  Device device_;
+  int64_t storage_bytes_ = 0;
+  mutable std::set<uintptr_t> streams_;  // the GIL guards it
+};
+
+}  // namespace
+
+void check_within_storage(std::string_view op, nb::handle object, const Tensor& view) {
+  if (view.numel() == 0) return;
+  void* const implementation = implementation_of(object);
+  int64_t bytes = 0;
+  int64_t offset = 0;
+  abi().storage_bytes(&implementation, &bytes);
+  abi().storage_offset(&implementation, &offset);
+  const int64_t needed =
+      (offset + view.layout().max_offset() - view.layout().offset() + 1) * itemsize(view.dtype());
+  RESTRIDE_CHECK(needed <= bytes,
+                 "{}: a tensor of shape {} needs {} bytes of its storage, which has been resized "
+                 "to {}",
+                 op, to_string(view.shape()), needed, bytes);
+}
+
+void watch_torch_memory(nb::handle object, const Tensor& view) {
+  if (view.numel() == 0) return;
+  const auto memory = std::make_shared<TorchMemory>(object.attr("data"), view);
+  view.storage()->foreign = memory.get();
+  view.storage()->owner = memory;
+}
+
+nb::object as_torch_view(const Tensor& tensor) {
+  const auto* const memory = dynamic_cast<const TorchMemory*>(tensor.storage()->foreign);
+  return memory != nullptr && tensor.numel() > 0 ? memory->view(tensor) : nb::object();
+}
+
+}  // namespace restride::python

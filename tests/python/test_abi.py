@@ -1,0 +1,39 @@
+"""Our declarations of other libraries, against the headers in those libraries' packages."""
+
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT
+
+PACKAGES = Path(sysconfig.get_path("purelib"))
+SYSTEM = sysconfig.get_config_var("MULTIARCH")
+CUDA = PACKAGES / "nvidia/cuda_runtime/include/cuda.h"
+HEADERS = {
+    "cuda": ("cuda.cpp", CUDA, PACKAGES / "nvidia/cuda_nvrtc/include/nvrtc.h"),
+    "nccl": ("nccl.cpp", CUDA, PACKAGES / "nvidia/nccl/include/nccl.h"),
+    "openmpi": ("mpi.cpp", Path(f"/usr/lib/{SYSTEM}/openmpi/include/mpi.h")),
+    "mpich": ("mpi.cpp", Path(f"/usr/include/{SYSTEM}/mpich/mpi.h")),
+    "dlpack": ("dlpack.cpp", PACKAGES / "torch/include/ATen"),
+}
+
+
+@pytest.mark.parametrize("library", HEADERS)
+def test_our_declarations_match_the_header(tmp_path, library):
+    source, *headers = HEADERS[library]
+    if missing := [str(header) for header in headers if not header.exists()]:
+        pytest.skip(f"`make test` installs {', '.join(missing)}")
+    # nccl.h takes one type from the runtime's headers, which need the compiler's package too.
+    (tmp_path / "cuda_runtime.h").write_text("#include <cuda.h>\nusing cudaStream_t = CUstream;\n")
+    for name in ("fp16", "bf16", "fp8"):
+        (tmp_path / f"cuda_{name}.h").touch()
+    own = [f"-I{ROOT / folder}" for folder in ("include", "src", "python/binding")]
+    theirs = [f"-isystem{folder}" for folder in (tmp_path, *(path.parent for path in headers))]
+    done = subprocess.run(
+        ["c++", "-std=c++20", "-fsyntax-only", *own, *theirs, ROOT / "tests/abi" / source],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr

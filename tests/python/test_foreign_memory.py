@@ -1,0 +1,288 @@
+"""Whatever a program does to its own tensors, restride reads no freed memory."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import restride as rs
+import restride.torch
+
+SIZE = 1 << 24  # the allocator unmaps this much when it is freed, so a stray read is a crash
+ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+CAN_LEND = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs PyTorch 2.12"
+)
+REBINDS = {
+    "data": lambda t: setattr(t, "data", torch.zeros(1, device=t.device)),
+    "set_": lambda t: t.set_(),
+    "swap": lambda t: torch.utils.swap_tensors(t, torch.zeros(1, device=t.device)),
+}
+MOVES = {
+    "release": lambda t: t.untyped_storage().resize_(0),
+    "shrink": lambda t: t.untyped_storage().resize_(64),
+    "grow": lambda t: t.resize_(2 * SIZE),
+}
+
+
+def values(device="cpu"):
+    return torch.arange(SIZE, dtype=torch.int32, device=device)
+
+
+def reuse_freed_memory(device="cpu"):
+    gc.collect()
+    return [torch.full((SIZE,), -1, dtype=torch.int32, device=device) for _ in range(2)]
+
+
+@ON_BOTH
+@pytest.mark.parametrize("change", REBINDS)
+def test_a_view_keeps_the_old_values_of_a_tensor_that_gets_other_memory(device, change):
+    t = values(device)
+    view, sliced = rs.asarray(t), rs.fuse(lambda x: x[5:])(t)
+    sharded = rs.from_local([t], rs.Mesh([device]), [rs.Shard(0)])
+    REBINDS[change](t)
+    _ = reuse_freed_memory(device)
+    assert torch.equal(torch.from_dlpack(view.clone()), values(device))
+    assert torch.equal(sliced, values(device)[5:])
+    assert torch.equal(sharded.full(), values(device))
+
+
+@ON_BOTH
+@pytest.mark.parametrize("change", MOVES)
+def test_a_view_of_a_storage_that_has_moved_is_refused(device, change):
+    t = values(device)
+    view = rs.asarray(t)[100:]
+    sharded = rs.from_local([t], rs.Mesh([device]), [rs.Shard(0)])
+    scaled = rs.fuse(lambda x: x * view[:4])
+    ones = rs.asarray(torch.ones(4, dtype=torch.int32, device=device))
+    assert scaled(ones).numpy().tolist() == [100, 101, 102, 103]
+    MOVES[change](t)
+    for use in (
+        view.clone,
+        view.numpy,
+        view[0].item,
+        lambda: view.fill_(0),
+        lambda: torch.from_dlpack(view),
+        lambda: rs.pad(view, (1, 1)),
+        lambda: rs.sparse.asynchronous_complete_cumsum(view),
+        lambda: scaled(ones),
+        sharded.full,
+        sharded.local,
+    ):
+        with pytest.raises(ValueError, match=r"resized or moved|has changed"):
+            use()
+
+
+@ON_BOTH
+@pytest.mark.parametrize("change", ["release", "shrink"])
+def test_a_tensor_that_reaches_past_its_storage_is_refused(device, change):
+    t = values(device)[100:]
+    MOVES[change](t)
+    with pytest.raises(ValueError, match=r"contiguous|null address"):
+        rs.contiguous(t)
+
+
+def test_views_that_go_back_to_pytorch_share_the_storage_itself():
+    t = torch.arange(8.0)
+    views = [rs.fuse(lambda x: x[2:])(t), rs.view_as_complex(t.view(4, 2))]
+    t.share_memory_()
+    t += 1
+    assert views[0].tolist() == t[2:].tolist() and views[1][1] == 3 + 4j
+
+
+@CAN_LEND
+@pytest.mark.parametrize("export", [rs.Tensor.numpy, np.asarray, np.from_dlpack, torch.from_dlpack])
+def test_an_export_keeps_the_memory_in_place_while_it_lives(export):
+    t = values()
+    first, second = export(rs.asarray(t)), export(rs.asarray(t))
+    t[0] = 7
+    del first
+    with pytest.raises(RuntimeError, match="not resizable"):
+        MOVES["release"](t)
+    assert second[0] == 7
+    del second
+    MOVES["grow"](t)
+
+    t = values()
+    exported = export(rs.asarray(t))
+    t.share_memory_()
+    _ = reuse_freed_memory()
+    assert np.array_equal(exported, values())
+    del exported
+    assert t.is_shared() and torch.equal(t, values())
+
+
+def test_a_numpy_array_that_is_resized_by_force():
+    array = np.arange(SIZE, dtype=np.int32)
+    view = rs.asarray(array[1:])
+    array.resize(1, refcheck=False)
+    with pytest.raises(ValueError, match="resized or moved"):
+        view.clone()
+
+
+@CAN_LEND
+def test_a_call_in_the_background_keeps_its_memory():
+    def main(g):
+        ts = [torch.full((SIZE,), g.rank + 1, dtype=torch.int32) for _ in range(3)]
+        if g.rank == 1:
+            g.recv(np.zeros(1), 0)
+        works = [g.all_reduce(t, async_op=True) for t in ts]
+        if g.rank == 0:
+            ts[0].data = torch.zeros(1)
+            ts[1].share_memory_()
+            with pytest.raises(RuntimeError, match="not resizable"):
+                ts[2].untyped_storage().resize_(0)
+            g.send(np.zeros(1), 1)
+        sums = [work.wait().unique().tolist() for work in works]
+        ts[2].untyped_storage().resize_(0)
+        return sums
+
+    assert rs.spawn(main, 2) == [[[3]] * 3] * 2
+
+
+@ON_BOTH
+@pytest.mark.parametrize("change", ["half", "release", "out"])
+def test_a_plan_names_the_tensor_whose_memory_has_changed(device, change):
+    module, mesh = torch.nn.Linear(2048, 2048, device=device), rs.Mesh([device])
+    module.requires_grad_(False)
+    targets = {name: torch.empty_like(p) for name, p in module.named_parameters()}
+    tensors, out = (
+        {name: rs.from_local([x], mesh, [rs.Shard(0)]) for name, x in named}
+        for named in (module.named_parameters(), targets.items())
+    )
+    plan = rs.plan_redistribute(tensors, {name: [rs.Shard(0)] for name in tensors}, out)
+    module.weight += 1
+    plan.run()
+    assert torch.equal(targets["weight"], module.weight)
+    if change == "half":
+        module.half()
+    else:
+        MOVES["release"](module.weight) if change == "release" else REBINDS["data"](
+            targets["weight"]
+        )
+    with pytest.raises(ValueError, match="tensor 'weight' has changed"):
+        plan.run()
+
+
+def test_the_other_ranks_of_such_a_plan_hear_of_it():
+    def main(g):
+        t = torch.ones(4)
+        tensors = {"w": rs.from_local(t, rs.Mesh(g), [rs.Shard(0)])}
+        plan = rs.plan_redistribute(tensors, {"w": [rs.Replicate()]})
+        if g.rank == 1:
+            t.untyped_storage().resize_(0)
+        with pytest.raises(
+            rs.MismatchError if g.rank == 0 else ValueError, match="'w' has changed"
+        ):
+            plan.run()
+        return g.all_reduce(np.ones(1)).item()
+
+    assert rs.spawn(main, 2) == [2, 2]
+
+
+@ON_BOTH
+@pytest.mark.parametrize("change", ["bfloat16", "share_memory"])
+@pytest.mark.parametrize("operand", ["weight", "view", "buffer"])
+def test_a_fused_function_follows_the_tensors_that_it_captures(device, change, operand):
+    m = torch.nn.Linear(2048, 2048, device=device).requires_grad_(False)
+    m.register_buffer("buffer", m.weight + 1)
+    calls = []
+
+    def function(x):
+        calls.append(x)
+        return x * (m.weight.T if operand == "view" else getattr(m, operand))
+
+    fused, x = rs.fuse(function), torch.randn(2048, device=device)
+    fused(x), fused(x), fused(x[None])
+    assert len(calls) == 2
+    getattr(m, change)()
+    m.weight += 1
+    m.buffer += 1
+    _ = reuse_freed_memory(device)
+    assert torch.equal(fused(x), function(x))
+
+
+@pytest.mark.cuda
+def test_a_released_storage_is_not_reused_under_a_stream_of_ours():
+    t, side = values("cuda"), rs.Stream("cuda:0")
+    view = rs.asarray(t)
+    view.clone()  # loading the kernel would wait for the GPU
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(side.native_handle)):
+        torch.cuda._sleep(10**9)
+    with side:
+        copy = view.clone()
+    MOVES["release"](t)
+    _ = reuse_freed_memory("cuda")
+    side.synchronize()
+    assert np.array_equal(copy.numpy(), values())
+
+
+TRACERS = {
+    "jit": lambda f, x: torch.jit.trace(f, x, check_trace=False),
+    "make_fx": lambda f, x: make_fx(f)(x),
+    "pre_dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
+}
+OPS = {
+    "pad": lambda x: rs.pad(x, (1, 0)),
+    "fuse": rs.fuse(lambda x: x * 2),
+    "asarray": lambda x: torch.from_dlpack(rs.asarray(x).clone()),
+}
+ignore_deprecation = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+
+@ignore_deprecation
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_tracer_gets_no_frozen_result(tracer, op):
+    with pytest.raises(ValueError, match="PyTorch is tracing"):
+        TRACERS[tracer](lambda x: OPS[op](x) + 1, torch.ones(3))
+
+
+@ignore_deprecation
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_custom_ops_are_traced_rightly(tracer):
+    def function(x):
+        return torch.ops.restride.asynchronous_complete_cumsum(x)
+
+    traced = TRACERS[tracer](function, torch.tensor([1, 1, 1]))
+    assert traced(torch.tensor([2, 0, 3])).tolist() == [0, 2, 2, 5]
+
+
+class Padded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return OPS["pad"](x)
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return OPS["pad"](tangent)
+
+
+@ignore_deprecation
+def test_an_autograd_function_works_under_jit_and_forward_mode():
+    assert TRACERS["jit"](lambda x: Padded.apply(x), torch.ones(2))(
+        torch.tensor([3.0, 4])
+    ).tolist() == [0, 3, 4]
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.tensor([3.0, 4]))
+        assert forward_ad.unpack_dual(Padded.apply(dual)).tangent.tolist() == [0, 3, 4]
+
+
+@ignore_deprecation
+@pytest.mark.parametrize("op", [*OPS, "custom op"])
+def test_no_tangent_is_dropped(op):
+    def custom(x):
+        return torch.ops.restride.jagged_to_padded_dense(x[:, None], [torch.tensor([0, 3])], [4])
+
+    function, x = OPS.get(op, custom), torch.ones(3)
+    expected = function(x)
+    with forward_ad.dual_level():
+        assert torch.equal(function(x), expected)
+        with pytest.raises(ValueError, match="tangent"):
+            function(forward_ad.make_dual(x, x))
+    with pytest.raises((ValueError, RuntimeError)):
+        torch.func.jvp(function, (x,), (x,))
