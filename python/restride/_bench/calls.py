@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 import restride as rs
-from restride._bench.measure import Row, Settings, Timing, Work, check_equal, race, torch
+from restride._bench.measure import (
+    Row,
+    Settings,
+    Timing,
+    Work,
+    check_equal,
+    race,
+    seconds_of,
+    torch,
+)
 
 # (restride, PyTorch), on a and b of shape (4, 4), and t, the transpose of a.
 CALLS = {
@@ -51,5 +60,8 @@ def run(settings: Settings) -> Iterator[Row]:
             name: partial(timeit.Timer(statement, globals=names).timeit, number)
             for name, (statement, names) in statements.items()
         }
-        timings = {name: Timing(t.seconds / number, t.spread) for name, t in race(loops, 9).items()}
+        timings = {
+            name: Timing(t.seconds / number, t.spread)
+            for name, t in race(loops, 9, seconds_of).items()
+        }
         yield Row(case, timings, baseline=None if torch is None else "torch")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import restride as rs
-from restride._bench.measure import Row, Settings, Work, random_bytes, seconds_of, summarize, torch
+from restride._bench.measure import Row, Settings, Work, cold_seconds, race, random_bytes, torch
 
 WAYS = 4
 # Linux carries a parent's peak memory over into its child's, so the child reports its own.
@@ -111,23 +111,24 @@ def _measure(work: Path, before: str, after: str, dims: dict[str, int], rounds: 
             contenders["safetensors script"] = lambda: _split_by_script(source, output, dims)
         elif (before, after) == (f"tp={WAYS}", "full"):
             contenders["PyTorch DCP"] = lambda: _merge_by_dcp(source, output, dims)
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            # A virtual machine hands pages that have been free for a while back to its host, and
-            # whoever gets those next is several times slower. This leaves fresh ones for each.
-            copy()
-            shutil.rmtree(output)
-            samples[name].append(seconds_of(contender))
-            shutil.rmtree(output)
-    timings = {name: summarize(seconds) for name, seconds in samples.items()}
+
+    def timer(contender: Work) -> float:
+        # A virtual machine hands pages that have been free for a while back to its host, and
+        # whoever gets those next is several times slower. This leaves fresh ones for each.
+        copy()
+        shutil.rmtree(output)
+        seconds = cold_seconds(contender)
+        shutil.rmtree(output)
+        return seconds
+
+    timings = race(contenders, rounds, timer)
     return Row(
         f"{before} to {after}", timings, "cp", 2 * model.stat().st_size, {"peak MiB": max(peaks)}
     )
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    layers, hidden, rounds = (2, 128, 2) if settings.quick else (16, 2048, 5)
+    layers, hidden, rounds = (2, 128, 2) if settings.quick else (16, 2048, 3)
     needed_bytes = 4 * layers * 30 * hidden**2
     in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > needed_bytes
     if not in_memory:

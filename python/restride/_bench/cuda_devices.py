@@ -95,7 +95,7 @@ def _transfers(rows: int) -> Iterator[Row]:
                 contenders: dict[str, Work] = {
                     "restride": partial(finished, rs.copy, *pair),
                     "torch": partial(finished, torch.Tensor.copy_, *pair),
-                    "copy pinned": partial(finished, torch.Tensor.copy_, *plain),
+                    "copy by pinned memory": partial(finished, torch.Tensor.copy_, *plain),
                 }
                 yield Row(f"{way} {kind}, {name}", race(contenders, 5), moved_bytes=host.nbytes)
 

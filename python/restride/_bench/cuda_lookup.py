@@ -60,7 +60,8 @@ def lookup(settings: Settings) -> Iterator[Row]:
                 function(tables.memory[: rows * tables.pitch].cpu(), *on_host),
             )
             contenders: dict[str, Work] = {"restride": partial(function, *arguments)}
-            contenders |= {f"copy {each}": _reader(tables, ids, each) for each in ROWS_IN_FLIGHT}
+            contenders |= {
+                f"reading by {each}": _reader(tables, ids, each) for each in ROWS_IN_FLIGHT
+            }
             timings = race(contenders, 3 if settings.quick else 11, device_seconds)
-            timings["reading"] = timings.pop("copy")
             yield Row(case, timings, "reading", tables.moved_bytes(ids))

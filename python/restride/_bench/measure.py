@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import restride as rs
+from restride._bench.cold import evict_caches, wait_for_idle_workers
 
 Work = Callable[[], object]
 
@@ -51,25 +53,84 @@ def seconds_of(work: Work) -> float:
     return time.perf_counter() - start
 
 
+@dataclass(frozen=True)
+class OnThreads:
+    """Work that `cold_seconds` runs with this many of restride's and PyTorch's threads."""
+
+    count: int
+    work: Work
+
+    def __call__(self) -> object:
+        return self.work()
+
+
+def set_threads(count: int) -> None:
+    rs.set_num_threads(count)
+    if torch is not None:
+        torch.set_num_threads(count)
+
+
+def cold_seconds(work: Work) -> float:
+    usual = rs.get_num_threads()
+    wait_for_idle_workers()
+    evict_caches()
+    if not isinstance(work, OnThreads) or work.count == usual:
+        return seconds_of(work)
+    set_threads(work.count)
+    try:
+        return seconds_of(work)
+    finally:
+        set_threads(usual)
+
+
 def summarize(samples: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     return Timing(median, (high - low) / median)
 
 
 def race(
-    contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = seconds_of
+    contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = cold_seconds
 ) -> dict[str, Timing]:
-    """Contenders take turns, so that a noisy moment hits them all. Those named "copy ..." count as
-    one, the fastest."""
+    """Contenders take turns in shuffled order, so that a noisy moment hits them all. Those named
+    "X by ..." count as one, X, with the time of the fastest."""
+    order = random.Random(0)  # the same in every rank
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
-        for name, work in contenders.items():
-            samples[name].append(timer(work))
-    timings = {name: summarize(seconds[1:]) for name, seconds in samples.items()}
-    copies = [timings.pop(name) for name in list(timings) if name.startswith("copy ")]
-    if copies:
-        timings["copy"] = min(copies, key=lambda timing: timing.seconds)
-    return timings
+        for name in order.sample(list(contenders), len(contenders)):
+            samples[name].append(timer(contenders[name]))
+    ways: dict[str, list[Timing]] = {}
+    for name, seconds in samples.items():
+        ways.setdefault(name.partition(" by ")[0], []).append(summarize(seconds[1:]))
+    return {name: min(timings, key=lambda t: t.seconds) for name, timings in ways.items()}
+
+
+def race_on_threads(
+    case: str,
+    ours: Work,
+    peer: str,
+    ways: Mapping[str, Work],
+    rounds: int,
+    timer: Callable[[Work], float] = cold_seconds,
+) -> list[Row]:
+    """A row with one thread on each side, and one with all. There the peer has the best of its
+    `ways`, and of the first of them on one thread."""
+    threads = rs.get_num_threads()
+    contenders: dict[str, Work] = {
+        "ours alone": OnThreads(1, ours),
+        "alone": OnThreads(1, next(iter(ways.values()))),
+    }
+    if threads > 1:
+        contenders["ours"] = OnThreads(threads, ours)
+        contenders |= {f"all by {name}": OnThreads(threads, way) for name, way in ways.items()}
+    timings = race(contenders, rounds, timer)
+    pairs = {1: (timings["ours alone"], timings["alone"])}
+    if threads > 1:
+        best = min(timings["all"], timings["alone"], key=lambda t: t.seconds)
+        pairs[threads] = timings["ours"], best
+    return [
+        Row(case, {"restride": own, peer: other}, peer, notes={"threads": count})
+        for count, (own, other) in pairs.items()
+    ]
 
 
 def allocate(size_bytes: int) -> rs.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import restride as rs
+from restride._bench.cold import evict_caches
 from restride._bench.measure import Row, Timing, Work, race
 from restride._text import format_bytes
 
@@ -21,12 +22,14 @@ OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 def race_together(
     g: rs.Group, contenders: Mapping[str, Work], repeats: int, rounds: int
 ) -> dict[str, Timing]:
-    """A sample is the slowest rank's time for one call."""
+    """A sample is the slowest rank's time for one call. Small calls are timed in a loop."""
 
     def timer(work: Work) -> float:
-        # Otherwise a contender would find the cache as the one before left it.
+        # Either way, no contender finds the cache as the one before left it.
         if repeats > 1:
             work()
+        else:
+            evict_caches(g.size)
         g.barrier()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -78,7 +81,8 @@ def measure_ops(
             if size >= 256 << 10:
                 works["copy by restride"] = partial(rs.copy, y, x)
                 works["copy by numpy"] = partial(np.copyto, np.asarray(y), np.asarray(x))
-            repeats = 2 if quick else max(min((16 << 20) // size, most_repeats), 1)
+            repeats = 2 if quick else min((16 << 20) // size, most_repeats)
+            repeats = 1 if size >= 4 << 20 else repeats
             timings = race_together(g, works, repeats, 3 if quick else 9)
             rows.append(Row(f"{op}, {format_bytes(size)}", timings, baseline=None))
     return rows

@@ -9,7 +9,15 @@ import numpy as np
 
 import restride as rs
 from restride import _core
-from restride._bench.measure import PlainCopies, Row, Settings, check_equal, race, random_bytes
+from restride._bench.measure import (
+    PlainCopies,
+    Row,
+    Settings,
+    check_equal,
+    race,
+    random_bytes,
+    seconds_of,
+)
 
 RANKS = 8
 
@@ -64,4 +72,9 @@ def run(settings: Settings) -> Iterator[Row]:
     for source, target in changes:
         plan = partial(_core.plan_one_rank, (65536, 65536), (64, 64), source, target, 2345)
         case = f"plan 1 rank of 64x64: {source} to {target}"
-        yield Row(case, race({"restride": plan}, rounds), baseline=None, notes={"moves": plan()})
+        yield Row(
+            case,
+            race({"restride": plan}, rounds, seconds_of),
+            baseline=None,
+            notes={"moves": plan()},
+        )

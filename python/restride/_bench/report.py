@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from restride._bench.measure import Row
 from restride._text import format_bytes, format_table
@@ -52,25 +53,38 @@ def format_suite(suite: str, rows: Sequence[Row]) -> str:
             ]
         )
     text = format_table(table, right=range(1, len(names) + 3))
-    ratios = [row.ratio("restride") for row in rows if row.baseline]
-    if ratios:
+    for threads in dict.fromkeys(row.notes.get("threads") for row in rows if row.baseline):
+        ratios = [
+            r.ratio("restride") for r in rows if r.baseline and r.notes.get("threads") == threads
+        ]
         text += (
-            f"\nrestride as a multiple of {baseline}, {len(ratios)} cases: "
+            f"\nrestride as a multiple of {baseline}, {len(ratios)} cases"
+            f"{f' (threads: {threads})' if threads else ''}: "
             f"mean {statistics.mean(ratios):.2f}, geometric mean "
             f"{statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
         )
     return text + (" (the worst are shown)" if len(shown) < len(rows) else "")
 
 
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
 def save_json(path: str, machine: Mapping[str, str], results: Results) -> None:
-    suites = {
-        suite: [
-            asdict(row) | ({"ratio": row.ratio("restride")} if row.baseline else {}) for row in rows
-        ]
+    """With a line for each case, so that a new run's changes can be read."""
+
+    def line(row: Row) -> str:
+        ratio = {"ratio": row.ratio("restride")} if row.baseline else {}
+        return "  " + json.dumps(_rounded(asdict(row) | ratio))
+
+    suites = ",\n".join(
+        f" {json.dumps(suite)}: [\n" + ",\n".join(map(line, rows)) + "\n ]"
         for suite, rows in results.items()
-    }
+    )
     with open(path, "w", encoding="utf-8") as file:
-        json.dump({"machine": machine, "suites": suites}, file, indent=1)
+        file.write(f'{{"machine": {json.dumps(machine)},\n"suites": {{\n{suites}\n}}}}\n')
 
 
 def save_chart(path: str, title: str, results: Results) -> None:

@@ -1,6 +1,7 @@
 """Runs the suites in a process that is fair to the peers."""
 
 import atexit
+import datetime
 import importlib
 import importlib.util
 import os
@@ -14,23 +15,19 @@ from typing import Any
 
 import restride as rs
 
-# Peers get a warm allocator, so that we win nothing on page faults, and idle OpenMP workers sleep
-# instead of spinning on the next contender's cores. These are read when a process starts.
-FAIR_ENVIRONMENT = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "KMP_BLOCKTIME": "0",
-}
+# Peers get a warm allocator, so that we win nothing on page faults. These are read when a process
+# starts.
+FAIR_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 PEERS = {
     "fusion": ("torch",),
     "backend": ("torch",),
     "dtensor": ("torch",),
-    "lookup": ("torch",),
+    "lookup": ("fbgemm_gpu",),
     "sparse": ("fbgemm_gpu",),
     "torchrec": ("torchrec",),
     "training": ("torch",),
 }
+BETWEEN_PROCESSES = ("collectives", "backend", "dtensor")
 CUDA_PEERS = {"lookup": ("cupy",)}
 
 
@@ -91,6 +88,7 @@ def run(
     from restride._bench.measure import Settings, torch
 
     machine = rs.config() | {"processor": rs.get_device_properties("cpu").name}
+    machine["date"] = datetime.date.today().isoformat()
     if torch is not None:
         torch.set_num_threads(rs.get_num_threads())
         machine["torch"] = torch.__version__
@@ -108,10 +106,15 @@ def run(
         if missing := [name for name in needs if not importlib.util.find_spec(name)]:
             print(f"\n{suite}: skipped, because it needs {' and '.join(missing)}")
             continue
+        if suite in BETWEEN_PROCESSES and rs.get_num_threads() < 2 and not quick:
+            print(f"\n{suite}: skipped, because its ranks need a core each")
+            continue
         measure = on_cuda.get(suite) or _find_suite(f"xpu_{suite}" if device == "xpu" else suite)
         results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
-    if json_path:
+        if json_path:
+            report.save_json(json_path, machine, results)
+    if json_path and not results:
         report.save_json(json_path, machine, results)
     if chart_path:
         report.save_chart(chart_path, title, results)

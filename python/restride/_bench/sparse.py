@@ -6,7 +6,7 @@ from typing import Any
 
 import restride as rs
 from restride._bench.fbgemm import load_fbgemm
-from restride._bench.measure import Row, Settings, check_equal, race, torch
+from restride._bench.measure import Row, Settings, check_equal, race_on_threads, torch
 
 Case = tuple[str, str, tuple[Any, ...]]  # a description, the op, and its arguments
 Size = Callable[[int], int]
@@ -119,5 +119,5 @@ def run(settings: Settings) -> Iterator[Row]:
         theirs = partial(getattr(fbgemm, name), *arguments)
         for own, other in zip(tensors_in(ours()), tensors_in(theirs()), strict=True):
             check_equal(case, own, other)
-        timings = race({"restride": ours, "FBGEMM": theirs}, 3 if settings.quick else 31)
-        yield Row(case, timings, "FBGEMM")
+        rounds = 3 if settings.quick else 21
+        yield from race_on_threads(case, ours, "FBGEMM", {"itself": theirs}, rounds)

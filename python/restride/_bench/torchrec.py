@@ -6,7 +6,16 @@ from typing import Any
 
 import restride.torch as rst
 from restride._bench.fbgemm import load_fbgemm
-from restride._bench.measure import Row, Settings, Work, check_equal, race, seconds_of, torch
+from restride._bench.measure import (
+    OnThreads,
+    Row,
+    Settings,
+    Work,
+    check_equal,
+    cold_seconds,
+    race_on_threads,
+    torch,
+)
 
 
 def _forward(model: Any, batches: list[Any]) -> Any:
@@ -33,8 +42,8 @@ def run(settings: Settings) -> Iterator[Row]:
             check_equal(sharding, own, other)
 
         def timer(work: Work, ours: Work = ours) -> float:
-            rst.accelerate_fbgemm(work is ours)
-            return seconds_of(work)
+            rst.accelerate_fbgemm(isinstance(work, OnThreads) and work.work is ours)
+            return cold_seconds(work)
 
-        timings = race({"restride": ours, "FBGEMM": theirs}, 3 if settings.quick else 21, timer)
-        yield Row(sharding.replace("_", "-"), timings, "FBGEMM")
+        case, rounds = sharding.replace("_", "-"), 3 if settings.quick else 21
+        yield from race_on_threads(case, ours, "FBGEMM", {"itself": theirs}, rounds, timer)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import restride as rs
-from restride._bench.measure import Row, Settings, Work, race, seconds_of
+from restride._bench.measure import Row, Settings, Work, cold_seconds, race
 from restride._bench.moves import RESTRIDE, cases, check, random_input
 
 DEVICE = "xpu:0"
@@ -12,7 +12,7 @@ DEVICE = "xpu:0"
 
 def _finished_seconds(work: Work) -> float:
     rs.synchronize(DEVICE)
-    return seconds_of(lambda: (work(), rs.synchronize(DEVICE)))  # type: ignore[func-returns-value]
+    return cold_seconds(lambda: (work(), rs.synchronize(DEVICE)))  # type: ignore[func-returns-value]
 
 
 def run(settings: Settings) -> Iterator[Row]:
