@@ -6,6 +6,7 @@ option(RESTRIDE_BUILD_TESTS "Build the C++ tests" OFF)
 option(RESTRIDE_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(RESTRIDE_BUILD_FUZZER "Build the header fuzzer (needs Clang)" OFF)
 option(RESTRIDE_WERROR "Treat warnings as errors" OFF)
+option(RESTRIDE_BUILD_BY_FOLDER "Compile each folder as one unit" ON)
 set(RESTRIDE_SYCL_COMPILER "" CACHE STRING "icpx, to build the module for Intel GPUs")
 set(RESTRIDE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
@@ -32,6 +33,18 @@ endif()
 set(common_headers <algorithm> <array> <atomic> <bit> <chrono> <cmath> <deque> <filesystem> <functional>
                    <list> <map> <memory> <mutex> <numeric> <optional> <set> <span> <string> <thread>
                    <unordered_map> <variant> <vector> <fmt/core.h>)
+# Compiles each folder of a target's sources as one unit, in about half the time. So the files of a
+# folder cannot use one private name for two things. Sources with options of their own stay apart.
+function(compile_by_folder target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(MAKE_C_IDENTIFIER "${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${RESTRIDE_BUILD_BY_FOLDER} UNITY_BUILD_MODE GROUP)
+endfunction()
 if(RESTRIDE_SANITIZE)
   add_compile_options(-fsanitize=${RESTRIDE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
@@ -44,6 +57,10 @@ include(GNUInstallDirs)
 add_library(restride_warnings INTERFACE)
 target_compile_options(restride_warnings INTERFACE -Wall -Wextra -Wshadow
                        $<$<BOOL:${RESTRIDE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # It takes the sources that a folder's unit includes for headers.
+  target_compile_options(restride_warnings INTERFACE -Wno-subobject-linkage)
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees an overlap in "literal" + std::string (its bug 105329).
   target_compile_options(restride_warnings INTERFACE -Wno-restrict)

@@ -24,7 +24,19 @@ CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
 SHIM := python/restride/torch/shim
 
-.PHONY: example install install-xpu develop test run-cpp-tests test-cuda test-xpu check-xpu lint-xpu test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench clean
+# C++ tests that `make test-long` runs and the other targets leave out, as regular expressions. Each
+# kind of backend, and each SIMD target, keeps at least the configuration that shrinks its tiles.
+LONG := ^Huge.Sparse|/emulated_usual
+LONG_SANITIZED := /emulated_usual|/cpu_(SCALAR|EMU128|SSE4|AVX2)_usual|/cpu_(SCALAR|EMU128|SSE4|AVX3)_streaming
+CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+# One more than the cores, because tests of several processes spend much of their time waiting.
+PYTEST = $(BIN)/python -m pytest -n $$(($(JOBS) + 1))
+TIDY = xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet
+
+.PHONY: example install install-xpu develop test run-cpp-tests test-long test-long-cpp \
+        test-long-python test-long-sanitize lint-long test-cuda test-xpu check-xpu lint-xpu \
+        test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench \
+        figures clean
 
 example: install
 	$(BIN)/python examples/reshard_gpt2.py out/gpt2
@@ -42,28 +54,45 @@ develop: .venv/.build
 	$(INSTALL) -Cbuild.targets=all \
 	  -Ccmake.define.RESTRIDE_BUILD_TESTS=ON -Ccmake.define.RESTRIDE_BUILD_BENCHMARKS=ON .
 
-# pip takes minutes on one core for the Python peers, so the C++ tests run meanwhile.
+# pip works on one core, so the C++ tests run meanwhile.
 test: develop .venv/.nvrtc
 	$(MAKE) --no-print-directory --jobs=2 run-cpp-tests .venv/.test
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal tests/torch_sim
+	$(PYTEST) --dist loadfile
+	$(PYTEST) --dist worksteal tests/torch_sim
 
 run-cpp-tests:
-	$(WITH_NVRTC) MAKEFLAGS= ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(WITH_NVRTC) MAKEFLAGS= $(CTEST) --test-dir $(BUILD) --exclude-regex '$(LONG)'
+
+# Soaks, full sweeps and other people's libraries. Each part also runs alone.
+test-long: test-long-python test-long-cpp test-long-sanitize lint-long test-torch-suite
+	$(MAKE) fuzz FUZZ_SECONDS=600
+	$(MAKE) test-xpu XPU_TESTS=all
+
+test-long-python: develop .venv/.test .venv/.loaders
+	$(PYTEST) -m long
+
+test-long-cpp: develop .venv/.nvrtc
+	$(CTEST) --test-dir $(BUILD) --tests-regex '$(LONG)'
+	$(WITH_NVRTC) RESTRIDE_TEST_ONE_IN=1 $(CTEST) --test-dir $(BUILD) --tests-regex '^Nvrtc'
+	RESTRIDE_TEST_ONE_IN=11 $(CTEST) --test-dir $(BUILD) --tests-regex /emulated_tiny
+
+test-long-sanitize:
+	$(MAKE) test-sanitize LONG_SANITIZED='^Huge'
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test
 	$(WITH_NVRTC) scripts/test-cuda.sh $(BUILD)/tests/cpp/restride_tests $(BIN)/python
 
 # On the OpenCL CPU device, so any machine will do.
+XPU_TESTS ?= sample
 test-xpu: $(ICPX) .venv/.test
 	$(MAKE) develop SYCL_COMPILER=$(ICPX)
-	RESTRIDE_XPU_TYPE=cpu scripts/test-xpu.sh $(BUILD) $(BIN)/python
+	RESTRIDE_XPU_TYPE=cpu scripts/test-xpu.sh $(BUILD) $(BIN)/python $(XPU_TESTS)
 
 # For a machine with an Intel GPU: the same tests, and then the benchmarks.
 check-xpu: $(ICPX) .venv/.test
 	$(MAKE) develop SYCL_COMPILER=$(ICPX)
-	RESTRIDE_XPU_TYPE=gpu scripts/test-xpu.sh $(BUILD) $(BIN)/python
+	RESTRIDE_XPU_TYPE=gpu scripts/test-xpu.sh $(BUILD) $(BIN)/python all
 	$(BIN)/restride bench --device xpu
 
 # PyTorch's own distributed tests, on the restride backend. It reports, and does not fail.
@@ -76,22 +105,22 @@ test-sanitize:
 	cmake -S . -B build/sanitize -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow $(SHARED_KERNELS)
 	cmake --build build/sanitize --target restride_tests
-	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error \
-	  --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cuda|xpu)_'
+	$(CTEST) --test-dir build/sanitize --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cuda|xpu)_|$(LONG_SANITIZED)'
 
+# Threads meet in the same way on every SIMD target, so it builds one.
 test-threads:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/threads -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=thread \
-	  $(SHARED_KERNELS)
+	  -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_SANITIZE=thread \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -DHWY_COMPILE_ONLY_STATIC" $(SHARED_KERNELS)
 	cmake --build build/threads --target restride_tests
-	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" ctest --test-dir build/threads --parallel $(JOBS) \
-	  --output-on-failure --no-tests=error --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cpu|cuda|xpu|emulated)_'
+	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" $(CTEST) --test-dir build/threads \
+	  --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cpu|cuda|xpu|emulated)_'
 
 test-package: wheel
 	scripts/test-package.sh
 
-FUZZ_SECONDS ?= 30
+FUZZ_SECONDS ?= 20
 fuzz:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_BUILD_FUZZER=ON \
@@ -108,11 +137,24 @@ lint: develop .venv/.lint .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	@printf '%s\n' $(filter-out $(SYCL_FILES) $(SHIM)/%,$(filter %.cpp,$(CPP_FILES))) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@# By the build's units, most of which are whole folders.
+	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v 'cmake_pch\|/.venv/' | \
+	  sed '$$a examples/cpp/example.cpp' | $(TIDY) --checks=-bugprone-suspicious-include -p $(BUILD)
 	@# As one unit, because PyTorch's headers take most of the time.
 	@$(BIN)/clang-tidy --quiet --checks=-bugprone-suspicious-include $(SHIM)/shim.cpp -- \
 	  -std=c++20 -isystem .venv/lib/*/site-packages/torch/include \
 	  $(addprefix -include $(CURDIR)/,$(filter-out %/shim.cpp,$(wildcard $(SHIM)/*.cpp)))
+	@printf '%s\n' tests/abi/*.cpp | xargs -P $(JOBS) -I{} $(BIN)/clang-tidy --quiet {} -- -std=c++20 \
+	  -Iinclude -Isrc -Ipython/binding -isystem tests/abi/stand_ins -isystem /usr/include/*/mpich \
+	  $(addprefix -isystem ,$(wildcard .venv/lib/*/site-packages/torch/include \
+	    $(addprefix .venv/lib/*/site-packages/nvidia/,cuda_runtime/include cuda_nvrtc/include nccl/include)))
+
+# File by file, which shows a missing include, and has the checks that look only at a unit's own file.
+lint-long: .venv/.build .venv/.lint
+	cmake -S . -B build/files -G Ninja -DRESTRIDE_BUILD_BY_FOLDER=OFF -DRESTRIDE_BUILD_TESTS=ON \
+	  -DRESTRIDE_BUILD_BENCHMARKS=ON -DRESTRIDE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	@printf '%s\n' $(filter-out $(SYCL_FILES) $(SHIM)/% tests/abi/%,$(filter %.cpp,$(CPP_FILES))) | \
+	  $(TIDY) -p build/files
 
 # The sources that need SYCL's headers.
 lint-xpu: $(ICPX) .venv/.lint
@@ -133,6 +175,10 @@ bench: develop .venv/.test
 	$(BUILD)/bench/restride_small_calls
 	$(BIN)/restride bench
 
+# The tables and the chart of the docs, from bench/results.
+figures: .venv/.test
+	$(BIN)/python scripts/figures.py
+
 clean:
 	rm -rf build dist out
 
@@ -150,9 +196,10 @@ $(CURDIR)/.venv/sycl/bin/icpx: | .venv/.tbb
 	    'dpcpp_linux-64=2025.3' 'intel-opencl-rt=2025.3'
 	ln -sf $(CURDIR)/.venv/lib/libtbb.so.12 $(CURDIR)/.venv/lib/libtbbmalloc.so.2 .venv/sycl/lib/intel-ocl-cpu/
 
+# Compiling every module would take longer than all the rest, and the tests import few of them.
 .venv/.test: pyproject.toml .venv/.pip
-	$(PIP) --group test
-	$(PIP) --no-deps --group torchrec
+	$(PIP) --no-compile --group test
+	$(PIP) --no-compile --no-deps --group torchrec
 	@touch $@
 
 # One of pyproject.toml's other dependency groups.

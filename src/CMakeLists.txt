@@ -32,6 +32,7 @@ file(CONFIGURE OUTPUT generated/kernel_files.inc CONTENT "@kernel_files@" @ONLY)
 
 # Tests, benchmarks and the Python module link these objects and see the private headers.
 add_library(restride_objects OBJECT ${sources})
+compile_by_folder(restride_objects)
 target_include_directories(restride_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json

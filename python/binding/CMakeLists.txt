@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+compile_by_folder(_core)
 target_include_directories(_core PRIVATE ../restride/torch)
 target_link_libraries(_core PRIVATE restride_objects restride_warnings Python::NumPy)
 # Python's header must come first.

@@ -14,7 +14,6 @@
 namespace restride::python {
 namespace {
 
-using Kind = Collective::Kind;
 using Form = Collective::Form;
 using nb::handle;
 
@@ -24,19 +23,23 @@ class C10d {
 
   nb::object all_reduce(handle tensor, handle op, bool is_async) const {
     const Tensor x = view("all_reduce", tensor, is_async);
-    return run({Kind::kAllReduce, {&x, 1}, {&x, 1}, to_reduction("all_reduce", op)}, is_async);
+    return run({Collective::Kind::kAllReduce, {&x, 1}, {&x, 1}, to_reduction("all_reduce", op)},
+               is_async);
   }
 
   nb::object reduce(handle tensor, handle op, int64_t root, bool is_async) const {
     const Tensor x = view("reduce", tensor, is_async);
-    return run(
-        {Kind::kReduce, {&x, 1}, {&x, is_own(root) ? 1U : 0U}, to_reduction("reduce", op), root},
-        is_async);
+    return run({Collective::Kind::kReduce,
+                {&x, 1},
+                {&x, is_own(root) ? 1U : 0U},
+                to_reduction("reduce", op),
+                root},
+               is_async);
   }
 
   nb::object broadcast(handle tensor, int64_t root, bool is_async) const {
     const Tensor x = view("broadcast", tensor, is_async);
-    return run({.kind = Kind::kBroadcast,
+    return run({.kind = Collective::Kind::kBroadcast,
                 .inputs = {&x, 1},
                 .outputs = {&x, is_own(root) ? 0U : 1U},
                 .root = root},
@@ -47,14 +50,14 @@ class C10d {
     Tensor out = view("all_gather", output, is_async);
     Tensor x = view("all_gather", input, is_async);
     line_up(out, x);
-    return run({Kind::kAllGather, {&x, 1}, {&out, 1}}, is_async);
+    return run({Collective::Kind::kAllGather, {&x, 1}, {&out, 1}}, is_async);
   }
 
   nb::object gather_single(handle output, handle input, int64_t root, bool is_async) const {
     Tensor x = view("gather", input, is_async).unsqueeze(0);
     Tensor out = is_own(root) ? view("gather", output, is_async) : x;
     if (is_own(root)) reshape_to_pieces(out, x);
-    return run({.kind = Kind::kGather,
+    return run({.kind = Collective::Kind::kGather,
                 .inputs = {&x, 1},
                 .outputs = {&out, is_own(root) ? 1U : 0U},
                 .root = root},
@@ -65,8 +68,9 @@ class C10d {
     Tensor out = view("reduce_scatter", output, is_async);
     Tensor x = view("reduce_scatter", input, is_async);
     line_up(x, out);
-    return run({Kind::kReduceScatter, {&x, 1}, {&out, 1}, to_reduction("reduce_scatter", op)},
-               is_async);
+    return run(
+        {Collective::Kind::kReduceScatter, {&x, 1}, {&out, 1}, to_reduction("reduce_scatter", op)},
+        is_async);
   }
 
   nb::object all_to_all_single(handle output, handle input, std::vector<int64_t> received,
@@ -78,7 +82,7 @@ class C10d {
     };
     complete(x, sent);
     complete(out, received);
-    return run({.kind = Kind::kAllToAll,
+    return run({.kind = Collective::Kind::kAllToAll,
                 .inputs = {&x, 1},
                 .outputs = {&out, 1},
                 .split_sizes = sent,
@@ -88,8 +92,8 @@ class C10d {
   }
 
   /// The collectives in which one side, or both, is a list with a tensor for each rank.
-  nb::object with_lists(Kind kind, handle outputs, handle inputs, handle op, int64_t root,
-                        bool is_async) const {
+  nb::object with_lists(Collective::Kind kind, handle outputs, handle inputs, handle op,
+                        int64_t root, bool is_async) const {
     const std::string_view name = Collective{kind}.name();
     const auto views = [&](handle list) {
       std::vector<Tensor> tensors;
@@ -99,8 +103,8 @@ class C10d {
     };
     const std::vector<Tensor> outs = views(outputs);
     const std::vector<Tensor> xs = views(inputs);
-    const bool has_outputs = kind != Kind::kGather || is_own(root);
-    const bool has_inputs = kind != Kind::kScatter || is_own(root);
+    const bool has_outputs = kind != Collective::Kind::kGather || is_own(root);
+    const bool has_inputs = kind != Collective::Kind::kScatter || is_own(root);
     RESTRIDE_CHECK(
         outs.empty() != has_outputs && xs.empty() != has_inputs,
         "{}: got {} inputs and {} outputs; the root alone has a list, and it is not empty", name,
@@ -200,8 +204,9 @@ void bind_c10d(nb::module_& module) {
            "is_async"_a)
       .def("after_earlier_calls", &C10d::after_earlier_calls)
       .def_prop_rw("timeout", &C10d::timeout, &C10d::set_timeout);
-  for (const Kind kind :
-       {Kind::kAllGather, Kind::kGather, Kind::kReduceScatter, Kind::kScatter, Kind::kAllToAll}) {
+  for (const Collective::Kind kind :
+       {Collective::Kind::kAllGather, Collective::Kind::kGather, Collective::Kind::kReduceScatter,
+        Collective::Kind::kScatter, Collective::Kind::kAllToAll}) {
     c10d.def(Collective{kind}
                  .name()
                  .data(),  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal

@@ -9,15 +9,15 @@
 namespace restride {
 namespace {
 
-constexpr std::array<std::string_view, 8> kNames = {"sum", "avg",  "product", "min",
-                                                    "max", "band", "bor",     "bxor"};
+constexpr std::array<std::string_view, 8> kReduceOpNames = {"sum", "avg",  "product", "min",
+                                                            "max", "band", "bor",     "bxor"};
 
 }  // namespace
 
-std::string_view to_string(ReduceOp op) { return kNames[static_cast<size_t>(op)]; }
+std::string_view to_string(ReduceOp op) { return kReduceOpNames[static_cast<size_t>(op)]; }
 
 ReduceOp parse_reduce_op(std::string_view name) {
-  return parse_choice<ReduceOp>("reduction", name, kNames);
+  return parse_choice<ReduceOp>("reduction", name, kReduceOpNames);
 }
 
 void check_reduction(std::string_view op, Reduction reduction, DType dtype) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kMaxLinks = 32;
 
-struct Group {
+struct RankLine {
   std::vector<int64_t> ranks;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
@@ -34,8 +34,8 @@ int axis_of(std::string_view op, const Mesh& mesh, const std::variant<int64_t, s
        names.empty() ? " not set" : names);
 }
 
-std::vector<Group> groups_of(std::string_view op, const std::vector<Tensor>& xs,
-                             const CollectiveOptions& options) {
+std::vector<RankLine> groups_of(std::string_view op, const std::vector<Tensor>& xs,
+                                const CollectiveOptions& options) {
   check_one_device_type(op, xs);
   RESTRIDE_CHECK(1 <= options.num_links && options.num_links <= kMaxLinks,
                  "{}: num_links is {}; it must be from 1 to {}", op, options.num_links, kMaxLinks);
@@ -58,16 +58,17 @@ std::vector<Group> groups_of(std::string_view op, const std::vector<Tensor>& xs,
       stride = Layout::contiguous(mesh->shape()).strides()[axis];
     }
   }
-  std::vector<Group> groups(xs.size() / size);
+  std::vector<RankLine> groups(xs.size() / size);
   for (int64_t rank = 0; rank < std::ssize(xs); ++rank) {
-    Group& group = groups[rank / (stride * size) * stride + rank % stride];
+    RankLine& group = groups[rank / (stride * size) * stride + rank % stride];
     group.ranks.push_back(rank);
     group.inputs.push_back(xs[rank]);
   }
   return groups;
 }
 
-void allocate_outputs(std::string_view op, Group& group, FunctionRef<Dims(int64_t rank)> shape_of) {
+void allocate_outputs(std::string_view op, RankLine& group,
+                      FunctionRef<Dims(int64_t rank)> shape_of) {
   for (const Tensor& input : group.inputs) {
     const Dims shape = shape_of(std::ssize(group.outputs));
     checked_numel(op, shape);
@@ -85,8 +86,9 @@ std::optional<int> wrap_optional_dim(std::string_view op, std::optional<int64_t>
   return dim ? std::optional(wrap_dim(op, *dim, ndim)) : std::nullopt;
 }
 
-std::vector<Tensor> outputs_by_rank(const std::vector<Group>& groups, std::vector<Tensor> by_rank) {
-  for (const Group& group : groups) {
+std::vector<Tensor> outputs_by_rank(const std::vector<RankLine>& groups,
+                                    std::vector<Tensor> by_rank) {
+  for (const RankLine& group : groups) {
     for (size_t i = 0; i < group.ranks.size(); ++i) by_rank[group.ranks[i]] = group.outputs[i];
   }
   return by_rank;
@@ -99,9 +101,9 @@ Crossing crossing_of(const CollectiveOptions& options) {
 std::vector<Tensor> reduce_among(std::string_view op, const std::vector<Tensor>& xs,
                                  std::optional<int64_t> dim, Reduction reduction,
                                  const CollectiveOptions& options) {
-  std::vector<Group> groups = groups_of(op, xs, options);
+  std::vector<RankLine> groups = groups_of(op, xs, options);
   const Crossing crossing = crossing_of(options);
-  for (Group& group : groups) {
+  for (RankLine& group : groups) {
     check_reducible(op, group.inputs, reduction);
     const Dims& shape = group.inputs[0].shape();
     const int64_t ranks = std::ssize(group.ranks);
@@ -119,9 +121,9 @@ std::vector<Tensor> reduce_among(std::string_view op, const std::vector<Tensor>&
 std::vector<Tensor> exchange(std::string_view op, const std::vector<Tensor>& xs,
                              std::optional<int64_t> split_dim, int64_t concat_dim,
                              const CollectiveOptions& options) {
-  std::vector<Group> groups = groups_of(op, xs, options);
+  std::vector<RankLine> groups = groups_of(op, xs, options);
   const Crossing crossing = crossing_of(options);
-  for (Group& group : groups) {
+  for (RankLine& group : groups) {
     const int ndim = group.inputs[0].ndim();
     const int64_t ranks = std::ssize(group.ranks);
     const std::optional<int> split = wrap_optional_dim(op, split_dim, ndim);

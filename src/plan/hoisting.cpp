@@ -5,7 +5,6 @@
 namespace restride {
 namespace {
 
-using Kind = Instruction::Kind;
 using DimSet = std::bitset<kMaxDims>;
 
 /// For each value, the dimensions along which it changes.
@@ -14,7 +13,7 @@ std::vector<DimSet> varying_dims(const Formula& formula, std::span<const Operand
   varying.reserve(formula.size());
   for (const Instruction& instruction : formula) {
     DimSet dims;
-    if (instruction.kind == Kind::kLoad) {
+    if (instruction.kind == Instruction::Kind::kLoad) {
       const Dims& strides = sources[instruction.args[0]].strides_bytes;
       for (int d = 0; d < strides.size(); ++d) dims[d] = strides[d] != 0;
     }
@@ -26,7 +25,8 @@ std::vector<DimSet> varying_dims(const Formula& formula, std::span<const Operand
 
 /// Reading a widened copy would cost as much as widening.
 bool saves_work(const Formula& formula, const Instruction& instruction) {
-  if (instruction.kind != Kind::kCast) return instruction.kind == Kind::kPointwise;
+  if (instruction.kind != Instruction::Kind::kCast)
+    return instruction.kind == Instruction::Kind::kPointwise;
   const Instruction& from = formula[instruction.args[0]];
   return itemsize(instruction.dtype) <= itemsize(from.dtype);
 }
@@ -46,7 +46,7 @@ std::vector<Hoisted> hoist(Formula& formula, const Dims& shape, std::span<const 
     if (distinct != shape && saves_work(formula, formula[i])) {
       const int source = static_cast<int>(sources.size() + hoisted.size());
       hoisted.push_back({distinct, pruned(formula, i)});
-      formula[i] = {.kind = Kind::kLoad, .dtype = formula[i].dtype, .args = {source}};
+      formula[i] = {.kind = Instruction::Kind::kLoad, .dtype = formula[i].dtype, .args = {source}};
     }
     for (const int operand : formula[i].operands()) is_needed[operand] = true;
   }

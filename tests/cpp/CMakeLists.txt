@@ -2,7 +2,8 @@ set(RESTRIDE_EMULATION_COMPILER c++ CACHE STRING "Builds GPU kernels for the hos
 set(RESTRIDE_EMULATED_KERNELS ${CMAKE_CURRENT_BINARY_DIR}/kernels CACHE PATH "Where those are kept")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(restride_tests ${sources} ../fuzz/header_fuzzer.cpp)
+add_executable(restride_tests ${sources} ${PROJECT_SOURCE_DIR}/tests/fuzz/header_fuzzer.cpp)
+compile_by_folder(restride_tests)
 target_link_libraries(restride_tests PRIVATE restride_objects restride_warnings GTest::gtest_main)
 target_compile_definitions(restride_tests PRIVATE FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds"
                            PROJECT_FOLDER="${PROJECT_SOURCE_DIR}" HOST_COMPILER="${RESTRIDE_EMULATION_COMPILER}"

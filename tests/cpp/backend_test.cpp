@@ -101,10 +101,9 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
   /// another for each configuration.
   bool leaves_out(int64_t index) const {
     const BackendUnderTest& backend = GetParam();
-    const char* const wanted = std::getenv("RESTRIDE_TEST_ONE_IN");
-    const int64_t period = wanted != nullptr ? std::stoi(wanted) : (backend.is_emulated ? 113 : 7);
     return backend.gpu && !backend.is_xpu() &&
-           (index + (backend.name.ends_with("tiny") ? 3 : 0)) % period != 0;
+           !is_sampled(index + (backend.name.ends_with("tiny") ? 3 : 0),
+                       backend.is_emulated ? 113 : 7);
   }
 
   testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {

@@ -193,9 +193,10 @@ TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {
     int capability;
     int64_t inline_bytes;
   };
-  for (const Case c :
-       {Case{1, 80, 0}, Case{2, 90, cuda::kSmallTableBytes}, Case{4, 89, cuda::kLargeTableBytes},
-        Case{8, 100, 0}, Case{16, 120, cuda::kSmallTableBytes}}) {
+  for (int i = 0; const Case c : {Case{1, 80, 0}, Case{2, 90, cuda::kSmallTableBytes},
+                                  Case{4, 89, cuda::kLargeTableBytes}, Case{8, 100, 0},
+                                  Case{16, 120, cuda::kSmallTableBytes}}) {
+    if (!is_sampled(i++, 2)) continue;
     const std::vector<gpu::Body> family = gpu::plain_family(c.size_bytes);
     EXPECT_TRUE(compile(std::vector(family.begin(), family.end()), c.capability, c.inline_bytes)
                     .starts_with("\177ELF"));
@@ -232,6 +233,7 @@ TEST_F(Nvrtc, CompilesEveryOpOnEveryKindOfNumber) {
 TEST_F(Nvrtc, CompilesCastsAndReductionsOfEveryDTypeInAnyLayout) {
   Random random(3);
   for (int i = 0; i < kNumDTypes; ++i) {
+    if (!is_sampled(i, 3)) continue;
     const auto from = static_cast<DType>(i);
     const auto to = static_cast<DType>((7 * i + 3) % kNumDTypes);
     const Dims shape = {40, random.between(1, 300)};

@@ -14,13 +14,12 @@
 namespace restride::test {
 namespace {
 
-constexpr DType kF32 = DType::kFloat32;
-
-Parcel whole(int buffer, const Dims& shape, DType dtype = kF32) {
+Parcel whole(int buffer, const Dims& shape, DType dtype = DType::kFloat32) {
   return {shape, Operand::of(buffer, dtype, Layout::contiguous(shape))};
 }
 
-Exchange all_reduce_of(const std::vector<int>& hosts, int64_t count, DType dtype = kF32) {
+Exchange all_reduce_of(const std::vector<int>& hosts, int64_t count,
+                       DType dtype = DType::kFloat32) {
   return plan_all_reduce(hosts, 0, whole(1, {count}, dtype), whole(0, {count}, dtype),
                          ReduceOp::kSum, false);
 }
@@ -62,8 +61,8 @@ struct Planned {
 Planned plan_change(const Placements& from, const Placements& to,
                     const std::vector<int64_t>& sources, const std::vector<int64_t>& targets,
                     const std::vector<int>& hosts, int rank) {
-  const Sharding source("test", {512, 512}, kF32, {std::ssize(sources)}, from);
-  const Sharding target("test", {512, 512}, kF32, {std::ssize(targets)}, to);
+  const Sharding source("test", {512, 512}, DType::kFloat32, {std::ssize(sources)}, from);
+  const Sharding target("test", {512, 512}, DType::kFloat32, {std::ssize(targets)}, to);
   const Layout input = Layout::contiguous(source.local_shape(0));
   const Layout output = Layout::contiguous(target.local_shape(0));
   const GroupChange change{{&source, sources, {1, &input}}, {&target, targets, {0, &output}}};
@@ -122,7 +121,7 @@ TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
 
 TEST(GroupDecisions, TheFabricRunsItsOwnCollectivesAndReadsContiguousTensorsInPlace) {
   const auto traffic_of = [](const std::function<void(const Group&, const Tensor&)>& call,
-                             DType dtype = kF32) {
+                             DType dtype = DType::kFloat32) {
     Carried traffic;
     const Tensor x = zeros({4, 6}, dtype);
     run_ranks({"", {0, 0}, true}, [&](const Group& g) { call(g, x); }, &traffic);

@@ -8,25 +8,26 @@
 namespace restride::test {
 namespace {
 
-using Values = std::vector<int64_t>;
 using enum DType;
 
-Values complete_sums(const Values& lengths) {
-  Values sums(lengths.size() + 1);
+using Counts = std::vector<int64_t>;
+
+Counts complete_sums(const Counts& lengths) {
+  Counts sums(lengths.size() + 1);
   std::partial_sum(lengths.begin(), lengths.end(), sums.begin() + 1);
   return sums;
 }
 
-int64_t total(const Values& lengths) { return complete_sums(lengths).back(); }
+int64_t total(const Counts& lengths) { return complete_sums(lengths).back(); }
 
-Values picked(const Values& values, const Values& picks) {
-  Values result;
+Counts picked(const Counts& values, const Counts& picks) {
+  Counts result;
   for (const int64_t pick : picks) result.push_back(values[pick]);
   return result;
 }
 
-Values inclusive_sums(const Values& lengths) {
-  const Values sums = complete_sums(lengths);
+Counts inclusive_sums(const Counts& lengths) {
+  const Counts sums = complete_sums(lengths);
   return {sums.begin() + 1, sums.end()};
 }
 
@@ -53,7 +54,7 @@ Tensor SparseCalls::place(const Tensor& host) {
   return Tensor::wrap(data, host.shape(), host.dtype(), {.device = options_.device});
 }
 
-Tensor SparseCalls::ints(Values values, std::optional<DType> dtype) {
+Tensor SparseCalls::ints(Counts values, std::optional<DType> dtype) {
   while (options_.damages && !values.empty() && damage_.one_in(3)) {
     int64_t& value = values[damage_.bits() % values.size()];
     value =
@@ -72,14 +73,14 @@ Tensor SparseCalls::floats(const Dims& shape, DType dtype) {
   return values.to(dtype);
 }
 
-Values SparseCalls::between(int64_t count, int64_t low, int64_t high) {
-  Values values(count);
+Counts SparseCalls::between(int64_t count, int64_t low, int64_t high) {
+  Counts values(count);
   for (int64_t& value : values) value = random_.between(low, high);
   return values;
 }
 
-Values SparseCalls::shuffled(int64_t count) {
-  Values order;
+Counts SparseCalls::shuffled(int64_t count) {
+  Counts order;
   for (int64_t i = 0; i < count; ++i) order.insert(order.begin() + random_.between(0, i), i);
   return order;
 }
@@ -87,15 +88,15 @@ Values SparseCalls::shuffled(int64_t count) {
 std::vector<Tensor> SparseCalls::bucketize() {
   const int64_t features = random_.between(1, 3);
   const int64_t buckets = random_.pick<int64_t>({1, 3, 40});
-  const Values batches = between(features, 1, 9);
+  const Counts batches = between(features, 1, 9);
   const bool varies = random_.one_in(2);
-  const Values lengths =
+  const Counts lengths =
       between(varies ? total(batches) : features * batches[0], 0, random_.pick<int64_t>({3, 70}));
   sparse::BucketizeOptions options{.weights = place(floats({total(lengths)}, kFloat32)),
                                    .keep_orig_idx = random_.one_in(3),
                                    .return_bucket_mapping = true};
   if (varies) options.batch_size_per_feature = ints(batches);
-  if (random_.one_in(3)) options.total_num_blocks = ints(Values(features, 2 * buckets));
+  if (random_.one_in(3)) options.total_num_blocks = ints(Counts(features, 2 * buckets));
   for (int64_t i = random_.one_in(3) ? features : 0; i > 0; --i) {
     options.block_bucketize_pos.push_back(ints(complete_sums(between(buckets, 1, 30))));
   }
@@ -115,8 +116,8 @@ std::vector<Tensor> SparseCalls::bucketize() {
 std::vector<Tensor> SparseCalls::permute() {
   const int64_t features = random_.between(1, 40);
   const int64_t batch = random_.pick<int64_t>({1, 1, 5});
-  const Values lengths = between(features * batch, 0, 25);
-  const Values picks = between(random_.between(0, 50), 0, features - 1);
+  const Counts lengths = between(features * batch, 0, 25);
+  const Counts picks = between(random_.between(0, 50), 0, features - 1);
   sparse::PermuteOptions options{
       .weights = place(floats({total(lengths), random_.between(1, 4)}, kFloat16))};
   if (batch == 1 && !random_.one_in(4))
@@ -130,9 +131,9 @@ std::vector<Tensor> SparseCalls::permute() {
 }
 
 std::vector<Tensor> SparseCalls::expand() {
-  const Values lengths = random_.one_in(3) ? between(random_.between(1, 9), 0, 200)
+  const Counts lengths = random_.one_in(3) ? between(random_.between(1, 9), 0, 200)
                                            : between(random_.between(1, 90), 0, 9);
-  const Values order = shuffled(std::ssize(lengths));
+  const Counts order = shuffled(std::ssize(lengths));
   const std::array in = {ints(order), ints(complete_sums(lengths)),
                          ints(complete_sums(picked(lengths, order)))};
   return {sparse::invert_permute(in[0]),
@@ -150,16 +151,16 @@ std::vector<Tensor> SparseCalls::scan() {
 }
 
 std::vector<Tensor> SparseCalls::permute_columns() {
-  const Values widths = between(random_.between(1, 9), 0, random_.pick<int64_t>({5, 200}));
+  const Counts widths = between(random_.between(1, 9), 0, random_.pick<int64_t>({5, 200}));
   const Tensor x = place(iota({random_.between(1, 4), total(widths)}));
   const std::array lists = {ints(complete_sums(widths)), ints(shuffled(std::ssize(widths)))};
   return {sparse::permute_pooled_embs(x, lists[0], lists[1], lists[0], lists[1])};
 }
 
 std::vector<Tensor> SparseCalls::select() {
-  const Values lengths = between(random_.between(1, 20), 0, 12);
-  const Values picks = between(random_.between(0, 20), 0, std::ssize(lengths) - 1);
-  const Values chosen = picked(lengths, picks);
+  const Counts lengths = between(random_.between(1, 20), 0, 12);
+  const Counts picks = between(random_.between(0, 20), 0, std::ssize(lengths) - 1);
+  const Counts chosen = picked(lengths, picks);
   const std::array in = {place(iota({total(lengths), random_.between(1, 24)})), ints(picks),
                          ints(lengths), ints(inclusive_sums(lengths)),
                          ints(inclusive_sums(chosen))};
@@ -169,11 +170,11 @@ std::vector<Tensor> SparseCalls::select() {
 }
 
 std::vector<Tensor> SparseCalls::pad() {
-  const Values max_lengths = between(random_.between(1, 3), 0, 5);
+  const Counts max_lengths = between(random_.between(1, 3), 0, 5);
   std::vector<Tensor> offsets;
   int64_t nodes = random_.between(0, 6);
   while (offsets.size() < max_lengths.size()) {
-    const Values sums = complete_sums(between(nodes, 0, 4));
+    const Counts sums = complete_sums(between(nodes, 0, 4));
     offsets.push_back(ints(sums));
     nodes = sums.back();
   }
@@ -184,8 +185,8 @@ std::vector<Tensor> SparseCalls::pad() {
 }
 
 std::vector<Tensor> SparseCalls::check_bounds() {
-  const Values batches = between(random_.between(1, 4), 0, 20);
-  Values sums = complete_sums(between(total(batches), 0, 9));
+  const Counts batches = between(random_.between(1, 4), 0, 20);
+  Counts sums = complete_sums(between(total(batches), 0, 9));
   const Tensor ids = ints(between(sums.back(), -2, 32));
   if (random_.one_in(2)) sums[random_.bits() % sums.size()] += 5;
   const std::array in = {ints(between(std::ssize(batches), 28, 32)), ints(sums), ints({7}, kInt64)};
@@ -236,24 +237,24 @@ std::vector<Tensor> SparseCalls::look_up() {
                                 .row_alignment = random_.pick<int64_t>({1, 16}),
                                 .fp8_exponent_bits = 4,
                                 .fp8_exponent_bias = 7};
-  const Values types =
-      options.output_dtype == kInt4 ? Values(features, 3) : between(features, 0, 6);
-  Values widths = between(features, 1, random_.pick<int64_t>({20, 300}));
+  const Counts types =
+      options.output_dtype == kInt4 ? Counts(features, 3) : between(features, 0, 6);
+  Counts widths = between(features, 1, random_.pick<int64_t>({20, 300}));
   if (!pools) widths.assign(features, widths[0]);
   std::vector<Tensor> tables;
-  Values starts = {0};
+  Counts starts = {0};
   for (int64_t t = 0; t < features; ++t) {
     tables.push_back(
         table(static_cast<sparse::SparseType>(types[t]), rows, widths[t], *options.row_alignment));
     starts.push_back(starts.back() + tables.back().numel());
   }
   starts.pop_back();
-  const Values offsets =
+  const Counts offsets =
       complete_sums(between(features * random_.between(0, 7), 0, pools ? 11 : 3));
   if (random_.one_in(2)) options.indice_weights = place(floats({offsets.back()}, kFloat32));
   const sparse::PackedTables packed{place(cat(tables)),
                                     empty({0}, kUInt8),
-                                    ints(Values(features, 0)),
+                                    ints(Counts(features, 0)),
                                     ints(starts, kInt64),
                                     ints(types, kUInt8),
                                     ints(complete_sums(widths), kInt32),

@@ -29,13 +29,13 @@ class SparseCalls {
   std::vector<Tensor> run(int kind);
 
  private:
-  using Values = std::vector<int64_t>;
+  using Counts = std::vector<int64_t>;
 
   Tensor place(const Tensor& host);
-  Tensor ints(Values values, std::optional<DType> dtype = std::nullopt);
+  Tensor ints(Counts values, std::optional<DType> dtype = std::nullopt);
   Tensor floats(const Dims& shape, DType dtype);
-  Values between(int64_t count, int64_t low, int64_t high);
-  Values shuffled(int64_t count);
+  Counts between(int64_t count, int64_t low, int64_t high);
+  Counts shuffled(int64_t count);
   Tensor table(sparse::SparseType type, int64_t rows, int64_t width, int64_t alignment);
 
   std::vector<Tensor> bucketize();

@@ -22,6 +22,12 @@ inline std::ostream& operator<<(std::ostream& out, const Dims& dims) {
 
 namespace test {
 
+/// A costly sweep takes one case in `period`. RESTRIDE_TEST_ONE_IN sets that for them all.
+inline bool is_sampled(int64_t index, int64_t period) {
+  const char* const wanted = std::getenv("RESTRIDE_TEST_ONE_IN");
+  return index % (wanted != nullptr ? std::stoi(wanted) : period) == 0;
+}
+
 class Random {
  public:
   explicit Random(uint64_t seed) : engine_(seed) {}

@@ -21,16 +21,13 @@ HEADERS = {
 
 
 @pytest.mark.parametrize("library", HEADERS)
-def test_our_declarations_match_the_header(tmp_path, library):
+def test_our_declarations_match_the_header(library):
     source, *headers = HEADERS[library]
     if missing := [str(header) for header in headers if not header.exists()]:
         pytest.skip(f"`make test` installs {', '.join(missing)}")
-    # nccl.h takes one type from the runtime's headers, which need the compiler's package too.
-    (tmp_path / "cuda_runtime.h").write_text("#include <cuda.h>\nusing cudaStream_t = CUstream;\n")
-    for name in ("fp16", "bf16", "fp8"):
-        (tmp_path / f"cuda_{name}.h").touch()
+    stand_ins = ROOT / "tests/abi/stand_ins"
     own = [f"-I{ROOT / folder}" for folder in ("include", "src", "python/binding")]
-    theirs = [f"-isystem{folder}" for folder in (tmp_path, *(path.parent for path in headers))]
+    theirs = [f"-isystem{folder}" for folder in (stand_ins, *(path.parent for path in headers))]
     done = subprocess.run(
         ["c++", "-std=c++20", "-fsyntax-only", *own, *theirs, ROOT / "tests/abi" / source],
         capture_output=True,

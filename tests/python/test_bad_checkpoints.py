@@ -167,7 +167,9 @@ def test_a_stale_index_of_more_tensors(tmp_path, refused):
     assert os.listdir(tmp_path / "out") == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("item", [b"0,", b"[],", b'"",'])
+@pytest.mark.parametrize(
+    "item", [b"0,", *(pytest.param(x, marks=pytest.mark.long) for x in (b"[],", b'"",'))]
+)
 def test_a_vast_header_is_refused_within_2_gb(tmp_path, item):
     def little_memory():
         resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))

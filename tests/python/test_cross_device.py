@@ -200,6 +200,7 @@ def test_sixty_four_devices(wiring):
         assert_ranks(columns, xs, grid.T)
 
 
+@pytest.mark.long
 def test_a_large_matrix_reduce_scatters_by_columns_and_gathers_back():
     rows, columns = iota(8192, 1), iota(16384) * 8192
     with rs.simulate(2):

@@ -136,11 +136,11 @@ def test_a_call_in_the_background_keeps_its_memory():
             with pytest.raises(RuntimeError, match="not resizable"):
                 ts[2].untyped_storage().resize_(0)
             g.send(np.zeros(1), 1)
-        sums = [work.wait().unique().tolist() for work in works]
+        sums = [[int(x) for x in work.wait().aminmax()] for work in works]
         ts[2].untyped_storage().resize_(0)
         return sums
 
-    assert rs.spawn(main, 2) == [[[3]] * 3] * 2
+    assert rs.spawn(main, 2) == [[[3, 3]] * 3] * 2
 
 
 @ON_BOTH

@@ -11,7 +11,7 @@ import restride as rs
 from rank_programs import check_everything, error_of, held_by, same, share_one_gpu
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 8])
+@pytest.mark.parametrize("size", [1, 2, 3, pytest.param(8, marks=pytest.mark.long)])
 def test_every_call_matches_numpy(size):
     assert all(text.startswith("shared memory") for text in rs.spawn(check_everything, size))
 
@@ -131,6 +131,7 @@ def test_a_large_redistribution_needs_little_scratch():
         assert grown < 16 << 20 and corners == [0, 0, 1, 1]
 
 
+@pytest.mark.long
 def test_memory_stays_flat_over_100_000_mixed_calls():
     def run(g):
         mesh, other, sizes = rs.Mesh(g), 1 - g.rank, []

@@ -13,6 +13,8 @@ import pytest
 import restride as rs
 from helpers import RESTRIDE, ROOT, assert_refused, cli, run_python, shard_name
 from restride import _core
+from restride._bench import measure
+from restride._cli import BENCH_SUITES
 
 LAYERS = [
     "core",
@@ -190,29 +192,36 @@ def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
     ]
 
 
-def test_bench_runs_every_suite_and_saves_its_results(tmp_path):
-    done = cli("bench", "--quick", "--json", tmp_path / "b.json", "--chart", tmp_path / "b.png")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["moves", "calls", "redistribute", "checkpoints", "lookup"],
+        pytest.param([], marks=pytest.mark.long),
+    ],
+    ids=["some", "all"],
+)
+def test_bench_runs_its_suites_and_saves_the_results(tmp_path, names):
+    outputs = "--json", tmp_path / "b.json", "--chart", tmp_path / "b.png"
+    done = cli("bench", "--quick", *outputs, *names)
     assert done.returncode == 0, done.stderr
     suites = json.loads((tmp_path / "b.json").read_text())["suites"]
-    assert list(suites) == [
-        "moves",
-        "permutations",
-        "fusion",
-        "calls",
-        "redistribute",
-        "devices",
-        "checkpoints",
-        "collectives",
-        "backend",
-        "dtensor",
-        "lookup",
-        "sparse",
-        "torchrec",
-        "training",
-    ]
+    assert list(suites) == (names or list(BENCH_SUITES)) and all(suites.values())
     assert set(suites["moves"][0]["timings"]) == {"restride", "torch", "copy"}
     assert all(row["case"] in done.stdout for row in suites["moves"])
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_contenders_take_turns_in_every_order_and_a_peer_gets_its_best():
+    seconds = {"ours": 2.0, "peer by one way": 3.0, "peer by another": 1.0}
+    turns = []
+
+    def timer(name):
+        turns.append(name)
+        return seconds[name]
+
+    timings = measure.race({name: name for name in seconds}, 30, timer)
+    assert {name: timing.seconds for name, timing in timings.items()} == {"ours": 2, "peer": 1}
+    assert len({tuple(turns[i : i + 3]) for i in range(0, len(turns), 3)}) == 6
 
 
 @pytest.mark.cuda

@@ -309,6 +309,7 @@ def test_a_trace_has_each_operation_on_its_stream(tmp_path):
             pass
 
 
+@pytest.mark.long
 def test_memory_stays_bounded_over_a_million_operations():
     growth_kib = run_python("""
 import resource

@@ -10,9 +10,7 @@
 namespace restride::gpu {
 namespace {
 
-using Kind = Step::Kind;
-
-Step step_of(Kind kind, DType dtype, int result, std::array<int, 3> operands = {}) {
+Step step_of(Step::Kind kind, DType dtype, int result, std::array<int, 3> operands = {}) {
   Step step{.kind = kind,
             .dtype = dtype,
             .size_bytes = static_cast<uint8_t>(itemsize(dtype)),
@@ -22,33 +20,33 @@ Step step_of(Kind kind, DType dtype, int result, std::array<int, 3> operands = {
 }
 
 Step constant_step(const Instruction& constant, int result) {
-  Step step = step_of(Kind::kConstant, constant.dtype, result);
+  Step step = step_of(Step::Kind::kConstant, constant.dtype, result);
   step.value = std::bit_cast<std::array<uint32_t, 4>>(constant.value);
   return step;
 }
 
 Step load_step(const BodyInput& input, uint32_t operand, int result) {
-  Step step = step_of(Kind::kLoad, input.dtype, result);
+  Step step = step_of(Step::Kind::kLoad, input.dtype, result);
   step.access = input.access;
   step.index = operand;
   return step;
 }
 
 Step store_step(const Body& body, uint32_t output, int value) {
-  Step step = step_of(Kind::kStore, body.output_dtype, 0, {value});
+  Step step = step_of(Step::Kind::kStore, body.output_dtype, 0, {value});
   step.access = body.output_access;
   step.index = output;
   return step;
 }
 
 Step cast_step(DType from, DType to, int result, int value) {
-  Step step = step_of(Kind::kCast, from, result, {value});
+  Step step = step_of(Step::Kind::kCast, from, result, {value});
   step.cast_to = to;
   return step;
 }
 
 Step pointwise_step(Pointwise op, DType dtype, int result, std::array<int, 3> operands,
-                    Kind kind = Kind::kPointwise) {
+                    Step::Kind kind = Step::Kind::kPointwise) {
   Step step = step_of(kind, dtype, result, operands);
   step.op = op;
   return step;
@@ -62,7 +60,7 @@ void write_reduction(const Assignment& assignment, const Body& body, std::vector
   const auto scale = [&](Pointwise op, int value) {
     steps.push_back(constant_step(assignment.formula[op == Pointwise::kMul ? 0 : 1], kNumber));
     steps.push_back(pointwise_step(op, wide, value, {value, kNumber},
-                                   is_complex(wide) ? Kind::kScale : Kind::kPointwise));
+                                   is_complex(wide) ? Step::Kind::kScale : Step::Kind::kPointwise));
   };
   const auto load_term = [&](int value) {
     steps.push_back(load_step(input, Step::kCurrentSource, value));
@@ -71,15 +69,16 @@ void write_reduction(const Assignment& assignment, const Body& body, std::vector
   };
   load_term(kTotal);
   const auto loop = static_cast<uint32_t>(steps.size());
-  steps.push_back({.kind = Kind::kNextSource});
+  steps.push_back({.kind = Step::Kind::kNextSource});
   load_term(kTerm);
   const ReduceOp op = accumulating_op(reducer.op, input.dtype);
-  const Kind bitwise =
-      op == ReduceOp::kBand ? Kind::kAnd : (op == ReduceOp::kBor ? Kind::kOr : Kind::kXor);
+  const Step::Kind bitwise = op == ReduceOp::kBand
+                                 ? Step::Kind::kAnd
+                                 : (op == ReduceOp::kBor ? Step::Kind::kOr : Step::Kind::kXor);
   steps.push_back(op >= ReduceOp::kBand
                       ? step_of(bitwise, wide, kTotal, {kTotal, kTerm})
                       : pointwise_step(pointwise_of(op), wide, kTotal, {kTotal, kTerm}));
-  steps.push_back({.kind = Kind::kJump, .index = loop});
+  steps.push_back({.kind = Step::Kind::kJump, .index = loop});
   steps[loop].index = static_cast<uint32_t>(steps.size());
   if (reducer.divides) scale(Pointwise::kDiv, kTotal);
   if (wide != body.output_dtype)
@@ -189,7 +188,7 @@ std::vector<Step> write_steps(const Assignment& assignment, const Body& body) {
         "limit; fuse it in parts",
         kNumRegisters);
   }
-  steps.push_back({.kind = Kind::kEnd});
+  steps.push_back({.kind = Step::Kind::kEnd});
   return steps;
 }
 

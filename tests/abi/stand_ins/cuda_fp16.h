@@ -1,0 +1,1 @@
+// nccl.h includes this, and restride uses none of its types.
