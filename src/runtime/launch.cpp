@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "plan/tensor_moves.h"
+#include "runtime/host_copies.h"
 #include "runtime/lender.h"
 #include "runtime/pinned.h"
 #include "runtime/routed_run.h"
@@ -190,24 +191,13 @@ void Executor::call(StreamState& stream, StreamFunction function, const LaunchOp
 void Executor::call_through_host(StreamState& stream, StreamFunction function,
                                  const LaunchOptions& options) {
   if (stream.queue.is_capturing()) fail<DeviceError>("launch: a graph cannot capture a function");
-  LaunchOptions on_host = options;
-  std::vector<std::pair<Tensor, const Tensor*>> copies;  // of the reads, and then of the writes
-  size_t num_reads = 0;
-  for (std::vector<Tensor>* tensors : {&on_host.reads, &on_host.writes}) {
-    const bool is_read = tensors == &on_host.reads;
-    num_reads = copies.size();
-    for (size_t i = 0; i < tensors->size(); ++i) {
-      const Tensor& original = (is_read ? options.reads : options.writes)[i];
-      if (original.device() == Device()) continue;
-      RESTRIDE_CHECK(runtime_.backend().reaches(stream.spec.device, *original.storage()),
-                     "launch: a tensor is on {}, which the stream's device has no peer access to",
-                     to_string(original.device()));
-      (*tensors)[i] = {allocate_staging(runtime_, original.nbytes()),
-                       Layout::contiguous(original.shape()), original.dtype()};
-      (*tensors)[i].storage()->read_only = is_read;
-      if (original.numel() > 0) copies.emplace_back((*tensors)[i], &original);
-    }
-  }
+  for_each_tensor(options, [&](const Tensor& tensor) {
+    RESTRIDE_CHECK(tensor.device() == Device() ||
+                       runtime_.backend().reaches(stream.spec.device, *tensor.storage()),
+                   "launch: a tensor is on {}, which the stream's device has no peer access to",
+                   to_string(tensor.device()));
+  });
+  const HostCopies copies(runtime_, options);
   const auto copy = [&](const Tensor& to, const Tensor& from) {
     const TensorSpec source{&from.layout(), from.dtype()};
     const std::array tensors = {&to, &from};
@@ -218,10 +208,9 @@ void Executor::call_through_host(StreamState& stream, StreamFunction function,
         {"launch", compile(plan_elementwise({&to.layout(), to.dtype()}, {&source, 1}, Expr())),
          tensors, addresses});
   };
-  for (const auto& [pinned, original] : copies) copy(pinned, *original);
-  stream.queue.call(std::move(function), on_host);
-  for (const auto& [pinned, original] : std::span(copies).subspan(num_reads))
-    copy(*original, pinned);
+  for (const auto& [to, from] : copies.before) copy(to, from);
+  stream.queue.call(std::move(function), copies.on_host);
+  for (const auto& [to, from] : copies.after) copy(to, from);
 }
 
 // Released memory is destroyed after the lock is dropped, because that runs its owner's code.

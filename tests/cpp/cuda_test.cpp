@@ -230,6 +230,18 @@ TEST_F(Cuda, AFunctionGetsCopiesAndItsWritesGoBack) {
   EXPECT_EQ(values_of(y), (std::vector{0, 0, 2, 0, 1, 0, 3, 0}));
 }
 
+TEST_F(Cuda, AFunctionsCopiesShareMemoryAsItsTensorsDo) {
+  start();
+  const Tensor x = iota({6}).to(cuda_device(0));
+  current_stream().launch(
+      [](auto reads, auto writes) {
+        fill(writes[0], 7);
+        copy(writes[1].slice(0, 2, 3), reads[0]);
+      },
+      {.reads = {x.slice(0, 1, 2)}, .writes = {x.slice(0, 1, 4).flip({0}), x.slice(0, 2, 5)}});
+  EXPECT_EQ(values_of(x), (std::vector{0, 7, 7, 7, 7, 5}));
+}
+
 TEST_F(Cuda, PageableMemoryCrossesInLegsThroughLittlePinnedMemory) {
   start();
   devices_->runtime->executor().leg_bytes = 64 * kKiB;

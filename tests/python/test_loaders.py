@@ -143,19 +143,22 @@ def test_a_diffusers_pipeline(tmp_path, variant):
 
     merged = round_trip(tmp_path / "source", tmp_path)
     loaded = diffusers.DiffusionPipeline.from_pretrained(merged, variant=variant)
-    assert (image(loaded) == image(pipeline)).all()
+    torch.testing.assert_close(loaded.unet.state_dict(), unet.state_dict(), rtol=0, atol=0)
+    # PyTorch's kernels round by their operands' alignment, which a mapped file changes.
+    torch.testing.assert_close(image(loaded), image(pipeline), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("layout", ["fsdp=3", "tp=2"])
 def test_sentence_transformers_from_the_hub_and_with_a_dense_head(tmp_path, layout):
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
 
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A tensor moves.", "Rain."]
     model = SentenceTransformer(name)
     loaded = SentenceTransformer(str(round_trip(name, tmp_path / "hub", layout)))
     assert (loaded.encode(texts) == model.encode(texts)).all()
 
-    model = SentenceTransformer(modules=[model[0], model[1], models.Dense(384, 16), model[2]])
+    model = SentenceTransformer(modules=[model[0], model[1], Dense(384, 16), model[2]])
     model.save(str(tmp_path / "source"))
     loaded = SentenceTransformer(str(round_trip(tmp_path / "source", tmp_path, layout)))
     assert (loaded.encode(texts) == model.encode(texts)).all()
