@@ -110,11 +110,18 @@ class TorchMemory final : public ForeignMemory {
 
   void record_stream(uintptr_t handle) const override {
     const AcquireGil acquired;
-    if (!streams_.insert(handle).second) return;  // the allocator remembers it
+    if (streams_.contains(handle)) return;  // the allocator remembers it
     const nb::object module = loaded_module("torch").attr(to_python(to_string(device_.type)));
     const nb::object stream = handle == 0
                                   ? module.attr("default_stream")(device_.index)
                                   : module.attr("get_stream_from_external")(handle, device_.index);
+    // cudaMallocAsync's allocator warns of a record that PyTorch's own order makes needless.
+    if (device_.type == DeviceType::kCuda &&
+        !module.attr("get_allocator_backend")().equal(nb::str("native")) &&
+        stream.equal(module.attr("current_stream")(device_.index))) {
+      return;
+    }
+    streams_.insert(handle);
     try {
       held(alias_).attr("record_stream")(stream);
     } catch (const nb::python_error& error) {

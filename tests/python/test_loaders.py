@@ -145,7 +145,7 @@ def test_a_diffusers_pipeline(tmp_path, variant):
     loaded = diffusers.DiffusionPipeline.from_pretrained(merged, variant=variant)
     torch.testing.assert_close(loaded.unet.state_dict(), unet.state_dict(), rtol=0, atol=0)
     # PyTorch's kernels round by their operands' alignment, which a mapped file changes.
-    torch.testing.assert_close(image(loaded), image(pipeline), rtol=0, atol=1e-3)
+    torch.testing.assert_close(image(loaded), image(pipeline), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("layout", ["fsdp=3", "tp=2"])

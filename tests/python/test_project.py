@@ -29,7 +29,7 @@ LAYERS = [
     "sparse",
 ]
 GPU_PAGES = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_each_layer_includes_only_those_before_it():
@@ -124,13 +124,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_chart_shows_the_current_figures(tmp_path):
-    def labels(path):
-        return re.findall(r">([^<]+)</text>", path.read_text())
+def test_the_tables_and_the_chart_show_the_committed_results(tmp_path):
+    def labels(folder):
+        return re.findall(r">([^<]+)</text>", (folder / "docs/ratios.svg").read_text())
 
-    fresh = tmp_path / "ratios.svg"
-    subprocess.run([sys.executable, ROOT / "scripts/draw_ratios.py", fresh], check=True)
-    assert labels(ROOT / "docs/ratios.svg") == labels(fresh) and len(labels(fresh)) > 72
+    subprocess.run([sys.executable, ROOT / "scripts/figures.py", tmp_path], check=True)
+    assert labels(ROOT) == labels(tmp_path) and len(labels(ROOT)) > 90
+    for page in ("README.md", "docs/benchmarks.md"):
+        text = (ROOT / page).read_text()
+        assert text == (tmp_path / page).read_text(), "run `make figures`"
+        assert text.count("<!-- figures:") == text.count(" |\n<!-- end -->") > 0
 
 
 def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):

@@ -32,8 +32,10 @@ void name_output(Component& component, const WeightFiles& files, bool is_lone_fi
   const std::string stem = is_nameless ? kDefaultStem : files.stem;
   const std::optional<std::string> given =
       component.is_main ? entry_in(*component.config) : std::nullopt;
-  const bool is_indexed = files.index && !files.are_shards;
-  component.entry = is_indexed ? index_name(stem) : to_string({stem});
+  component.entry = to_string({stem});
+  if (files.index && !files.are_shards && is_entry(files.index->path.filename())) {
+    component.entry = files.index->path.filename();
+  }
   if (!recorded.empty()) component.entry = recorded;
   if (given) component.entry = *given;
 
