@@ -93,7 +93,9 @@ def ratios(machine: str, suite: str, *notes: str) -> Table:
 
 
 def permutations() -> Table:
-    table = [["Element, bytes", *(f"{MACHINES[m]}: {x}" for m in HEADLINED for x in ("mean", "worst"))]]
+    table = [
+        ["Element, bytes", *(f"{MACHINES[m]}: {x}" for m in HEADLINED for x in ("mean", "worst"))]
+    ]
     for size in ("1", "2", "4", "8", "16", "All"):
         table.append([size])
         for machine in HEADLINED:
@@ -109,7 +111,10 @@ def times(machine: str, suite: str, unit: str, beside: str = "restride") -> Tabl
     rows = [r for r in rows_of(machine, suite) if not r["baseline"] and beside in r["timings"]]
     names = contenders(rows)
     return [[f"{MACHINES[machine]}, {unit}", *names]] + [
-        [row["case"], *(cell(scale * seconds(row, n) if n in row["timings"] else None) for n in names)]
+        [
+            row["case"],
+            *(cell(scale * seconds(row, n) if n in row["timings"] else None) for n in names),
+        ]
         for row in rows
     ]
 
@@ -130,13 +135,23 @@ def speedups(suite: str) -> Table:
 
 def headline_ratios() -> Table:
     lines: list[tuple[str, str, str, Callable[[list[float]], float]]] = [
-        ("10 transposes, pads, slices, cats and RoPEs: **restride**", "moves", "restride", geometric_mean),
+        (
+            "10 transposes, pads, slices, cats and RoPEs: **restride**",
+            "moves",
+            "restride",
+            geometric_mean,
+        ),
         ("The same: restride's worst", "moves", "restride", max),
         ("The same: `torch.compile`", "moves", "torch.compile", geometric_mean),
         ("The same: PyTorch", "moves", "torch", geometric_mean),
         ("200 random permutations: **restride**", "permutations", "restride", geometric_mean),
         ("The same: restride's worst", "permutations", "restride", max),
-        ("Resharding 2 GB in memory, against `cp`: **restride**", "checkpoints", "restride", geometric_mean),
+        (
+            "Resharding 2 GB in memory, against `cp`: **restride**",
+            "checkpoints",
+            "restride",
+            geometric_mean,
+        ),
         ("A checked training step, against the CPU's", "training", "restride", geometric_mean),
     ]
     return [["Time as a multiple of the copy", *(MACHINES[m] for m in HEADLINED)]] + [
@@ -153,26 +168,60 @@ def headline_speedups() -> Table:
         return summed_up(geometric_mean, least.values())
 
     lines: list[tuple[str, str, list[str], Callable[[Row], bool]]] = [
-        ("4 collectives of 8 B to 64 MiB: the faster MPI", "collectives", ["Open MPI", "MPICH"], bool),
+        (
+            "4 collectives of 8 B to 64 MiB: the faster MPI",
+            "collectives",
+            ["Open MPI", "MPICH"],
+            bool,
+        ),
         (
             "Their all-reduce through `torch.distributed`: the faster of Gloo and DeepSpeed",
             "backend",
             ["Gloo", "DeepSpeed"],
             lambda row: row["case"].startswith("all_reduce"),
         ),
-        ("Changing a DTensor's sharding: a hand-written exchange on Gloo", "dtensor", ["by hand"], bool),
-        ("Embedding lookup, one thread each: FBGEMM", "lookup", ["FBGEMM"], lambda r: r["notes"]["threads"] == 1),
-        ("Embedding lookup, all threads each: FBGEMM", "lookup", ["FBGEMM"], lambda r: r["notes"]["threads"] > 1),
-        ("Other sparse ops, all threads each: FBGEMM", "sparse", ["FBGEMM"], lambda r: r["notes"]["threads"] > 1),
+        (
+            "Changing a DTensor's sharding: a hand-written exchange on Gloo",
+            "dtensor",
+            ["by hand"],
+            bool,
+        ),
+        (
+            "Embedding lookup, one thread each: FBGEMM",
+            "lookup",
+            ["FBGEMM"],
+            lambda r: r["notes"]["threads"] == 1,
+        ),
+        (
+            "Embedding lookup, all threads each: FBGEMM",
+            "lookup",
+            ["FBGEMM"],
+            lambda r: r["notes"]["threads"] > 1,
+        ),
+        (
+            "Other sparse ops, all threads each: FBGEMM",
+            "sparse",
+            ["FBGEMM"],
+            lambda r: r["notes"]["threads"] > 1,
+        ),
     ]
     return [["Times as fast as the peer", *(MACHINES[m] for m in CPUS)]] + [
-        [title, *(mean(machine, *line) for machine in CPUS)] for title, *line in lines  # type: ignore[arg-type]
+        [title, *(mean(machine, *line) for machine in CPUS)]
+        for title, *line in lines  # type: ignore[arg-type]
     ]
 
 
 TABLES: dict[str, Callable[..., Table]] = {
     table.__name__: table
-    for table in (machines, ratios, permutations, times, speedups, headline_ratios, headline_speedups)
+    for table in (
+        machines,
+        ratios,
+        permutations,
+        times,
+        speedups,
+        headline_ratios,
+        headline_speedups,
+    )
 }
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs every test that needs a SYCL device. RESTRIDE_XPU_TYPE says which kind.
-# usage: test-xpu.sh BUILD_FOLDER PYTHON
+# usage: test-xpu.sh BUILD_FOLDER PYTHON all|sample
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=$1
@@ -13,12 +13,16 @@ export SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$PWD/$build/sycl-cache
 print(rs.config()["xpu"])
 sys.exit(rs.device_count("xpu") == 0)'
 
+# The sample keeps each form of the kernels in its tiny configuration.
+long=
+[[ $3 == all ]] || long='|^All/BackendTest.*/xpu_usual$'
+
 status=0
 echo "=== kernels against the reference executor"
 ctest=(ctest --test-dir "$build" --parallel "$jobs" --output-on-failure --no-tests=error)
-"${ctest[@]}" -R '^Xpu|/xpu_' -E '/xpu_groups$' || status=1
+"${ctest[@]}" -R '^Xpu|/xpu_' -E "/xpu_groups\$$long" || status=1
 # Beside xpu_groups_tiny, these would compile each of its kernels a second time.
-"${ctest[@]}" -R '/xpu_groups$' || status=1
+[[ $3 == sample ]] || "${ctest[@]}" -R '/xpu_groups$' || status=1
 
 echo "=== Python, with all peer access"
 "$python" -m pytest -q -n "$jobs" -m xpu --dist worksteal || status=1

@@ -1,5 +1,6 @@
 #include "torch_memory.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -31,9 +32,18 @@ const StableAbi& abi() {
   return process_wide([] { return StableAbi(); });
 }
 
+/// What the attribute `_cdata` gives, at a tenth of its cost. The Python object has that pointer
+/// among its first words, and the first tensor shows in which.
 void* implementation_of(nb::handle tensor) {
-  static const nb::handle kName = PyUnicode_InternFromString("_cdata");
-  return PyLong_AsVoidPtr(tensor.attr(kName).ptr());
+  constexpr size_t kWords = sizeof(PyObject) / sizeof(void*) + 2;
+  static size_t position = 0;  // the GIL guards it
+  const std::span words(reinterpret_cast<void* const*>(tensor.ptr()), kWords);
+  if (position == 0) {
+    const auto found = std::ranges::find(words, PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));
+    if (found == words.end()) fail<Error>("this PyTorch lays out its tensors in an unknown way");
+    position = found - words.begin();
+  }
+  return words[position];
 }
 
 nb::handle held(const std::shared_ptr<void>& object) {

@@ -67,9 +67,13 @@ bool requires_grad(nb::handle tensor) {
 bool may_be_recorded() {
   static const nb::handle kLevel = PyUnicode_InternFromString("_current_level");
   for (const nb::handle hint : torch.recording_hints) {
-    if (PyObject_IsTrue(own(PyObject_CallNoArgs(hint.ptr())).ptr()) != 0) return true;
+    const bool is_plain =
+        PyCFunction_Check(hint.ptr()) && PyCFunction_GET_FLAGS(hint.ptr()) == METH_NOARGS;
+    const nb::object answer = own(is_plain ? PyCFunction_GET_FUNCTION(hint.ptr())(nullptr, nullptr)
+                                           : PyObject_CallNoArgs(hint.ptr()));
+    if (PyLong_AsLong(answer.ptr()) != 0) return true;
   }
-  return PyLong_AsLong(own(PyObject_GetAttr(torch.forward_ad.ptr(), kLevel.ptr())).ptr()) >= 0;
+  return PyLong_AsLong(PyDict_GetItem(PyModule_GetDict(torch.forward_ad.ptr()), kLevel.ptr())) >= 0;
 }
 
 void refuse_if_recorded(std::string_view op, nb::handle tensor) {

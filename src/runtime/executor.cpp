@@ -225,9 +225,7 @@ void Executor::check_fp64(const Call& call) {
   }
 }
 
-void Executor::admit(std::string_view op, const Tensor& tensor) {
-  const Storage& storage = *tensor.storage();
-  if (storage.foreign == nullptr) return;
+void Executor::admit_foreign(std::string_view op, const Storage& storage) {
   check_intact(op, storage);
   if (storage.device == Device()) return;
   storage.foreign->record_stream(runtime_.current_stream(storage.device.index)->queue.handle());

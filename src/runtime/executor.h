@@ -107,7 +107,10 @@ class Executor {
                                                     std::vector<bool> out_of_reach);
   void check_fp64(const Call& call);
   /// Before any use, and with the streams current that it will be on.
-  void admit(std::string_view op, const Tensor& tensor);
+  void admit(std::string_view op, const Tensor& tensor) {
+    if (tensor.storage()->foreign != nullptr) admit_foreign(op, *tensor.storage());
+  }
+  void admit_foreign(std::string_view op, const Storage& storage);
   std::shared_ptr<const BoundPlan> bind_checked(const Call& call,
                                                 const std::shared_ptr<const CompiledPlan>& compiled,
                                                 const Hazards& hazards);
