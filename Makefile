@@ -6,6 +6,8 @@ BUILD := build/release
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS := $(shell nproc)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# The tests' packages are installed uncompiled, and each process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
                   libhwy-dev libfmt-dev nlohmann-json3-dev
@@ -26,7 +28,7 @@ SHIM := python/restride/torch/shim
 
 # C++ tests that `make test-long` runs and the other targets leave out, as regular expressions. Each
 # kind of backend, and each SIMD target, keeps at least the configuration that shrinks its tiles.
-LONG := ^Huge.Sparse|/emulated_usual
+LONG := ^Huge.(Sparse|Reduce)|/emulated_usual
 LONG_SANITIZED := /emulated_usual|/cpu_(SCALAR|EMU128|SSE4|AVX2)_usual|/cpu_(SCALAR|EMU128|SSE4|AVX3)_streaming
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 # One more than the cores, because tests of several processes spend much of their time waiting.

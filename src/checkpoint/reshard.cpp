@@ -143,12 +143,9 @@ class Conversion {
     } else if (layout_.sharded && layout_.tp == 1) {
       result_.notes.push_back("replicated, as one file for all ranks: " + quote(component.name()));
     }
-    output.names = {component.stem(), "",
+    output.names = {component.stem(), component.entry,
                     component.takes_index ? options_.max_file_bytes : INT64_MAX};
     if (!output.layout.sharded) return output;
-    if (component.stem() != kDefaultStem || component.needs_index || !component.takes_index) {
-      output.names.entry = component.entry;
-    }
     // The model's own shards have one name, whatever it is called when whole.
     const bool is_taken = std::ranges::any_of(model_.components, [&](const Component& other) {
       return other.folder == component.folder && other.stem() == kDefaultStem;

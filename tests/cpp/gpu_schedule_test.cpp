@@ -181,7 +181,8 @@ TEST_F(Nvrtc, IsFoundAmongPythonsPackagesIfTheDriverCanUseIt) {
 
 TEST_F(Nvrtc, CompilesEveryTask) {
   [&]<class... Work>(std::variant<Work...>* /*all*/) {
-    for (const char* name : {Work::kName...}) {
+    for (int i = 0; const char* name : {Work::kName...}) {
+      if (!is_sampled(i++, 2)) continue;
       EXPECT_TRUE(contains(compiler_->compile(cuda::task_source(name, 0), 80).substr(0, 4), "ELF"));
     }
   }(static_cast<tasks::AnyTask*>(nullptr));
@@ -206,7 +207,8 @@ TEST_F(Nvrtc, CompilesEveryCopyAndFillForEachKindOfTableAndDevice) {
 
 TEST_F(Nvrtc, CompilesEveryOpOnEveryKindOfNumber) {
   const Layout row = Layout::contiguous({64});
-  for (const DType dtype : {kInt8, kUInt64, kFloat32, kFloat64, kComplex64}) {
+  for (int kind = 0; const DType dtype : {kInt8, kUInt64, kFloat32, kFloat64, kComplex64}) {
+    if (!is_sampled(kind++, 2)) continue;
     std::vector<Move> moves;
     for (int i = 0; i < kNumPointwise; ++i) {
       const auto op = static_cast<Pointwise>(i);

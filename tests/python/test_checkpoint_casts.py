@@ -74,6 +74,7 @@ def test_codes_whose_scales_are_in_another_file(tmp_path):
         ({}, "float16", "mlp.gate.e_score_correction_bias", "mlp.gate.weight"),
         ({"model_type": "t5"}, "float16", "DenseReluDense.wo.weight", "DenseReluDense.wi.weight"),
         ({"model_type": "t5"}, "bfloat16", "step", "DenseReluDense.wo.weight"),
+        ({"_class_name": "WanTransformer3DModel"}, "bfloat16", "scale_shift_table", "a.weight"),
         ({"text_config": {"model_type": "deepseek_v3"}}, "bfloat16", "mlp.gate.weight", "a.weight"),
     ],
 )

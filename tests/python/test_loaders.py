@@ -70,7 +70,7 @@ def test_our_list_of_what_stays_in_float32_is_transformers_own():
     listed = {
         model_type: {*family.get("always", ()), *family.get("in_float16", ())}
         for family in json.loads((ROOT / "src/checkpoint/models/float32.json").read_text())
-        for model_type in family["model_types"]
+        for model_type in family.get("model_types", ())
     }
     found = {}
     for model_type in auto.CONFIG_MAPPING_NAMES:

@@ -224,6 +224,19 @@ def save_by_rank(folder, pieces, config):
     return folder
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "stem"),
+    [
+        ("config.json", {"_class_name": "UNet2DModel"}, "diffusion_pytorch_model"),
+        ("adapter_config.json", {}, "adapter_model"),
+    ],
+)
+def test_dcps_shards_merge_under_the_name_that_their_config_implies(tmp_path, name, content, stem):
+    source = save_by_rank(tmp_path / "dcp", {i: (list(MODEL), i, 2) for i in range(2)}, None)
+    (source / name).write_text(json.dumps(content))
+    assert_holds(reshard(source, tmp_path / "full", "full") / f"{stem}.safetensors", MODEL)
+
+
 def test_a_lost_last_shard_of_dcps(tmp_path):
     def run(names, config):
         source = tmp_path / f"{len(names)}{bool(config)}"

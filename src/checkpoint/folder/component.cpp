@@ -20,16 +20,35 @@ std::optional<std::string> entry_in(const ModelConfig& config) {
   return is_entry(name) ? std::optional(name) : std::nullopt;
 }
 
+std::string output_stem(const WeightFiles& files, const ModelConfig& config, bool is_lone_file) {
+  // DCP calls all its shards "model", so the files beside them tell whose they are.
+  if (files.are_shards && files.stem == kDefaultStem) {
+    if (!config.text("_class_name").empty()) return "diffusion_pytorch_model";
+    const bool is_adapter =
+        !config.exists() && path_exists(config.path().parent_path() / "adapter_config.json");
+    return is_adapter ? "adapter_model" : kDefaultStem;
+  }
+  if (is_lone_file && !is_one_of(without_variant(files.stem),
+                                 {"diffusion_pytorch_model", "adapter_model",
+                                  "pytorch_lora_weights", "consolidated", "open_clip_model"})) {
+    return kDefaultStem;
+  }
+  try {
+    Json(files.stem).dump();
+  } catch (const Json::type_error&) {
+    bad_file(files.entry(),
+             "has a name that is not UTF-8, which an index or a shard could not record; rename it");
+  }
+  return files.stem;
+}
+
 void name_output(Component& component, const WeightFiles& files, bool is_lone_file) {
   const std::string& recorded = component.catalog.entry;
   if (!recorded.empty() && !is_entry(recorded)) {
     bad_file(files.weights[0], "would be merged into {}, which is no name of a safetensors file",
              quote(recorded));
   }
-  const bool is_nameless = is_lone_file && !is_one_of(without_variant(files.stem),
-                                                      {"diffusion_pytorch_model", "adapter_model",
-                                                       "consolidated", "open_clip_model"});
-  const std::string stem = is_nameless ? kDefaultStem : files.stem;
+  const std::string stem = output_stem(files, *component.config, is_lone_file);
   const std::optional<std::string> given =
       component.is_main ? entry_in(*component.config) : std::nullopt;
   component.entry = to_string({stem});
@@ -84,10 +103,9 @@ Component open_component(const WeightFiles& files, Path folder,
   Component component{std::move(folder), "", read_catalog(files), files.weights, std::move(config)};
   if (files.index) component.files.push_back(files.index->path);
   component.is_main = options.is_main;
-  // An adapter may lie beside its base model's config, and hold embeddings with more tokens.
-  const bool is_described = options.is_main && files.stem != "adapter_model" &&
-                            stem_of(component.catalog.entry) != "adapter_model";
   name_output(component, files, options.is_lone_file);
+  // An adapter may lie beside its base model's config, and hold embeddings with more tokens.
+  const bool is_described = options.is_main && component.stem() != "adapter_model";
   const Catalog& catalog = component.catalog;
   if (is_described) check_shapes(catalog, *component.config);
   if (!catalog.has_inferred_shapes) return component;

@@ -147,10 +147,10 @@ void add_shard_metadata(Header& header, const RankInfo& rank,
                                             to_json(dcp_offsets(shard)).dump())
                               : fmt::format(R"({}:{{"needs":"restride"}})", key);
   }
-  header.metadata[kOurKey] =
-      fmt::format(R"({{"version":{},"rank":{},"num_ranks":{},"layout":{}{},"tensors":{{{}}}}})",
-                  kFormatVersion, rank.rank, rank.num_ranks, Json(rank.layout).dump(),
-                  rank.entry.empty() ? "" : R"(,"entry":)" + Json(rank.entry).dump(), ours);
+  header.metadata[kOurKey] = fmt::format(
+      R"({{"version":{},"rank":{},"num_ranks":{},"layout":{},"entry":{},"tensors":{{{}}}}})",
+      kFormatVersion, rank.rank, rank.num_ranks, Json(rank.layout).dump(), Json(rank.entry).dump(),
+      ours);
   header.metadata[kDcpKey] = "{" + dcp + "}";
   header.metadata[kDcpVersionKey] = "1.0";
 }

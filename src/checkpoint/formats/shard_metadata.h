@@ -24,7 +24,7 @@ struct RankInfo {
   int64_t rank;
   int64_t num_ranks;
   std::string layout;
-  /// The file or index that the model's loader opens. Empty for the default stem.
+  /// The file or index that the model's loader opens. Empty in the shards of release 0.1.0.
   std::string entry{};
 };
 

@@ -13,9 +13,13 @@ std::vector<Json> parse_all(std::initializer_list<const char*> texts) {
   return documents;
 }
 
+/// transformers names a model by its type, and diffusers by its class.
 bool lists_type(const Json& family, const Json& config) {
-  const Json& types = family["model_types"];
-  return std::find(types.begin(), types.end(), member(config, "model_type")) != types.end();
+  const auto lists = [&](const char* list, const char* key) {
+    const Json& names = member(family, list);
+    return std::find(names.begin(), names.end(), member(config, key)) != names.end();
+  };
+  return lists("model_types", "model_type") || lists("classes", "_class_name");
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ const std::vector<Json>& rule_families();
 /// Null if there is none for the model.
 const Json* rule_family_of(const ModelConfig& config);
 
-/// Parts of the names of the tensors that the model's class in transformers keeps in float32 when
-/// it is loaded as `dtype`.
+/// Parts of the names of the tensors that the model's class in transformers or diffusers keeps in
+/// float32 when it is loaded as `dtype`.
 std::vector<std::string> kept_in_float32(const ModelConfig& config, DType dtype);
 
 }  // namespace restride

@@ -173,9 +173,10 @@ bool is_whole_model(const Catalog& catalog, const ModelConfig& config) {
     }
     if (std::ranges::any_of(kind, is_norm) && std::ranges::none_of(others, is_norm)) return false;
   }
+  const Json& classes = member(config.json(), "architectures");
   const bool needs_head =
       member(config.json(), "tie_word_embeddings") == false &&
-      member(config.json(), "architectures").dump().find("CausalLM") != std::string::npos;
+      (classes.is_null() || classes.dump().find("CausalLM") != std::string::npos);
   return std::ranges::any_of(others, is_embedding) &&
          (!needs_head || others.contains("lm_head.weight") || others.contains("embed_out.weight"));
 }
