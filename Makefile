@@ -79,7 +79,7 @@ test-long-cpp: develop .venv/.nvrtc
 	RESTRIDE_TEST_ONE_IN=11 $(CTEST) --test-dir $(BUILD) --tests-regex /emulated_tiny
 
 test-long-sanitize:
-	$(MAKE) test-sanitize LONG_SANITIZED='^Huge'
+	$(MAKE) test-sanitize LONG_SANITIZED='^Huge' SANITIZED_CXX=g++
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test
@@ -102,19 +102,21 @@ test-torch-suite: develop .venv/.test
 	$(BIN)/python scripts/torch_suite.py restride gloo
 	$(BIN)/python scripts/torch_suite.py restride mpi all_to_all
 
+SANITIZED_CXX ?= clang++-19
+SANITIZED = build/sanitize-$(SANITIZED_CXX)
 test-sanitize:
-	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
-	cmake -S . -B build/sanitize -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow $(SHARED_KERNELS)
-	cmake --build build/sanitize --target restride_tests
-	$(CTEST) --test-dir build/sanitize --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cuda|xpu)_|$(LONG_SANITIZED)'
+	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
+	cmake -S . -B $(SANITIZED) -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_COMPILER=$(SANITIZED_CXX) -DCMAKE_CXX_FLAGS="-O1 -g1" \
+	  -DRESTRIDE_SANITIZE=address,undefined,float-cast-overflow $(SHARED_KERNELS)
+	cmake --build $(SANITIZED) --target restride_tests
+	$(CTEST) --test-dir $(SANITIZED) --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cuda|xpu)_|$(LONG_SANITIZED)'
 
-# Threads meet in the same way on every SIMD target, so it builds one.
 test-threads:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/threads -G Ninja -DRESTRIDE_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_SANITIZE=thread \
-	  -DCMAKE_CXX_FLAGS="-O1 -g1 -DHWY_COMPILE_ONLY_STATIC" $(SHARED_KERNELS)
+	  -DCMAKE_CXX_FLAGS="-O1 -g1" $(SHARED_KERNELS)
 	cmake --build build/threads --target restride_tests
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" $(CTEST) --test-dir build/threads \
 	  --exclude-regex '^Huge|^Nvrtc|^Xpu|/(cpu|cuda|xpu|emulated)_'

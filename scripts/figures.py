@@ -206,8 +206,8 @@ def headline_speedups() -> Table:
         ),
     ]
     return [["Times as fast as the peer", *(MACHINES[m] for m in CPUS)]] + [
-        [title, *(mean(machine, *line) for machine in CPUS)]
-        for title, *line in lines  # type: ignore[arg-type]
+        [title, *(mean(machine, suite, peers, wanted) for machine in CPUS)]
+        for title, suite, peers, wanted in lines
     ]
 
 

@@ -56,9 +56,8 @@ bool is_intact(const DistTensor& tensor) {
                              [](const Tensor& own) { return own.storage()->is_intact(); });
 }
 
-const DistTensor& intact(std::string_view op, const DistTensor& tensor) {
+void check_pieces(std::string_view op, const DistTensor& tensor) {
   if (!is_intact(tensor)) refuse_changed(op, tensor, "the tensor");
-  return tensor;
 }
 
 void check_unchanged(std::string_view op, const std::string& name, const PyDistTensor& own) {
@@ -251,8 +250,9 @@ nb::object redistribute(const PyDistTensor& self, nb::handle placements,
   const DistTensor* target =
       out.is_none() ? nullptr
                     : &to_instance<PyDistTensor>(kOp, "out", out, "an rs.DistTensor").tensor;
-  const DistTensor& source = intact(kOp, self.tensor);
-  if (target != nullptr) intact(kOp, *target);
+  const DistTensor& source = self.tensor;
+  check_pieces(kOp, source);
+  if (target != nullptr) check_pieces(kOp, *target);
   const DistTensor result =
       without_gil([&] { return source.redistribute(wanted, {mesh, target}); });
   return out.is_none() ? nb::cast(PyDistTensor{result, self.origin}) : nb::borrow(out);
@@ -273,7 +273,8 @@ void bind_dist_tensor(nb::module_& module) {
       .def(
           "full",
           [](Self self) {
-            const DistTensor& tensor = intact("full", self.tensor);
+            const DistTensor& tensor = self.tensor;
+            check_pieces("full", tensor);
             return self.origin.give(without_gil([&] { return tensor.full(); }));
           },
           "The whole tensor, in new memory.")

@@ -60,10 +60,10 @@ class Arguments {
 
 template <class Call>
 nb::object run_for_nothing(const Group& group, bool is_async, const Call& call,
-                           std::vector<Tensor> used = {}) {
-  if (is_async)
-    return nb::cast(
-        PyWork{.work = without_gil([&] { return call(group.async()); }), .used = std::move(used)});
+                           const std::vector<Tensor>& used = {}) {
+  if (is_async) {
+    return nb::cast(PyWork{.work = without_gil([&] { return call(group.async()); }), .used = used});
+  }
   without_gil([&] { call(group); });
   return nb::none();
 }

@@ -63,9 +63,10 @@ DeviceGuard::DeviceGuard(std::optional<Device> device) {
   runtime_id_ = runtime->id();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor found the same runtime.
 DeviceGuard::~DeviceGuard() {
   if (runtime_id_ == 0) return;
-  const std::shared_ptr<Runtime> runtime = Runtime::find(previous_.type);
+  const std::shared_ptr<Runtime> runtime = Runtime::find_started(previous_.type);
   if (runtime && runtime->id() == runtime_id_) runtime->restore_current_device(previous_.index);
 }
 

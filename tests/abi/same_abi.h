@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 /// Opaque handles, and addresses on a device, are pointers on one side and integers on the other.
 template <class T>
@@ -47,9 +48,10 @@ constexpr bool is_same_abi() {
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define SAME_FUNCTION(ours, theirs) static_assert(is_same_abi<decltype(ours), decltype(&theirs)>());
-#define SAME_FIELD(Ours, ours, Theirs, theirs)                      \
-  static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
-                is_same_abi<decltype(Ours{}.ours), decltype(Theirs{}.theirs)>())
+#define SAME_FIELD(Ours, ours, Theirs, theirs)            \
+  static_assert(                                          \
+      offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
+      is_same_abi<decltype(std::declval<Ours>().ours), decltype(std::declval<Theirs>().theirs)>())
 // NOLINTEND(bugprone-macro-parentheses)
 
 static_assert(!is_same_abi<int (*)(int*), int (*)(size_t*)>());

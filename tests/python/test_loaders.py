@@ -169,7 +169,8 @@ import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint a
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 dist.init_process_group("gloo")
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-for name, shape, placements in [("hsdp", (2, 2), [Shard(0), Replicate()]), ("fsdp", (4,), [Shard(0)])]:
+layouts = {"hsdp": ((2, 2), [Shard(0), Replicate()]), "fsdp": ((4,), [Shard(0)])}
+for name, (shape, placements) in layouts.items():
     mesh = init_device_mesh("cpu", shape)
     state = {k: distribute_tensor(x, mesh, placements) for k, x in model.state_dict().items()}
     writer = dcp.HuggingFaceStorageWriter(f"{sys.argv[1]}-{name}", save_distributed=True)

@@ -29,7 +29,7 @@ std::optional<Path> find_declared_quantization(const ModelConfig& config) {
     }
   }
   for (const char* name : {"hf_quant_config.json", "quantize_config.json", "quant_config.json"}) {
-    const Path path = config.path().parent_path() / name;
+    Path path = config.path().parent_path() / name;
     if (path_exists(path)) return path;
   }
   return std::nullopt;
