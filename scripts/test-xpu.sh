@@ -13,9 +13,10 @@ export SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$PWD/$build/sycl-cache
 print(rs.config()["xpu"])
 sys.exit(rs.device_count("xpu") == 0)'
 
-# The sample keeps each form of the kernels in its tiny configuration.
+# The sample keeps each form of the kernels in its tiny configuration, and two element sizes.
 long=
 [[ $3 == all ]] || long='|^All/BackendTest.*/xpu_usual$'
+[[ $3 == all ]] || export RESTRIDE_TEST_ONE_IN=3
 
 status=0
 echo "=== kernels against the reference executor"

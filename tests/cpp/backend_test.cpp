@@ -61,10 +61,6 @@ std::vector<BackendUnderTest> all_backends() {
   return all;
 }
 
-std::vector<DType> one_of_each_size() {
-  return {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64, DType::kComplex128};
-}
-
 class BackendTest : public testing::TestWithParam<BackendUnderTest> {
  protected:
   void SetUp() override {
@@ -104,6 +100,18 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
     return backend.gpu && !backend.is_xpu() &&
            !is_sampled(index + (backend.name.ends_with("tiny") ? 3 : 0),
                        backend.is_emulated ? 113 : 7);
+  }
+
+  /// A SYCL device compiles kernels for each size, so a short run can ask for a sample of them.
+  static std::vector<DType> one_of_each_size() {
+    const bool takes_all = !GetParam().name.starts_with("xpu_groups");
+    std::vector<DType> dtypes;
+    int64_t index = 2;
+    for (const DType dtype :
+         {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64, DType::kComplex128}) {
+      if (takes_all || is_sampled(index++, 1)) dtypes.push_back(dtype);
+    }
+    return dtypes;
   }
 
   testing::AssertionResult copies(const Layout& dst, DType to, const Layout& src, DType from) {
