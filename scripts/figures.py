@@ -23,10 +23,9 @@ PAGES = ("README.md", "docs/benchmarks.md")
 MACHINES = {
     "h100": "H100",
     "epyc-2": "2 EPYC cores",
-    "xeon-16": "16 Xeon cores",
     "opencl": "OpenCL CPU device",
 }
-CPUS = ("epyc-2", "xeon-16")
+CPUS = ("epyc-2",)
 HEADLINED = ("h100", *CPUS)
 NAMES = {"torch": "PyTorch", "torch.compile": "`torch.compile`"}
 COLOURS = {"restride": "#1f6feb", "torch": "#b1b8c0", "torch.compile": "#f0a35e"}
@@ -70,7 +69,7 @@ def contenders(rows: Sequence[Row]) -> list[str]:
 
 
 def machines() -> Table:
-    table = [["Name", "Processor", "Threads", "SIMD", "PyTorch", "Measured"]]
+    table = [["Name", "Host", "Threads", "SIMD", "PyTorch", "Measured"]]
     for name, title in MACHINES.items():
         m = RESULTS[name]["machine"]
         simd = m["cpu"].split()[0].replace("AVX3", "AVX-512")
@@ -147,7 +146,7 @@ def headline_ratios() -> Table:
         ("200 random permutations: **restride**", "permutations", "restride", geometric_mean),
         ("The same: restride's worst", "permutations", "restride", max),
         (
-            "Resharding 2 GB in memory, against `cp`: **restride**",
+            "Resharding 2 GB in memory, against `cp` on one thread: **restride**",
             "checkpoints",
             "restride",
             geometric_mean,
