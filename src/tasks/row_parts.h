@@ -35,7 +35,7 @@ class RowPart {
     Place(const Feature& feature, int column)
         : rows_(feature.rows), pitch_(static_cast<uint32_t>(feature.pitch)) {
       const auto at = static_cast<uint32_t>(header_bytes(kType) + column / 8 * kBits - kEarlyBytes);
-      first_ = rows_ + at;
+      first_ = rows_ == nullptr ? nullptr : rows_ + at;  // a table may have no rows
       has_second_ = at + kFirstBytes < pitch_;
     }
 

@@ -151,3 +151,10 @@ def test_no_rules_are_offered_where_none_fit(tmp_path, model_type):
     done = tiny(tmp_path, model_type)
     assert_refused(done, model_type, "--rules")
     assert '{"rules"' not in done.stderr
+
+
+def test_an_empty_config_is_not_called_missing(tmp_path, run):
+    shapes = {f"model.{Q}.weight": (8, 8)}
+    assert_refused(run(shapes), "config.json", "is missing")
+    (tmp_path / "source/config.json").touch()
+    assert_refused(run(shapes), "config.json", "holds no JSON object")

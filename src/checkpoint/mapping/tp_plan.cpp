@@ -319,7 +319,8 @@ TpSplits plan_builtin_splits(const Catalog& source, const ModelConfig& config, i
     const TpRules rules(*family, config.path());
     return SplitPlanner(source, config, rules, tp, /*built_in=*/true).splits();
   }
-  std::string cause = "is missing, so the model has";
+  std::string cause = path_exists(config.path()) ? "holds no JSON object, so the model has"
+                                                 : "is missing, so the model has";
   if (declaration) {
     cause = "describes a quantized model, which has";
   } else if (config.exists()) {

@@ -198,7 +198,7 @@ HWY_INLINE hn::Vec<D> load_spaced(D d, const std::byte* address, int64_t step) {
     return load_bytes(d, address);
   } else {
     const hn::Half<D> half;
-    return hn::Combine(d, load_spaced(half, address + kBlocksIn<D> / 2 * step, step),
+    return hn::Combine(d, load_spaced(half, address + int64_t{kBlocksIn<D> / 2} * step, step),
                        load_spaced(half, address, step));
   }
 }
@@ -210,7 +210,7 @@ HWY_INLINE void store_spaced(hn::Vec<D> v, D d, std::byte* address, int64_t step
   } else if constexpr (kBlocksIn<D> > 1) {
     const hn::Half<D> half;
     store_spaced(hn::LowerHalf(half, v), half, address, step);
-    store_spaced(hn::UpperHalf(half, v), half, address + kBlocksIn<D> / 2 * step, step);
+    store_spaced(hn::UpperHalf(half, v), half, address + int64_t{kBlocksIn<D> / 2} * step, step);
   }
 }
 
