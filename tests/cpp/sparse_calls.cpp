@@ -39,12 +39,12 @@ Tensor as_bytes(const Tensor& rows) {
 }  // namespace
 
 std::vector<Tensor> SparseCalls::run(int kind) {
-  constexpr std::array<std::vector<Tensor> (SparseCalls::*)(), kNumKinds> kKinds = {
+  constexpr std::array<std::vector<Tensor> (SparseCalls::*)(), kNumKinds> kCallOfKind = {
       &SparseCalls::bucketize, &SparseCalls::permute,         &SparseCalls::expand,
       &SparseCalls::scan,      &SparseCalls::permute_columns, &SparseCalls::select,
       &SparseCalls::pad,       &SparseCalls::check_bounds,    &SparseCalls::quantize,
       &SparseCalls::look_up};
-  return (this->*kKinds.at(kind))();
+  return (this->*kCallOfKind.at(kind))();
 }
 
 Tensor SparseCalls::place(const Tensor& host) {
