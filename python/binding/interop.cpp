@@ -25,6 +25,8 @@ class MemoryInPlace final : public ForeignMemory {
       : storage_(std::move(storage)), guard_(std::move(guard)) {}
 
   bool is_intact() const override { return is_guarded_ || storage_->is_intact(); }
+  bool is_abandoned() const override { return storage_->is_abandoned(); }
+  void record_stream(uintptr_t handle) const override { storage_->foreign->record_stream(handle); }
   std::shared_ptr<void> keep_in_place() const override {
     return is_guarded_ ? guard_ : storage_->foreign->keep_in_place();
   }

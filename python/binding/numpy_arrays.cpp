@@ -64,6 +64,11 @@ class NumpyMemory final : public ForeignMemory {
     return PyArray_DATA(owner_) == data_ && PyArray_NBYTES(owner_) >= size_bytes_;
   }
 
+  /// NumPy refuses to resize an array that has a weak reference, even by force.
+  std::shared_ptr<void> keep_in_place() const override {
+    return hold(nb::weakref(nb::handle(reinterpret_cast<PyObject*>(owner_))));
+  }
+
  private:
   PyArrayObject* owner_;
   std::shared_ptr<void> held_owner_;

@@ -28,6 +28,9 @@ StreamFunction to_stream_function(nb::handle callable, bool runs_at_once) {
         let_go(tensors);
       }
       call_on_any_thread(static_cast<PyObject*>(held.get()), nb::tuple(arrays));
+      for (const Tensor& tensor : writes) {
+        if (tensor.storage()->is_abandoned()) fail_lost_result("launch");
+      }
     } catch (const nb::python_error& error) {
       if (runs_at_once) throw;
       throw std::runtime_error(error.what());
@@ -42,7 +45,10 @@ void launch(const Stream& self, nb::handle function, nb::handle reads, nb::handl
   const auto view_all = [&](std::string_view what, nb::handle objects) {
     std::vector<Tensor> tensors;
     for (const nb::handle object : to_tensor_items(kOp, what, objects)) {
-      tensors.push_back(to_held_tensor(kOp, object, Use::kKeep, /*is_held=*/true));
+      const Tensor tensor = to_tensor(kOp, object, Use::kKeep);
+      // On the stream's own GPU, record_stream is enough.
+      const bool is_ordered = tensor.device() != Device() && tensor.device() == self.device();
+      tensors.push_back(is_ordered ? tensor : in_place(kOp, tensor));
     }
     return tensors;
   };

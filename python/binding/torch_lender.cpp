@@ -73,7 +73,8 @@ nb::object TorchLender::hand_over(const Tensor& tensor) const {
   }
   auto* const object = static_cast<PyObject*>(storage.owner.get());
   dlpack::View view{};
-  if (storage.kind != Storage::Kind::kLent || object == nullptr) return {};
+  if (storage.kind != Storage::Kind::kLent || storage.foreign != nullptr || object == nullptr)
+    return {};
   if (api_.borrow(object, &view) != 0) throw nb::python_error();
   const bool is_whole = view.data == tensor.data_ptr() &&
                         view.dtype.bits == 8 * itemsize(tensor.dtype()) &&

@@ -1,12 +1,12 @@
 #include "torch_memory.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "arguments.h"
 #include "core/process_wide.h"
 #include "core/shared_library.h"
+#include "torch_storage.h"
 
 namespace restride::python {
 namespace {
@@ -50,56 +50,6 @@ nb::handle held(const std::shared_ptr<void>& object) {
   return static_cast<PyObject*>(object.get());
 }
 
-/// Takes over a host storage's memory, and leaves the storage a pointer to it that it neither owns
-/// nor can resize. So `resize_` raises an error, and `share_memory_` frees nothing.
-class StorageLoan {
- public:
-  explicit StorageLoan(const nb::object& storage) : storage_(hold(storage)) {
-    const nb::object owner =
-        loaded_module("torch").attr("_C").attr("_construct_storage_from_data_pointer")(
-            storage.attr("data_ptr")(), storage.attr("device"), storage.attr("nbytes")());
-    storage.attr("_swap_data_ptr_")(owner);
-    owner_ = hold(owner);
-  }
-
-  ~StorageLoan() {
-    if (Py_IsInitialized() == 0) return;
-    const AcquireGil acquired;
-    const nb::error_scope keep_pending_error;
-    try {
-      if (held(storage_).attr("data_ptr")().equal(held(owner_).attr("data_ptr")())) {
-        held(storage_).attr("_swap_data_ptr_")(held(owner_));
-      }
-    } catch (...) {
-      held(owner_).inc_ref();  // the storage still points there, so it must never be freed
-    }
-  }
-  StorageLoan(const StorageLoan&) = delete;
-  StorageLoan& operator=(const StorageLoan&) = delete;
-
-  /// One for each storage and address. The GIL guards the list.
-  static std::shared_ptr<StorageLoan> of(const nb::object& storage) {
-    using Key = std::pair<PyObject*, uintptr_t>;
-    auto& loans = process_wide([] { return std::map<Key, std::weak_ptr<StorageLoan>>(); });
-    const Key key(storage.ptr(), nb::cast<uintptr_t>(storage.attr("data_ptr")()));
-    if (std::shared_ptr<StorageLoan> running = loans[key].lock()) return running;
-    std::shared_ptr<StorageLoan> loan(new StorageLoan(storage), [&loans, key](StorageLoan* ended) {
-      if (Py_IsInitialized() == 0) return;
-      const AcquireGil acquired;
-      if (const auto entry = loans.find(key); entry != loans.end() && entry->second.expired()) {
-        loans.erase(entry);
-      }
-      delete ended;
-    });
-    loans[key] = loan;
-    return loan;
-  }
-
- private:
-  std::shared_ptr<void> storage_;
-  std::shared_ptr<void> owner_;
-};
-
 class TorchMemory final : public ForeignMemory {
  public:
   /// `alias` shares the storage, and no one else can reach it to give it another.
@@ -140,15 +90,15 @@ class TorchMemory final : public ForeignMemory {
     }
   }
 
-  std::shared_ptr<void> keep_in_place() const override {
-    // A GPU's allocator would not know its block under another owner.
+  std::shared_ptr<void> co_own() const override {
     if (device_ != Device()) return nullptr;
-    const nb::object storage = held(alias_).attr("untyped_storage")();
-    // Shared memory never moves, and PyTorch before 2.12 cannot lend a storage's memory.
-    if (!nb::hasattr(storage, "_swap_data_ptr_") || nb::cast<bool>(storage.attr("is_shared")())) {
-      return nullptr;
-    }
-    return StorageLoan::of(storage);
+    const AcquireGil acquired;
+    return co_own_memory(held(alias_).attr("untyped_storage")());
+  }
+
+  std::shared_ptr<void> keep_in_place() const override {
+    std::shared_ptr<void> share = co_own();
+    return share ? share : forbid_resize(held(alias_).attr("untyped_storage")());
   }
 
   nb::object view(const Tensor& tensor) const {

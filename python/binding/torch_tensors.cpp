@@ -4,6 +4,7 @@
 #include "dlpack.h"
 #include "torch_lender.h"
 #include "torch_memory.h"
+#include "torch_storage.h"
 
 namespace restride::python {
 namespace {
@@ -119,8 +120,11 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   if (is_gpu || keep == Keep::kWatched) {
     watch_torch_memory(object, tensor);
   } else if (keep == Keep::kHeld || tensor.numel() > kElementsUnderGil) {
-    // Another thread may give the tensor another storage meanwhile.
-    storage.owner = hold(own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr())));
+    // Another thread may give the tensor another storage meanwhile, and the program may resize it
+    // under a device's work.
+    const nb::object theirs = own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr()));
+    if (keep == Keep::kHeld) storage.owner = co_own_memory(theirs);
+    if (!storage.owner) storage.owner = hold(theirs);
   }
   return tensor;
 }

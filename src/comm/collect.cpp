@@ -212,7 +212,11 @@ Work start(const std::shared_ptr<Communicator>& communicator, const Collective& 
                             own.inputs = kept.last(call.inputs.size());
                             own.split_sizes = std::span(sizes).first(call.split_sizes.size());
                             own.concat_sizes = std::span(sizes).last(call.concat_sizes.size());
-                            return collector(group, own);
+                            Tensor result = collector(group, own);
+                            for (const Tensor& out : own.outputs) {
+                              if (out.storage()->is_abandoned()) fail_lost_result(call.name());
+                            }
+                            return result;
                           });
 }
 

@@ -25,8 +25,13 @@ class PendingMessage final : public PendingCall {
   }
 
   bool is_completed() override {
-    if (letter_->is_done && !letter_->error) std::call_once(copied_, [&] { copies_.finish(); });
-    return letter_->is_done;
+    if (!letter_->is_done) return false;
+    if (letter_->error) return true;
+    std::call_once(copied_, [&] {
+      copies_.finish();
+      is_lost_ = !letter_->is_send && tensor_.storage()->is_abandoned();
+    });
+    return true;
   }
 
   Tensor wait(std::optional<Seconds> timeout) override {
@@ -36,6 +41,7 @@ class PendingMessage final : public PendingCall {
     }
     if (letter_->error) std::rethrow_exception(letter_->error);
     is_completed();
+    if (is_lost_) fail_lost_result(letter_->op());
     return letter_->is_send ? no_result() : tensor_;
   }
 
@@ -55,6 +61,7 @@ class PendingMessage final : public PendingCall {
   Tensor tensor_;
   WorkingCopies copies_;
   std::once_flag copied_;
+  bool is_lost_ = false;
   std::shared_ptr<Letter> letter_;
   ForkDetector fork_;
 };

@@ -218,6 +218,11 @@ void Executor::call_through_host(StreamState& stream, StreamFunction function,
 void Executor::retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storages) {
   if (storages.empty() || !upholds(Safeguard::kRetain)) return;
   InFlight added{queue.record(/*timed=*/false), std::move(storages)};
+  for (const std::shared_ptr<Storage>& storage : added.storages) {
+    if (storage->foreign != nullptr && storage->device == Device()) {
+      added.co_owned.push_back(storage->foreign->co_own());
+    }
+  }
   std::list<InFlight> finished;
   const std::scoped_lock lock(in_flight_mutex_);
   while (!in_flight_.empty() && in_flight_.front().done->poll()) {

@@ -17,11 +17,16 @@ class ForeignMemory {
  public:
   virtual ~ForeignMemory() = default;
 
+  /// Whether it may be used.
   virtual bool is_intact() const = 0;
+  /// Whether the library's own tensor has left it. It is then intact only if restride keeps it.
+  virtual bool is_abandoned() const { return !is_intact(); }
   /// Keeps a device's memory, once it is freed, from being reused before this stream is done.
   virtual void record_stream(uintptr_t /*handle*/) const {}
-  /// For uses that cannot ask first: it stays intact while the result lives. Null if the library
-  /// has no means for that.
+  /// The memory outlives the result, and the program notices nothing. Null if that cannot be done.
+  virtual std::shared_ptr<void> co_own() const { return nullptr; }
+  /// The same for uses that cannot ask first, if need be by making the library refuse to move it.
+  /// Null if it cannot move anyway.
   virtual std::shared_ptr<void> keep_in_place() const { return nullptr; }
 };
 
@@ -52,9 +57,13 @@ struct Storage {
 
   bool is_own() const { return kind != Kind::kWrapped && kind != Kind::kLent; }
   bool is_intact() const { return foreign == nullptr || foreign->is_intact(); }
+  bool is_abandoned() const { return foreign != nullptr && foreign->is_abandoned(); }
 };
 
 /// Throws ValueError for memory that its library has taken back.
 void check_intact(std::string_view op, const Storage& storage);
+
+/// For work in the background that ends with a written tensor's memory abandoned.
+[[noreturn]] void fail_lost_result(std::string_view op);
 
 }  // namespace restride

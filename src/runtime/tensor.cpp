@@ -17,6 +17,13 @@ void check_intact(std::string_view op, const Storage& storage) {
                  op);
 }
 
+void fail_lost_result(std::string_view op) {
+  fail(
+      "{}: a tensor was resized or moved while the call was under way, so it lacks the result; "
+      "wait for the call first",
+      op);
+}
+
 Tensor Tensor::wrap(void* data, const Dims& shape, DType dtype, WrapOptions options) {
   const uint64_t runtime_id = options.device == Device() ? 0 : Runtime::of(options.device)->id();
   Layout layout = options.strides ? Layout(shape, *options.strides) : Layout::contiguous(shape);

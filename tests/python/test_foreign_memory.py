@@ -1,6 +1,8 @@
 """Whatever a program does to its own tensors, restride reads no freed memory."""
 
 import gc
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -13,9 +15,6 @@ import restride.torch
 
 SIZE = 1 << 24  # the allocator unmaps this much when it is freed, so a stray read is a crash
 ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-CAN_LEND = pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs PyTorch 2.12"
-)
 REBINDS = {
     "data": lambda t: setattr(t, "data", torch.zeros(1, device=t.device)),
     "set_": lambda t: t.set_(),
@@ -26,6 +25,8 @@ MOVES = {
     "shrink": lambda t: t.untyped_storage().resize_(64),
     "grow": lambda t: t.resize_(2 * SIZE),
 }
+HOST_MOVES = {**MOVES, "share": lambda t: t.share_memory_()}
+EXPORTS = [rs.Tensor.numpy, np.asarray, np.from_dlpack, torch.from_dlpack]
 
 
 def values(device="cpu"):
@@ -93,26 +94,70 @@ def test_views_that_go_back_to_pytorch_share_the_storage_itself():
     assert views[0].tolist() == t[2:].tolist() and views[1][1] == 3 + 4j
 
 
-@CAN_LEND
-@pytest.mark.parametrize("export", [rs.Tensor.numpy, np.asarray, np.from_dlpack, torch.from_dlpack])
-def test_an_export_keeps_the_memory_in_place_while_it_lives(export):
+@pytest.mark.parametrize("change", HOST_MOVES)
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_keeps_the_old_memory(export, change):
     t = values()
     first, second = export(rs.asarray(t)), export(rs.asarray(t))
     t[0] = 7
     del first
+    HOST_MOVES[change](t)
+    _ = reuse_freed_memory()
+    assert second[0] == 7 and np.array_equal(second[1:], values()[1:])
+
+
+@pytest.mark.parametrize("last", ["export", "tensor"])
+def test_the_old_memory_goes_with_the_last_of_its_owners(last):
+    memory = np.arange(8.0)
+    t, is_alive = torch.from_numpy(memory), weakref.ref(memory)
+    owners = {"export": rs.asarray(t).numpy(), "tensor": t}
+    del memory, t
+    owners = {last: owners[last]}
+    assert is_alive() is not None
+    owners.clear()
+    assert is_alive() is None
+
+
+def test_an_export_leaves_pytorchs_own_protections():
+    t = torch.arange(4.0)
+    lazy = t._lazy_clone()
+    exported = rs.asarray(t).numpy()
+    exported[0] = 9
+    assert t[0] == 9 and lazy[0] == 0
+    lazy = t._lazy_clone()
+    lazy[1] = 9
+    assert t[1] == 1
+    with rs.simulate(devices=1):
+        rs.copy(lazy := t._lazy_clone(), rs.zeros(4, device="sim:0"))
+    assert t[3] == 3 and lazy[3] == 0
+    t.numpy()
+    del exported
+    with pytest.raises(RuntimeError, match="not resizable"):
+        t.resize_(100)
+
+
+@pytest.mark.parametrize("kind", ["shared", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_memory_that_cannot_outlive_a_resize_is_not_resized_under_an_export(kind):
+    t = values("cuda") if kind == "cuda" else values().share_memory_()
+    first, second = (torch.from_dlpack(rs.asarray(t)) for _ in range(2))
+    del first
     with pytest.raises(RuntimeError, match="not resizable"):
         MOVES["release"](t)
-    assert second[0] == 7
+    assert t.is_shared() and torch.equal(second, values(t.device))
     del second
-    MOVES["grow"](t)
+    MOVES["release"](t)
+    assert t.untyped_storage().nbytes() == 0
 
-    t = values()
-    exported = export(rs.asarray(t))
-    t.share_memory_()
-    _ = reuse_freed_memory()
-    assert np.array_equal(exported, values())
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_numpy_array_is_not_resized_under_an_export(export):
+    array = np.arange(SIZE, dtype=np.int32)
+    exported = export(rs.asarray(array[1:]))
+    with pytest.raises(ValueError, match="cannot resize"):
+        array.resize(1, refcheck=False)
+    assert exported[-1] == SIZE - 1
     del exported
-    assert t.is_shared() and torch.equal(t, values())
+    array.resize(1, refcheck=False)
 
 
 def test_a_numpy_array_that_is_resized_by_force():
@@ -123,24 +168,87 @@ def test_a_numpy_array_that_is_resized_by_force():
         view.clone()
 
 
-@CAN_LEND
-def test_a_call_in_the_background_keeps_its_memory():
+def test_a_call_in_the_background_keeps_its_inputs():
+    changes = [REBINDS["data"], *HOST_MOVES.values()]
+
     def main(g):
-        ts = [torch.full((SIZE,), g.rank + 1, dtype=torch.int32) for _ in range(3)]
+        ts = [torch.full((SIZE,), g.rank + 1, dtype=torch.int32) for _ in changes]
         if g.rank == 1:
             g.recv(np.zeros(1), 0)
         works = [g.all_reduce(t, async_op=True) for t in ts]
         if g.rank == 0:
-            ts[0].data = torch.zeros(1)
-            ts[1].share_memory_()
-            with pytest.raises(RuntimeError, match="not resizable"):
-                ts[2].untyped_storage().resize_(0)
+            for change, t in zip(changes, ts, strict=True):
+                change(t)
             g.send(np.zeros(1), 1)
-        sums = [[int(x) for x in work.wait().aminmax()] for work in works]
-        ts[2].untyped_storage().resize_(0)
-        return sums
+        return [[int(x) for x in work.wait().aminmax()] for work in works]
 
-    assert rs.spawn(main, 2) == [[[3, 3]] * 3] * 2
+    assert rs.spawn(main, 2) == [[[3, 3]] * len(changes)] * 2
+
+
+def test_a_call_in_the_background_tells_of_an_output_that_has_moved():
+    def main(g):
+        ts = [torch.ones(SIZE, dtype=torch.int32) for _ in range(3)]
+        if g.rank == 1:
+            g.recv(np.zeros(1), 0)
+            g.all_reduce(ts[0], out=ts[0])
+            g.send(ts[1], 0)
+        else:
+            works = [g.all_reduce(ts[0], out=ts[0], async_op=True), g.recv(ts[1], 1, async_op=True)]
+            HOST_MOVES["share"](ts[0])
+            HOST_MOVES["release"](ts[1])
+            g.send(np.zeros(1), 1)
+            for work in works:
+                with pytest.raises(ValueError, match="lacks the result"):
+                    work.wait()
+        # A call that is over does not mind.
+        work = g.all_reduce(ts[2], out=ts[2], async_op=True)
+        g.barrier()
+        HOST_MOVES["share"](ts[2])
+        return int(work.wait().min()), int(ts[0].min())
+
+    assert rs.spawn(main, 2) == [(2, 1), (2, 2)]
+
+
+def test_a_launched_function_tells_of_an_output_that_has_moved():
+    source, target, gate, seen = values(), values(), threading.Event(), []
+    with rs.simulate(devices=1):
+        stream = rs.Stream("sim:0")
+        stream.launch(gate.wait)
+        stream.launch(lambda x, y: seen.append(x[-1] + y[-1]), reads=[source], writes=[target])
+        for t in (source, target):
+            MOVES["release"](t)
+        gate.set()
+        with pytest.raises(rs.DeviceError, match="lacks the result"):
+            stream.synchronize()
+    assert seen == [2 * (SIZE - 1)]
+
+
+@pytest.mark.parametrize("view", [lambda t: t, rs.asarray], ids=["tensor", "view"])
+@pytest.mark.parametrize("change", ["release", "share"])
+def test_a_non_blocking_copy_keeps_the_hosts_memory(change, view):
+    t, gate = values(), threading.Event()
+    with rs.simulate(devices=1):
+        zeros = rs.zeros(SIZE, "int32", device="sim:0")
+        rs.current_stream("sim:0").launch(gate.wait)
+        rs.copy(view(t), zeros, non_blocking=True)
+        HOST_MOVES[change](t)
+        others = reuse_freed_memory()
+        gate.set()
+    assert all(other.max() == -1 for other in others)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("view", [lambda t: t, rs.asarray], ids=["tensor", "view"])
+def test_pinned_memory_is_not_reused_under_a_non_blocking_copy(view):
+    t, uploaded = values().pin_memory(), torch.empty(SIZE, dtype=torch.int32, device="cuda")
+    rs.copy(uploaded, t)  # loading a kernel would wait for the GPU
+    torch.empty(SIZE, dtype=torch.int32, pin_memory=True)  # and so would pinning more
+    uploaded.zero_()
+    torch.cuda._sleep(10**9)
+    rs.copy(uploaded, view(t), non_blocking=True)
+    MOVES["release"](t)
+    torch.empty(SIZE, dtype=torch.int32, pin_memory=True).fill_(-1)
+    assert torch.equal(uploaded, values("cuda"))
 
 
 @ON_BOTH

@@ -102,6 +102,7 @@ class FunctionWork final : public Work {
       view.owner = leases_.emplace_back(std::move(lease));
     } else {
       view.owner = tensor.storage();
+      view.foreign = storage.foreign;
     }
     return {std::make_shared<Storage>(std::move(view)), tensor.layout(), tensor.dtype()};
   }
