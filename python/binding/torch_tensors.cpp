@@ -1,5 +1,6 @@
 #include "torch_tensors.h"
 
+#include "arguments.h"
 #include "core/dtype_traits.h"
 #include "dlpack.h"
 #include "torch_lender.h"
@@ -129,6 +130,17 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   return tensor;
 }
 
+std::optional<TorchPlace> place_by_attributes(nb::handle tensor) {
+  if (nb::cast<int>(tensor.attr("ndim")) > kMaxDims) return std::nullopt;
+  const auto hash_of = [&](const char* name) {
+    return static_cast<int32_t>(nb::hash(tensor.attr(name)));
+  };
+  return TorchPlace{PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr()),
+                    {hash_of("device"), 0, hash_of("dtype")},
+                    to_dims("a tensor", "its shape", tensor.attr("shape")),
+                    to_dims("a tensor", "its strides", tensor.attr("stride")())};
+}
+
 }  // namespace
 
 bool is_torch(nb::handle object) {
@@ -174,8 +186,9 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
 }
 
 std::optional<TorchPlace> place_of(nb::handle tensor) {
+  if (torch.api == nullptr) return place_by_attributes(tensor);
   dlpack::View view{};
-  if (torch.api == nullptr || torch.api->borrow(tensor.ptr(), &view) != 0 || view.ndim > kMaxDims) {
+  if (torch.api->borrow(tensor.ptr(), &view) != 0 || view.ndim > kMaxDims) {
     PyErr_Clear();
     return std::nullopt;
   }

@@ -82,7 +82,8 @@ def test_a_view_of_a_storage_that_has_moved_is_refused(device, change):
 def test_a_tensor_that_reaches_past_its_storage_is_refused(device, change):
     t = values(device)[100:]
     MOVES[change](t)
-    with pytest.raises(ValueError, match=r"contiguous|null address"):
+    # Before 2.10, PyTorch itself refuses to share it.
+    with pytest.raises((ValueError, RuntimeError), match=r"contiguous|null address|out of bounds"):
         rs.contiguous(t)
 
 
@@ -329,8 +330,14 @@ def test_a_released_storage_is_not_reused_under_a_stream_of_ours():
     assert np.array_equal(copy.numpy(), values())
 
 
+def jit_trace(function, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+    return torch.jit.trace(function, x, check_trace=False)
+
+
 TRACERS = {
-    "jit": lambda f, x: torch.jit.trace(f, x, check_trace=False),
+    "jit": jit_trace,
     "make_fx": lambda f, x: make_fx(f)(x),
     "pre_dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
 }
@@ -372,12 +379,11 @@ class Padded(torch.autograd.Function):
 
 @ignore_deprecation
 def test_an_autograd_function_works_under_jit_and_forward_mode():
-    assert TRACERS["jit"](lambda x: Padded.apply(x), torch.ones(2))(
-        torch.tensor([3.0, 4])
-    ).tolist() == [0, 3, 4]
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(torch.ones(2), torch.tensor([3.0, 4]))
         assert forward_ad.unpack_dual(Padded.apply(dual)).tangent.tolist() == [0, 3, 4]
+    traced = jit_trace(lambda x: Padded.apply(x), torch.ones(2))
+    assert traced(torch.tensor([3.0, 4])).tolist() == [0, 3, 4]
 
 
 @ignore_deprecation
