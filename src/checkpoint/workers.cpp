@@ -27,7 +27,6 @@ WorkBudget WorkBudget::within(int64_t max_memory_bytes) {
 
 void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_bytes,
                const ProgressFn& progress, FunctionRef<int64_t(int64_t, size_t, int64_t)> work) {
-  using Clock = std::chrono::steady_clock;
   std::vector<int64_t> starts(slabs.size() + 1);
   std::inclusive_scan(slabs.begin(), slabs.end(), starts.begin() + 1);
   // Turns alternate between distant stretches of the checkpoint, so that threads seldom want the
@@ -36,13 +35,13 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
   const int64_t stretch = ceil_div(starts.back(), threads);
   std::atomic<int64_t> next_turn = 0;
   std::atomic<int64_t> done_bytes = 0;
-  Clock::time_point next_report = Clock::now();
+  auto next_report = std::chrono::steady_clock::now();
   run_on_pool(threads, [&](int64_t worker) {
     try {
       for (int64_t turn = 0; (turn = next_turn++) < stretch * threads;) {
-        if (worker == 0 && progress && Clock::now() >= next_report) {
+        if (worker == 0 && progress && std::chrono::steady_clock::now() >= next_report) {
           progress(done_bytes, total_bytes);
-          next_report = Clock::now() + std::chrono::milliseconds(50);
+          next_report = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
         }
         const int64_t lane = turn % threads;
         const int64_t slab =

@@ -9,7 +9,7 @@
 namespace restride {
 namespace {
 
-constexpr std::string_view kOp = "from_local";
+constexpr std::string_view kFromLocal = "from_local";
 
 /// What one rank has.
 struct Local {
@@ -55,8 +55,9 @@ Sharding sharding_of(std::span<const Local> xs, const Mesh& mesh, const Placemen
   const Dims global =
       shape ? *shape
             : infer_global_shape(
-                  xs, mesh, checked_placements(kOp, placements, mesh.shape(), first.size(), dtype));
-  Sharding sharding(kOp, global, dtype, mesh.shape(), placements);
+                  xs, mesh,
+                  checked_placements(kFromLocal, placements, mesh.shape(), first.size(), dtype));
+  Sharding sharding(kFromLocal, global, dtype, mesh.shape(), placements);
   for (int64_t rank = 0; rank < mesh.size(); ++rank)
     check_local_shape(sharding, rank, xs[rank].shape);
   return sharding;
@@ -74,7 +75,7 @@ DistTensor from_own(const std::vector<Tensor>& xs, const Mesh& mesh, const Place
   };
   if (shape && mesh.size() == group.size()) {
     check_count(group.rank(), std::ssize(xs), /*is_member=*/true);
-    Sharding sharding(kOp, *shape, xs[0].dtype(), mesh.shape(), placements);
+    Sharding sharding(kFromLocal, *shape, xs[0].dtype(), mesh.shape(), placements);
     check_local_shape(sharding, *own, xs[0].shape());
     return DistTensorAccess::make(mesh, std::move(sharding), xs, xs[0]);
   }
@@ -88,9 +89,9 @@ DistTensor from_own(const std::vector<Tensor>& xs, const Mesh& mesh, const Place
   const std::string line =
       fmt::format("from_local as {} on {}{}", to_string(placements), describe(mesh),
                   shape ? " with shape " + to_string(*shape) : "");
-  const Turns::Turn turn = take_turn(kOp, *group.communicator());
+  const Turns::Turn turn = take_turn(kFromLocal, *group.communicator());
   std::vector<std::vector<int64_t>> told;
-  for (const std::string& other : group.communicator()->share(kOp, line, text)) {
+  for (const std::string& other : group.communicator()->share(kFromLocal, line, text)) {
     told.emplace_back();
     for (const std::string_view word : split(other, ' ')) told.back().push_back(*parse_int(word));
   }

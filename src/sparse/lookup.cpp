@@ -8,7 +8,7 @@
 namespace restride::sparse {
 namespace {
 
-constexpr const char* kOp = "int_nbit_split_embedding_codegen_lookup_function";
+constexpr const char* kLookup = "int_nbit_split_embedding_codegen_lookup_function";
 constexpr int64_t kMostAlignment = 1 << 16;
 /// So that an item's threads can be counted in 32 bits.
 constexpr int64_t kMostBagsInItem = 1024;
@@ -33,7 +33,7 @@ void check_tables(const TaskCall& call, const PackedTables& tables, bool pools) 
     call.check_dtype(bytes, DType::kUInt8);
   }
   const int64_t features = tables.weights_offsets.numel();
-  RESTRIDE_CHECK(features > 0, "{}: weights_offsets is empty; there must be a feature", kOp);
+  RESTRIDE_CHECK(features > 0, "{}: weights_offsets is empty; there must be a feature", kLookup);
   call.check_one_each({"weights_placements", tables.weights_placements}, features,
                       "weights_offsets");
   call.check_one_each({"weights_tys", tables.weights_tys}, features, "weights_offsets");
@@ -41,8 +41,8 @@ void check_tables(const TaskCall& call, const PackedTables& tables, bool pools) 
     call.check_one_each({"D_offsets", tables.D_offsets}, features + 1,
                         "boundaries of the features");
   const int64_t width = pools ? tables.total_D : tables.max_D;
-  RESTRIDE_CHECK(0 < width && width <= kMostColumns, "{}: {} is {}; it must be from 1 to {}", kOp,
-                 pools ? "total_D" : "the largest max_..._D", width, kMostColumns);
+  RESTRIDE_CHECK(0 < width && width <= kMostColumns, "{}: {} is {}; it must be from 1 to {}",
+                 kLookup, pools ? "total_D" : "the largest max_..._D", width, kMostColumns);
 }
 
 tasks::PackedTables describe(TaskCall& call, const PackedTables& tables, PoolingMode mode,
@@ -117,7 +117,7 @@ Tensor int_nbit_split_embedding_codegen_lookup_function(const PackedTables& tabl
   const bool pools = pooling_mode != PoolingMode::kNone;
   const Tensor* const weights =
       options.indice_weights ? unless_empty(*options.indice_weights) : nullptr;
-  TaskCall call(kOp, where,
+  TaskCall call(kLookup, where,
                 {{"indices", indices},
                  {"offsets", offsets},
                  {"indice_weights", weights},
@@ -128,35 +128,35 @@ Tensor int_nbit_split_embedding_codegen_lookup_function(const PackedTables& tabl
                  {"weights_tys", tables.weights_tys},
                  {"D_offsets", tables.D_offsets}});
   RESTRIDE_CHECK(pooling_mode <= PoolingMode::kNone,
-                 "{}: pooling_mode is {}; it must be 0 (SUM), 1 (MEAN) or 2 (NONE)", kOp,
+                 "{}: pooling_mode is {}; it must be 0 (SUM), 1 (MEAN) or 2 (NONE)", kLookup,
                  static_cast<int>(pooling_mode));
   check_tables(call, tables, pools);
   call.check_ints({{"indices", indices}, {"offsets", offsets}});
   const int64_t num_ids = indices.numel();
   const int64_t features = tables.weights_offsets.numel();
   RESTRIDE_CHECK(offsets.numel() > 0 && (offsets.numel() - 1) % features == 0,
-                 "{}: there are {} offsets; the {} features need B each, and one more", kOp,
+                 "{}: there are {} offsets; the {} features need B each, and one more", kLookup,
                  offsets.numel(), features);
   if (pools && weights != nullptr) {
     call.check_dtype({"indice_weights", weights}, DType::kFloat32);
     RESTRIDE_CHECK(weights->numel() == num_ids,
                    "{}: there are {} indice_weights; there must be one for each of the {} indices",
-                   kOp, weights->numel(), num_ids);
+                   kLookup, weights->numel(), num_ids);
   }
   const bool is_gpu = call.runtime().backend().is_discrete();
   const int64_t row_alignment = options.row_alignment.value_or(is_gpu ? 16 : 1);
   RESTRIDE_CHECK(1 <= row_alignment && row_alignment <= kMostAlignment,
-                 "{}: row_alignment is {}; it must be from 1 to {}", kOp, row_alignment,
+                 "{}: row_alignment is {}; it must be from 1 to {}", kLookup, row_alignment,
                  kMostAlignment);
   const SparseType type = options.output_dtype;
   RESTRIDE_CHECK(type != SparseType::kInt4 || !pools,
-                 "{}: output_dtype is INT4, which needs the pooling_mode NONE", kOp);
+                 "{}: output_dtype is INT4, which needs the pooling_mode NONE", kLookup);
   // FBGEMM's CPU kernels copy INT8 rows, where its GPU kernels quantize them afresh.
   const bool is_raw = type == SparseType::kInt4 || (type == SparseType::kInt8 && !pools && !is_gpu);
   const bool requantizes = type == SparseType::kInt8 && !is_raw;
   const DType dtype =
       is_raw ? DType::kUInt8
-             : (requantizes ? DType::kFloat32 : float_dtype(kOp, "output_dtype", type));
+             : (requantizes ? DType::kFloat32 : float_dtype(kLookup, "output_dtype", type));
 
   const int64_t batch_size = (offsets.numel() - 1) / features;
   if (!pools) {
@@ -188,7 +188,7 @@ Tensor int_nbit_split_embedding_codegen_lookup_function(const PackedTables& tabl
     return out;
   }
   const tasks::Task task =
-      lookup_task(kOp, call.runtime(), arguments, pools ? ceil_div(width, features) : width);
+      lookup_task(kLookup, call.runtime(), arguments, pools ? ceil_div(width, features) : width);
   call.run(task.work, task.items, task.bytes);
   return requantizes ? quantize_rows(call, out, {8, /*has_wide_header=*/true},
                                      pools ? &tables.D_offsets : nullptr)

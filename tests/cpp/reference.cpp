@@ -238,8 +238,8 @@ ElementBytes evaluate(const Formula& formula, FunctionRef<const std::byte*(int s
   std::vector<ElementBytes> values;
   for (const auto& [kind, op, dtype, args, constant] : formula) {
     ElementBytes value = constant;
-    const auto operand = [&, args = args](int i) {
-      return load(formula[args[i]].dtype, values[args[i]].data());
+    const auto operand = [&, own = args](int i) {
+      return load(formula[own[i]].dtype, values[own[i]].data());
     };
     if (kind == Kind::kLoad) {
       std::memcpy(value.data(), source(args[0]), itemsize(dtype));
