@@ -93,26 +93,28 @@ class TorchMemory final : public ForeignMemory {
   std::shared_ptr<void> co_own() const override {
     if (device_ != Device()) return nullptr;
     const AcquireGil acquired;
-    return co_own_memory(held(alias_).attr("untyped_storage")());
+    return co_own_memory(storage());
   }
 
   std::shared_ptr<void> keep_in_place() const override {
     std::shared_ptr<void> share = co_own();
-    return share ? share : forbid_resize(held(alias_).attr("untyped_storage")());
+    return share ? share : forbid_resize(storage());
   }
 
   nb::object view(const Tensor& tensor) const {
-    const nb::object storage = held(alias_).attr("untyped_storage")();
-    const int64_t offset_bytes = reinterpret_cast<int64_t>(tensor.data_ptr()) -
-                                 nb::cast<int64_t>(storage.attr("data_ptr")());
+    const nb::object theirs = storage();
+    const int64_t offset_bytes =
+        reinterpret_cast<int64_t>(tensor.data_ptr()) - nb::cast<int64_t>(theirs.attr("data_ptr")());
     const nb::object dtype = loaded_module("torch").attr(to_python(to_string(tensor.dtype())));
     return held(alias_)
         .attr("new_empty")(0, "dtype"_a = dtype)
-        .attr("set_")(storage, offset_bytes / itemsize(tensor.dtype()), to_tuple(tensor.shape()),
+        .attr("set_")(theirs, offset_bytes / itemsize(tensor.dtype()), to_tuple(tensor.shape()),
                       to_tuple(tensor.strides()));
   }
 
  private:
+  nb::object storage() const { return held(alias_).attr("untyped_storage")(); }
+
   std::shared_ptr<void> alias_;
   void* implementation_;
   void* data_;

@@ -7,8 +7,9 @@
 
 namespace restride::python {
 
-/// The memory that a host storage has now outlives the result, even if `resize_` or `share_memory_`
-/// gives the storage other memory. Null for shared memory, which PyTorch knows by its deleter.
+/// While the result lives, a host storage's present memory is not freed, even if `resize_` or
+/// `share_memory_` gives the storage other memory. Null for shared memory, which PyTorch knows by
+/// its deleter.
 std::shared_ptr<void> co_own_memory(nb::handle storage);
 
 /// While the result lives, `resize_` raises an error. This is all that a GPU's storage allows: its

@@ -82,8 +82,10 @@ def test_a_view_of_a_storage_that_has_moved_is_refused(device, change):
 def test_a_tensor_that_reaches_past_its_storage_is_refused(device, change):
     t = values(device)[100:]
     MOVES[change](t)
-    # Before 2.10, PyTorch itself refuses to share it.
-    with pytest.raises((ValueError, RuntimeError), match=r"contiguous|null address|out of bounds"):
+    error, message = ValueError, r"contiguous|null address"
+    if torch.__version__ < "2.10":  # it refuses to share the tensor before restride sees it
+        error, message = RuntimeError, "out of bounds"
+    with pytest.raises(error, match=message):
         rs.contiguous(t)
 
 
@@ -105,6 +107,9 @@ def test_an_export_keeps_the_old_memory(export, change):
     HOST_MOVES[change](t)
     _ = reuse_freed_memory()
     assert second[0] == 7 and np.array_equal(second[1:], values()[1:])
+    del second
+    if change == "share":
+        assert t.is_shared() and t[0] == 7 and torch.equal(t[1:], values()[1:])
 
 
 @pytest.mark.parametrize("last", ["export", "tensor"])
