@@ -28,6 +28,7 @@ class MemoryInPlace final : public ForeignMemory {
   bool is_abandoned() const override { return storage_->is_abandoned(); }
   void record_stream(uintptr_t handle) const override { storage_->foreign->record_stream(handle); }
   std::shared_ptr<void> keep_in_place() const override {
+    const AcquireGil acquired;
     return is_guarded_ ? guard_ : storage_->foreign->keep_in_place();
   }
   /// With the GIL.

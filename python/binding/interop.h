@@ -17,8 +17,8 @@ enum class Use : uint8_t {
 /// What a view of another library's memory does to stay valid.
 enum class Keep : uint8_t {
   kNothing,  // the caller's arguments outlive it
-  kHeld,     // it holds the memory's owner
-  kWatched,  // it also notices if the owner lets go of the memory
+  kHeld,     // it keeps the memory in place
+  kWatched,  // it holds the owner, and notices if that lets go of the memory
 };
 
 /// The library that a tensor came from, so that results can go back to it.

@@ -48,25 +48,36 @@ DType dtype_of(std::string_view op, PyArray_Descr* descriptor) {
        native ? "" : "; the byte order must be the machine's");
 }
 
+/// The array at the end of a chain of views.
+PyArrayObject* owner_of(PyArrayObject* array) {
+  while (PyArray_BASE(array) != nullptr && PyArray_Check(PyArray_BASE(array))) {
+    array = reinterpret_cast<PyArrayObject*>(PyArray_BASE(array));
+  }
+  return array;
+}
+
+/// NumPy refuses to resize an array that has a weak reference, even by force.
+std::shared_ptr<void> hold_at_its_size(PyArrayObject* owner) {
+  const nb::handle object(reinterpret_cast<PyObject*>(owner));
+  return hold(nb::make_tuple(object, nb::weakref(object)));
+}
+
 /// `resize(refcheck=False)` and `__setstate__` give an array other memory, whoever else holds it.
 class NumpyMemory final : public ForeignMemory {
  public:
-  explicit NumpyMemory(nb::handle array) : owner_(reinterpret_cast<PyArrayObject*>(array.ptr())) {
-    while (PyArray_BASE(owner_) != nullptr && PyArray_Check(PyArray_BASE(owner_))) {
-      owner_ = reinterpret_cast<PyArrayObject*>(PyArray_BASE(owner_));
-    }
-    held_owner_ = hold(reinterpret_cast<PyObject*>(owner_));
-    data_ = PyArray_DATA(owner_);
-    size_bytes_ = PyArray_NBYTES(owner_);
-  }
+  explicit NumpyMemory(PyArrayObject* array)
+      : owner_(owner_of(array)),
+        held_owner_(hold(reinterpret_cast<PyObject*>(owner_))),
+        data_(PyArray_DATA(owner_)),
+        size_bytes_(PyArray_NBYTES(owner_)) {}
 
   bool is_intact() const override {
     return PyArray_DATA(owner_) == data_ && PyArray_NBYTES(owner_) >= size_bytes_;
   }
 
-  /// NumPy refuses to resize an array that has a weak reference, even by force.
   std::shared_ptr<void> keep_in_place() const override {
-    return hold(nb::weakref(nb::handle(reinterpret_cast<PyObject*>(owner_))));
+    const AcquireGil acquired;
+    return hold_at_its_size(owner_);
   }
 
  private:
@@ -94,7 +105,7 @@ Tensor from_numpy(std::string_view op, nb::handle object, Keep keep) {
                  kMaxDims);
   const Dims shape(std::span<const int64_t>(PyArray_DIMS(array), ndim));
   WrapOptions options{.strides = shape,
-                      .owner = keep == Keep::kHeld ? hold(object) : nullptr,
+                      .owner = keep == Keep::kHeld ? hold_at_its_size(owner_of(array)) : nullptr,
                       .read_only = !PyArray_ISWRITEABLE(array)};
   const int64_t size = itemsize(dtype);
   for (int d = 0; d < ndim; ++d) {
@@ -107,7 +118,7 @@ Tensor from_numpy(std::string_view op, nb::handle object, Keep keep) {
   }
   Tensor tensor = Tensor::wrap(PyArray_DATA(array), shape, dtype, std::move(options));
   if (keep == Keep::kWatched) {
-    const auto memory = std::make_shared<NumpyMemory>(object);
+    const auto memory = std::make_shared<NumpyMemory>(array);
     tensor.storage()->owner = memory;
     tensor.storage()->foreign = memory.get();
   }

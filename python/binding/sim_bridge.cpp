@@ -9,6 +9,7 @@
 #include "restride/runtime/memory.h"
 #include "runtime/pinned.h"
 #include "sim_blocks.h"
+#include "torch_storage.h"
 
 namespace restride::python {
 namespace {
@@ -35,11 +36,23 @@ DType dtype_of(const View& view) {
   fail("elements of {} bytes are not supported", view.itemsize);
 }
 
+/// Holding a storage does not keep the program from resizing it.
+std::shared_ptr<void> keep_memory_of(const std::shared_ptr<void>& storage) {
+  if (!storage) return nullptr;
+  const AcquireGil acquired;
+  const nb::object theirs =
+      loaded_module("torch")
+          .attr("UntypedStorage")
+          .attr("_new_with_weak_ptr")(reinterpret_cast<uintptr_t>(storage.get()));
+  return std::make_shared<std::array<std::shared_ptr<void>, 2>>(
+      std::array{storage, keep_host_memory(theirs)});
+}
+
 Tensor tensor_of(std::string_view op, const View& view) {
   RESTRIDE_CHECK(std::ssize(view.shape) <= kMaxDims, "{}: a tensor has too many dimensions", op);
   if (view.device == shim::kHost) {
     return Tensor::wrap(view.data, Dims(view.shape), dtype_of(view),
-                        {.strides = Dims(view.strides), .owner = view.owner});
+                        {.strides = Dims(view.strides), .owner = keep_memory_of(view.owner)});
   }
   return view_of_block(op, view.data, Layout(Dims(view.shape), Dims(view.strides)), dtype_of(view),
                        view.device);

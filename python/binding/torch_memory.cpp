@@ -90,15 +90,9 @@ class TorchMemory final : public ForeignMemory {
     }
   }
 
-  std::shared_ptr<void> co_own() const override {
-    if (device_ != Device()) return nullptr;
-    const AcquireGil acquired;
-    return co_own_memory(storage());
-  }
-
   std::shared_ptr<void> keep_in_place() const override {
-    std::shared_ptr<void> share = co_own();
-    return share ? share : forbid_resize(storage());
+    const AcquireGil acquired;
+    return device_ == Device() ? keep_host_memory(storage()) : forbid_resize(storage());
   }
 
   nb::object view(const Tensor& tensor) const {

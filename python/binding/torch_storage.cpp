@@ -90,8 +90,7 @@ class ResizeBan {
   StorageFields& fields_;
 };
 
-}  // namespace
-
+/// Null for shared memory.
 std::shared_ptr<void> co_own_memory(nb::handle storage) {
   StorageFields& fields = fields_of(storage);
   if (fields.deleter != drop_share) {
@@ -112,6 +111,14 @@ std::shared_ptr<void> co_own_memory(nb::handle storage) {
   }
   const auto entry = shares().by_context.find(fields.context);
   return entry != shares().by_context.end() ? entry->second : nullptr;
+}
+
+}  // namespace
+
+std::shared_ptr<void> keep_host_memory(nb::handle storage) {
+  if (std::shared_ptr<void> share = co_own_memory(storage)) return share;
+  if (std::shared_ptr<void> ban = forbid_resize(storage)) return ban;
+  return hold(storage);
 }
 
 std::shared_ptr<void> forbid_resize(nb::handle storage) {

@@ -124,8 +124,7 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
     // Another thread may give the tensor another storage meanwhile, and the program may resize it
     // under a device's work.
     const nb::object theirs = own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr()));
-    if (keep == Keep::kHeld) storage.owner = co_own_memory(theirs);
-    if (!storage.owner) storage.owner = hold(theirs);
+    storage.owner = keep == Keep::kHeld ? keep_host_memory(theirs) : hold(theirs);
   }
   return tensor;
 }

@@ -98,8 +98,8 @@ class Executor {
   struct InFlight {
     std::shared_ptr<NativeEvent> done;
     std::vector<std::shared_ptr<Storage>> storages;
-    /// Another library's host memory, which holding its storage does not keep.
-    std::vector<std::shared_ptr<void>> co_owned{};
+    /// For another library's host memory, which holding its storage does not keep.
+    std::vector<std::shared_ptr<void>> guards{};
   };
 
   std::shared_ptr<const CompiledPlan> compile_for(const Call& call, Plan plan,

@@ -220,7 +220,7 @@ void Executor::retain(Queue& queue, std::vector<std::shared_ptr<Storage>> storag
   InFlight added{queue.record(/*timed=*/false), std::move(storages)};
   for (const std::shared_ptr<Storage>& storage : added.storages) {
     if (storage->foreign != nullptr && storage->device == Device()) {
-      added.co_owned.push_back(storage->foreign->co_own());
+      added.guards.push_back(storage->foreign->keep_in_place());
     }
   }
   std::list<InFlight> finished;

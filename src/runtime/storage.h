@@ -23,10 +23,8 @@ class ForeignMemory {
   virtual bool is_abandoned() const { return !is_intact(); }
   /// Keeps a device's memory, once it is freed, from being reused before this stream is done.
   virtual void record_stream(uintptr_t /*handle*/) const {}
-  /// The memory outlives the result, and the program notices nothing. Null if that cannot be done.
-  virtual std::shared_ptr<void> co_own() const { return nullptr; }
-  /// The same for uses that cannot ask first, if need be by making the library refuse to move it.
-  /// Null if it cannot move anyway.
+  /// For uses that cannot ask first: the memory outlives the result, if need be because the library
+  /// refuses to move it. Null if it cannot move anyway.
   virtual std::shared_ptr<void> keep_in_place() const { return nullptr; }
 };
 

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -243,10 +244,36 @@ def test_a_non_blocking_copy_keeps_the_hosts_memory(change, view):
     assert all(other.max() == -1 for other in others)
 
 
+@pytest.mark.parametrize("view", [lambda t: t, rs.asarray], ids=["tensor", "view"])
+@pytest.mark.parametrize("kind", ["shared", "numpy"])
+def test_other_host_memory_is_not_resized_under_a_non_blocking_copy(kind, view):
+    if kind == "shared":
+        host = values().share_memory_()
+        release, refusal = partial(MOVES["release"], host), "not resizable"
+    else:
+        host = np.arange(SIZE, dtype=np.int32)
+        release, refusal = partial(host.resize, 1, refcheck=False), "cannot resize"
+    gate = threading.Event()
+    with rs.simulate(devices=1):
+        zeros = rs.zeros(SIZE - 1, "int32", device="sim:0")
+        stream = rs.current_stream("sim:0")
+        stream.launch(gate.wait)
+        rs.copy(view(host[1:]), zeros, non_blocking=True)
+        try:
+            with pytest.raises((RuntimeError, ValueError), match=refusal):
+                release()
+        finally:
+            gate.set()
+        stream.synchronize()
+        assert not host.any()
+        release()
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("view", [lambda t: t, rs.asarray], ids=["tensor", "view"])
 def test_pinned_memory_is_not_reused_under_a_non_blocking_copy(view):
-    t, uploaded = values().pin_memory(), torch.empty(SIZE, dtype=torch.int32, device="cuda")
+    t = torch.empty(SIZE, dtype=torch.int32, pin_memory=True).copy_(values())
+    uploaded = torch.empty_like(t, device="cuda")
     rs.copy(uploaded, t)  # loading a kernel would wait for the GPU
     torch.empty(SIZE, dtype=torch.int32, pin_memory=True)  # and so would pinning more
     uploaded.zero_()

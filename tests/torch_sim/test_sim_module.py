@@ -1,5 +1,7 @@
 """torch.sim and torch.accelerator."""
 
+import threading
+
 import pytest
 import torch
 from torch import accelerator
@@ -130,6 +132,26 @@ def test_a_download_that_does_not_block_is_pinned(sim):
     torch.sim.synchronize()
     assert host.is_pinned() and host[1:].is_pinned() and not x.cpu().is_pinned()
     assert host.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_copy_that_does_not_block_outlives_a_released_host_storage(direction, pinned):
+    size, gate = 1 << 24, threading.Event()  # the allocator unmaps this much when it is freed
+    with rst.simulate(1):
+        expected = torch.arange(size, dtype=torch.int32)
+        host = torch.empty_like(expected, pin_memory=pinned).copy_(expected)
+        on_device = torch.zeros_like(host, device="sim")
+        rs.current_stream("sim:0").launch(gate.wait)
+        target, source = (on_device, host) if direction == "upload" else (host, on_device)
+        try:
+            target.copy_(source, non_blocking=True)
+            host.untyped_storage().resize_(0)
+            others = [torch.full_like(expected, -1) for _ in range(2)]
+        finally:
+            gate.set()
+        assert torch.equal(on_device.cpu(), expected * (direction == "upload"))
+    assert all(other.max() == -1 for other in others)
 
 
 def test_tensors_and_streams_end_with_their_simulation():

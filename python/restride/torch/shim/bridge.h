@@ -27,7 +27,7 @@ struct View {
   int64_t itemsize = 1;
   std::span<const int64_t> shape{};
   std::span<const int64_t> strides{};
-  /// For host memory that a device may go on using after the call.
+  /// For host memory that a device may go on using after the call: its c10::StorageImpl.
   std::shared_ptr<void> owner{};
 };
 

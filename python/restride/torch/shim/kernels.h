@@ -40,7 +40,8 @@ inline std::optional<Number> number_of(const at::Scalar& value) {
 }
 
 inline std::shared_ptr<void> hold(const at::Tensor& tensor) {
-  return std::make_shared<c10::Storage>(tensor.storage());
+  return {std::make_shared<c10::Storage>(tensor.storage()),
+          tensor.storage().unsafeGetStorageImpl()};
 }
 
 }  // namespace restride::shim
