@@ -22,10 +22,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/benchmarks.md")
 MACHINES = {
     "h100": "H100",
+    "xeon-16": "16 Xeon cores",
     "epyc-2": "2 EPYC cores",
     "opencl": "OpenCL CPU device",
 }
-CPUS = ("epyc-2",)
+CPUS = ("xeon-16", "epyc-2")
 HEADLINED = ("h100", *CPUS)
 NAMES = {"torch": "PyTorch", "torch.compile": "`torch.compile`"}
 COLOURS = {"restride": "#1f6feb", "torch": "#b1b8c0", "torch.compile": "#f0a35e"}

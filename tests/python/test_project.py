@@ -129,7 +129,7 @@ def test_the_tables_and_the_chart_show_the_committed_results(tmp_path):
         return re.findall(r">([^<]+)</text>", (folder / "docs/ratios.svg").read_text())
 
     subprocess.run([sys.executable, ROOT / "scripts/figures.py", tmp_path], check=True)
-    assert labels(ROOT) == labels(tmp_path) and len(labels(ROOT)) > 60
+    assert labels(ROOT) == labels(tmp_path) and len(labels(ROOT)) > 90
     for page in ("README.md", "docs/benchmarks.md"):
         text = (ROOT / page).read_text()
         assert text == (tmp_path / page).read_text(), "run `make figures`"
