@@ -48,9 +48,10 @@ DType dtype_of(std::string_view op, PyArray_Descr* descriptor) {
        native ? "" : "; the byte order must be the machine's");
 }
 
-/// The array at the end of a chain of views.
+/// The array at the end of a chain of views. A write-back copy has a base, but is no view of it.
 PyArrayObject* owner_of(PyArrayObject* array) {
-  while (PyArray_BASE(array) != nullptr && PyArray_Check(PyArray_BASE(array))) {
+  while (!PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) && PyArray_BASE(array) != nullptr &&
+         PyArray_Check(PyArray_BASE(array))) {
     array = reinterpret_cast<PyArrayObject*>(PyArray_BASE(array));
   }
   return array;

@@ -175,6 +175,17 @@ def test_a_numpy_array_that_is_resized_by_force():
         view.clone()
 
 
+def test_a_view_holds_a_numpy_array_that_has_both_a_base_and_memory_of_its_own():
+    base, flags = np.arange(SIZE, dtype=np.int32), ["readwrite", "updateifcopy"]
+    with np.nditer(base, op_flags=flags, op_dtypes=np.int64, casting="unsafe") as iterator:
+        copy = iterator.operands[0]
+        assert copy.base is base and copy.flags.owndata
+        view, is_alive = rs.asarray(copy), weakref.ref(copy)
+    del copy, iterator
+    assert is_alive() is not None
+    assert np.array_equal(view.numpy(), base)
+
+
 def test_a_call_in_the_background_keeps_its_inputs():
     changes = [REBINDS["data"], *HOST_MOVES.values()]
 
