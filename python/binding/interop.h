@@ -21,6 +21,11 @@ enum class Keep : uint8_t {
   kWatched,  // it holds the owner, and notices if that lets go of the memory
 };
 
+/// A call on a large tensor releases the GIL, and another thread may then resize the tensor.
+inline bool needs_holding(Keep keep, const Tensor& view) {
+  return keep == Keep::kHeld || view.numel() > kElementsUnderGil;
+}
+
 /// The library that a tensor came from, so that results can go back to it.
 class Origin {
  public:

@@ -1,6 +1,7 @@
 #include "numpy_arrays.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
 #include <numpy/arrayobject.h>
 
 #include <array>
@@ -57,10 +58,75 @@ PyArrayObject* owner_of(PyArrayObject* array) {
   return array;
 }
 
-/// NumPy refuses to resize an array that has a weak reference, even by force.
-std::shared_ptr<void> hold_at_its_size(PyArrayObject* owner) {
+/// One array's allocator. It frees the array's memory only when its own capsule goes.
+class LateFree {
+ public:
+  /// The capsule of an array that owns its memory. Borrowed.
+  static nb::handle install(PyArrayObject* array) {
+    PyObject*& capsule = reinterpret_cast<PyArrayObject_fields*>(array)->mem_handler;
+    if (capsule == nullptr) return {};  // NumPy refuses to free such memory
+    if (handler_in(capsule).allocator.free != release) {
+      auto* const self = new LateFree(capsule, PyArray_DATA(array));
+      Py_SETREF(capsule, own(PyCapsule_New(&self->handler_, kCapsule, destroy)).release().ptr());
+    }
+    return capsule;
+  }
+
+ private:
+  static constexpr const char* kCapsule = "mem_handler";
+
+  LateFree(nb::handle capsule, void* data)
+      : their_capsule_(nb::borrow(capsule)),
+        handler_(handler_in(capsule)),
+        theirs_(std::exchange(handler_.allocator,
+                              {this, allocate, allocate_zeros, reallocate, release})),
+        data_(data) {}
+
+  static PyDataMem_Handler& handler_in(nb::handle capsule) {
+    return *static_cast<PyDataMem_Handler*>(PyCapsule_GetPointer(capsule.ptr(), kCapsule));
+  }
+  static void* allocate(void* context, size_t bytes) {
+    const PyDataMemAllocator& theirs = static_cast<LateFree*>(context)->theirs_;
+    return theirs.malloc(theirs.ctx, bytes);
+  }
+  static void* allocate_zeros(void* context, size_t count, size_t size) {
+    const PyDataMemAllocator& theirs = static_cast<LateFree*>(context)->theirs_;
+    return theirs.calloc(theirs.ctx, count, size);
+  }
+  static void* reallocate(void* context, void* data, size_t bytes) {
+    auto& self = *static_cast<LateFree*>(context);
+    void* const moved = self.theirs_.realloc(self.theirs_.ctx, data, bytes);
+    if (data == self.data_ && moved != nullptr) self.data_ = moved;
+    return moved;
+  }
+  static void release(void* context, void* data, size_t bytes) {
+    auto& self = *static_cast<LateFree*>(context);
+    if (data == self.data_) {
+      self.released_bytes_ = bytes;
+    } else {
+      self.theirs_.free(self.theirs_.ctx, data, bytes);
+    }
+  }
+  static void destroy(PyObject* capsule) {
+    const std::unique_ptr<LateFree> self(static_cast<LateFree*>(handler_in(capsule).allocator.ctx));
+    if (const std::optional<size_t> bytes = self->released_bytes_)
+      self->theirs_.free(self->theirs_.ctx, self->data_, *bytes);
+  }
+
+  nb::object their_capsule_;
+  PyDataMem_Handler handler_;
+  PyDataMemAllocator theirs_;
+  void* data_;
+  std::optional<size_t> released_bytes_;
+};
+
+/// NumPy refuses to resize an array that has a weak reference, even by force. Nothing makes it
+/// refuse `__setstate__`, so the memory's source is held too.
+std::shared_ptr<void> hold_in_place(PyArrayObject* owner) {
   const nb::handle object(reinterpret_cast<PyObject*>(owner));
-  return hold(nb::make_tuple(object, nb::weakref(object)));
+  const nb::handle source =
+      PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA) ? LateFree::install(owner) : PyArray_BASE(owner);
+  return hold(nb::make_tuple(object, nb::weakref(object), source ? source : nb::none()));
 }
 
 /// `resize(refcheck=False)` and `__setstate__` give an array other memory, whoever else holds it.
@@ -78,7 +144,7 @@ class NumpyMemory final : public ForeignMemory {
 
   std::shared_ptr<void> keep_in_place() const override {
     const AcquireGil acquired;
-    return hold_at_its_size(owner_);
+    return hold_in_place(owner_);
   }
 
  private:
@@ -105,9 +171,7 @@ Tensor from_numpy(std::string_view op, nb::handle object, Keep keep) {
   RESTRIDE_CHECK(ndim <= kMaxDims, "{}: the array has {} dimensions; the limit is {}", op, ndim,
                  kMaxDims);
   const Dims shape(std::span<const int64_t>(PyArray_DIMS(array), ndim));
-  WrapOptions options{.strides = shape,
-                      .owner = keep == Keep::kHeld ? hold_at_its_size(owner_of(array)) : nullptr,
-                      .read_only = !PyArray_ISWRITEABLE(array)};
+  WrapOptions options{.strides = shape, .read_only = !PyArray_ISWRITEABLE(array)};
   const int64_t size = itemsize(dtype);
   for (int d = 0; d < ndim; ++d) {
     const int64_t stride = PyArray_STRIDE(array, d);
@@ -122,6 +186,8 @@ Tensor from_numpy(std::string_view op, nb::handle object, Keep keep) {
     const auto memory = std::make_shared<NumpyMemory>(array);
     tensor.storage()->owner = memory;
     tensor.storage()->foreign = memory.get();
+  } else if (needs_holding(keep, tensor)) {
+    tensor.storage()->owner = hold_in_place(owner_of(array));
   }
   return tensor;
 }

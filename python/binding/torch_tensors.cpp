@@ -120,11 +120,9 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   }
   if (is_gpu || keep == Keep::kWatched) {
     watch_torch_memory(object, tensor);
-  } else if (keep == Keep::kHeld || tensor.numel() > kElementsUnderGil) {
-    // Another thread may give the tensor another storage meanwhile, and the program may resize it
-    // under a device's work.
-    const nb::object theirs = own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr()));
-    storage.owner = keep == Keep::kHeld ? keep_host_memory(theirs) : hold(theirs);
+  } else if (needs_holding(keep, tensor)) {
+    storage.owner =
+        keep_host_memory(own(PyObject_CallOneArg(torch.untyped_storage.ptr(), object.ptr())));
   }
   return tensor;
 }

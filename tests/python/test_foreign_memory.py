@@ -1,9 +1,14 @@
 """Whatever a program does to its own tensors, restride reads no freed memory."""
 
+import contextlib
 import gc
+import mmap
+import pickle
+import sys
 import threading
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,6 +170,68 @@ def test_a_numpy_array_is_not_resized_under_an_export(export):
     assert exported[-1] == SIZE - 1
     del exported
     array.resize(1, refcheck=False)
+
+
+@pytest.mark.parametrize("owns_its_memory", [True, False])
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_keeps_the_old_memory_of_a_numpy_array_that_is_unpickled_into(
+    export, owns_its_memory
+):
+    array = np.arange(SIZE, dtype=np.int32)
+    if not owns_its_memory:
+        array = pickle.loads(pickle.dumps(array, protocol=4))
+    assert array.flags.owndata == owns_its_memory
+    first, second = export(rs.asarray(array)), export(rs.asarray(array))
+    del first
+    array.__setstate__(np.arange(3).__reduce__()[2])
+    _ = reuse_freed_memory()
+    assert np.array_equal(second, values()) and array.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("change", ["none", "resize", "unpickle"])
+def test_the_memory_of_an_exported_numpy_array_is_given_back(change):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    array = np.arange(SIZE, dtype=np.int32)
+    exported = rs.asarray(array).numpy()
+    if change == "unpickle":
+        array.__setstate__(np.arange(3).__reduce__()[2])
+    before = resident_bytes()
+    del exported
+    if change == "resize":
+        array.resize(2 * SIZE, refcheck=False)
+        assert array[SIZE - 1] == SIZE - 1
+    del array
+    assert before - resident_bytes() > 0.9 * 4 * SIZE
+
+
+@pytest.mark.parametrize("kind", ["torch", "shared", "numpy"])
+def test_a_call_keeps_a_large_argument_that_another_thread_resizes(kind):
+    if kind == "numpy":
+        x = np.arange(SIZE, dtype=np.int32)
+        release = partial(x.resize, 1, refcheck=False)
+    else:
+        x = values().share_memory_() if kind == "shared" else values()
+        release = partial(MOVES["release"], x)
+    out, gate = rs.empty(SIZE, "int32"), threading.Event()
+    rs.copy(out[:1], x[:1])  # a first call may import
+
+    def try_to_release():
+        gate.wait()
+        with contextlib.suppress(RuntimeError, ValueError):
+            release()
+
+    thread, interval = threading.Thread(target=try_to_release), sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so that it runs only once the call lets go of the GIL
+    try:
+        thread.start()
+        gate.set()
+        rs.copy(out, x)
+    finally:
+        sys.setswitchinterval(interval)
+    thread.join()
+    assert np.array_equal(out.numpy(), values())
 
 
 def test_a_numpy_array_that_is_resized_by_force():
