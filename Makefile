@@ -24,7 +24,7 @@ SYCL_COMPILER :=
 INSTALL = $(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.RESTRIDE_SYCL_COMPILER=$(SYCL_COMPILER)
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
-SHIM := python/restride/torch/shim
+SHIM := python/restride/torch/sim/shim
 
 # C++ tests that `make test-long` runs and the other targets leave out, as regular expressions. Each
 # kind of backend, and each SIMD target, keeps at least the configuration that shrinks its tiles.
@@ -140,6 +140,7 @@ lint: develop .venv/.lint .venv/.test
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
+	cp $(BUILD)/python/binding/*.pyi python/restride
 	$(BIN)/mypy
 	@# By the build's units, most of which are whole folders.
 	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v 'cmake_pch\|/.venv/' | \
@@ -149,7 +150,7 @@ lint: develop .venv/.lint .venv/.test
 	  -std=c++20 -isystem .venv/lib/*/site-packages/torch/include \
 	  $(addprefix -include $(CURDIR)/,$(filter-out %/shim.cpp,$(wildcard $(SHIM)/*.cpp)))
 	@printf '%s\n' tests/abi/*.cpp | xargs -P $(JOBS) -I{} $(BIN)/clang-tidy --quiet {} -- -std=c++20 \
-	  -Iinclude -Isrc -Ipython/binding -isystem tests/abi/stand_ins -isystem /usr/include/*/mpich \
+	  -Iinclude -Isrc -Ipython -isystem tests/abi/stand_ins -isystem /usr/include/*/mpich \
 	  $(addprefix -isystem ,$(wildcard .venv/lib/*/site-packages/torch/include \
 	    $(addprefix .venv/lib/*/site-packages/nvidia/,cuda_runtime/include cuda_nvrtc/include nccl/include)))
 

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/benchmarks.md")
 MACHINES = {
     "h100": "H100",
+    "h200": "H200",
     "xeon-16": "16 Xeon cores",
     "epyc-2": "2 EPYC cores",
     "opencl": "OpenCL CPU device",

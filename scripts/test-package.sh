@@ -16,7 +16,7 @@ for package in "$root"/dist/*.whl "git+file://$root"; do
   # With the Makefile's build folder, ccache already has the library.
   venv/bin/python -m pip install --quiet --disable-pip-version-check -Cbuild-dir=build/release "$package"
   venv/bin/restride info
-  ls venv/lib/*/site-packages/restride/torch/shim/shim.{h,cpp} >/dev/null
+  ls venv/lib/*/site-packages/restride/torch/sim/shim/shim.{h,cpp} >/dev/null
   venv/bin/python reshard_gpt2.py out
   venv/bin/restride reshard out merged --to full --verify --force
   venv/bin/restride bench moves --quick >/dev/null # without PyTorch

@@ -25,7 +25,7 @@ SECONDS_PER_TEST = 120
 def serve_as_gloo() -> None:
     from torch.distributed import distributed_c10d as c10d
 
-    from restride.torch import _profile
+    from restride.torch.distributed import _profile
 
     _profile.PREFIX = "gloo"
     create = c10d._new_process_group_helper

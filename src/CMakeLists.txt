@@ -21,7 +21,8 @@ file(GLOB shared_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} backends/cuda/kernels/*)
 file(GLOB tasks CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} tasks/*.h)
 set(kernel_files "")
-foreach(path ${shared_kernels} ${cuda_kernels} ${tasks} core/extremes.h core/number_cast.h core/scalar_ops.h
+foreach(path ${shared_kernels} ${cuda_kernels} ${tasks} core/numbers/extremes.h core/numbers/number_cast.h
+             core/numbers/pointwise_traits.h core/numbers/scalar_ops.h
              core/unroll.h ../include/restride/core/export.h ../include/restride/core/pointwise.h)
   file(READ ${path} text)
   string(REGEX REPLACE "^(backends/cuda/kernels|\\.\\./include)/" "" name ${path})

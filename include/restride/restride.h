@@ -1,9 +1,11 @@
 #pragma once
 
-#include "restride/comm/group.h"
+// The whole public interface.
+
 #include "restride/core/error.h"
-#include "restride/dist/collectives.h"
-#include "restride/dist/dist_tensor.h"
+#include "restride/distributed/collectives.h"
+#include "restride/distributed/dist_tensor.h"
+#include "restride/distributed/group.h"
 #include "restride/ops/cross_device.h"
 #include "restride/ops/fuse.h"
 #include "restride/ops/math.h"

@@ -1,10 +1,10 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
-#include "python.h"
+#include "binding/runtime/python.h"
 #include "restride/runtime/process.h"
-#include "runtime/interrupt.h"
-#include "runtime/library_folders.h"
+#include "runtime/device/interrupt.h"
+#include "runtime/device/library_folders.h"
 
 namespace restride::python {
 namespace {
@@ -16,20 +16,29 @@ void raise(PyObject* type, const std::exception& error) {
 }
 
 /// The reference is kept for the life of the process.
-PyObject* add_error(nb::module_& module, const char* name, PyObject* base) {
+PyObject* add_error(nb::module_& module, const char* name, PyObject* base, const char* doc) {
   PyObject* const type =
-      PyErr_NewException(fmt::format("restride.{}", name).c_str(), base, nullptr);
+      PyErr_NewExceptionWithDoc(fmt::format("restride.{}", name).c_str(), doc, base, nullptr);
   module.attr(name) = nb::handle(type);
   return type;
 }
 
 void bind_errors(nb::module_& module) {
-  static PyObject* const kError = add_error(module, "Error", PyExc_RuntimeError);
-  static PyObject* const kDeviceError = add_error(module, "DeviceError", kError);
-  static PyObject* const kRaceError = add_error(module, "RaceError", kError);
-  static PyObject* const kMismatchError = add_error(module, "MismatchError", kError);
-  static PyObject* const kPeerLostError = add_error(module, "PeerLostError", kError);
-  static PyObject* const kTimeoutError = add_error(module, "TimeoutError", kError);
+  static PyObject* const kError =
+      add_error(module, "Error", PyExc_RuntimeError,
+                "A failure that is not a bad argument, and the base of restride's own errors.");
+  static PyObject* const kDeviceError =
+      add_error(module, "DeviceError", kError,
+                "A device is absent or cannot do the op, or work on it has failed.");
+  static PyObject* const kRaceError =
+      add_error(module, "RaceError", kError,
+                "Two streams, or a stream and the host, use memory in no fixed order.");
+  static PyObject* const kMismatchError = add_error(
+      module, "MismatchError", kError, "The ranks of a group have made calls that do not match.");
+  static PyObject* const kPeerLostError =
+      add_error(module, "PeerLostError", kError, "A rank of the group has ended or left.");
+  static PyObject* const kTimeoutError =
+      add_error(module, "TimeoutError", kError, "A rank has not made its call within the timeout.");
   nb::register_exception_translator([](const std::exception_ptr& pointer, void* /*payload*/) {
     try {
       std::rethrow_exception(pointer);
@@ -68,13 +77,24 @@ void note_package_folders() {
     const nb::object bytes = own(PyUnicode_EncodeFSDefault(folder.ptr()));
     // The working directory is no place to load a library from.
     if (PyBytes_AsString(bytes.ptr())[0] == '/')
-      library_folders().emplace_back(PyBytes_AsString(bytes.ptr()));
+      runtime::library_folders().emplace_back(PyBytes_AsString(bytes.ptr()));
   }
+}
+
+/// A module of the package that has no file of its own.
+nb::module_ add_module(const char* name, const char* doc) {
+  auto module =
+      nb::borrow<nb::module_>(nb::module_::import_("types").attr("ModuleType")(name, doc));
+  module.attr("__spec__") =
+      nb::module_::import_("importlib.machinery").attr("ModuleSpec")(name, nb::none());
+  nb::module_::import_("sys").attr("modules")[name] = module;
+  return module;
 }
 
 void bind_process(nb::module_& module) {
   module.def("get_num_threads", get_num_threads, "The threads that CPU work may use.");
-  module.def("set_num_threads", set_num_threads, "count"_a, "Sets that number, from 1 to 1024.");
+  module.def("set_num_threads", set_num_threads, "count"_a,
+             "Sets how many threads CPU work may use, from 1 to 1024.");
   module.def("config", config, "The build and what it found on this machine.");
 }
 
@@ -85,7 +105,12 @@ NB_MODULE(_core, module) {
   namespace python = restride::python;
   // Arrays and frames of other libraries may hold our tensors at exit; that is no leak of ours.
   nanobind::set_leak_warnings(false);
-  module.attr("__version__") = RESTRIDE_VERSION;
+  module.doc() = "The compiled part of restride, whose names the package exports.";
+  nanobind::module_ internal =
+      python::add_module("restride._internal", "What the package's own Python code needs.");
+  nanobind::module_ sparse =
+      python::add_module("restride.sparse", "FBGEMM's sparse ops, and sharded embedding tables.");
+  internal.def("version", [] { return RESTRIDE_VERSION; });
   python::note_package_folders();
   python::bind_errors(module);
   python::bind_process(module);
@@ -94,14 +119,15 @@ NB_MODULE(_core, module) {
   python::bind_tensor(module);
   python::bind_ops(module);
   python::bind_math(module);
-  python::bind_fuse(module);
+  python::bind_fuse(module, internal);
   python::bind_group(module);
-  python::bind_launching(module);
-  python::bind_c10d(module);
-  python::bind_dist(module);
+  python::bind_launching(internal);
+  python::bind_c10d(internal);
+  python::bind_dist(module, internal);
   python::bind_collectives(module);
-  python::bind_checkpoints(module);
-  python::bind_torch_sim(module);
-  python::bind_sparse();
-  restride::interrupt_check = python::check_signals;
+  python::bind_checkpoints(internal);
+  python::bind_torch_sim(internal);
+  python::bind_sparse_ops(sparse);
+  python::bind_sparse_collections(sparse);
+  restride::runtime::interrupt_check = python::check_signals;
 }

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from restride import _core
+from restride import _core, _internal
 from restride._hub import locate
 from restride._progress import progress_bar
 from restride._text import format_bytes, format_table, printable
@@ -30,7 +30,7 @@ BENCH_SUITES = (
 )
 SUITES_BY_DEVICE = {
     "cpu": BENCH_SUITES,
-    "cuda": ("moves", "permutations", "fusion", "devices", "lookup", "sparse"),
+    "cuda": ("moves", "permutations", "fusion", "devices", "lookup", "sparse", "nccl"),
     "xpu": ("moves",),
 }
 
@@ -39,7 +39,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _print_layout(summaries: Sequence[_core.CheckpointSummary]) -> None:
+def _print_layout(summaries: Sequence[_internal.CheckpointSummary]) -> None:
     for i, summary in enumerate(summaries):
         files, tensors = summary.files, summary.tensors
         if len(summaries) > 1:
@@ -59,7 +59,7 @@ def _print_lines(lines: Sequence[str]) -> None:
 
 
 def _reshard(args: argparse.Namespace) -> int:
-    options = _core.ReshardOptions(
+    options = _internal.ReshardOptions(
         args.to,
         args.rules,
         args.dtype,
@@ -72,7 +72,7 @@ def _reshard(args: argparse.Namespace) -> int:
     )
     source = locate(args.src)
     with progress_bar() as progress:
-        result = _core.reshard(source.path, args.dst, options, source.listed, progress)
+        result = _internal.reshard(source.path, args.dst, options, source.listed, progress)
     if result.tp_cut_nothing:
         print(
             "restride: warning: no rule cut any tensor; all tp ranks hold the same", file=sys.stderr
@@ -102,7 +102,7 @@ def _reshard(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    components, notes = _core.inspect(locate(args.path).path, args.assume_complete)
+    components, notes = _internal.inspect(locate(args.path).path, args.assume_complete)
     _print_layout(components)
     _print_lines(notes)
     return 0
@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Moves tensors at the speed of a plain copy.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"restride {_core.__version__}")
+    parser.add_argument("--version", action="version", version=f"restride {_internal.version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     source_help = "a safetensors file, a checkpoint folder or a Hugging Face model name"
 

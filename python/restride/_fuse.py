@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
-from restride import _core, _spellings
+from restride import _core, _internal, _spellings
 
 _PLAIN = (type(None), bool, int, float, complex, str, slice, type(...))
 _ONLY_TENSORS = -1
@@ -56,7 +56,7 @@ class fuse:
             raise TypeError(f"fuse: got a {type(fn).__name__}; it must be a function")
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._traces = _core._TraceCache()
+        self._traces = _internal.TraceCache()
         self._variant_of = functools.lru_cache(256)(lambda key: next(_variants))
 
     def __get__(self, instance: object, owner: object = None) -> Any:

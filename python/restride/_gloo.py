@@ -4,76 +4,98 @@ import atexit
 import contextlib
 import itertools
 import os
+import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from restride import _core
-from restride._threads import BackgroundThread
+from restride import _core, _internal
+from restride._threads import Workers
 
 # Gloo closes every connection when one wait times out, so restride keeps the time itself.
 FOREVER = timedelta(days=3650)
 # No group receives on it.
 UNUSED_TAG = 1
 
+_waiters = Workers(most=1 << 16)
+# Gloo may still use their buffers.
+_unfinished: set["_Request"] = set()
+
 
 class _Request:
-    """Gloo cannot poll a message, nor be interrupted, so a thread waits for each."""
+    """Gloo cannot poll a message, nor be interrupted, so another thread waits in our place.
+
+    It moves the data by itself, so only a message that is being waited for takes a thread.
+    """
 
     def __init__(self, group: Any, peer: int, post: Callable[[], Any]) -> None:
         self._group, self._peer = group, peer
-        self._done = threading.Event()
+        self._done: threading.Event | None = None
         self._error: RuntimeError | None = None
         try:
-            work = post()
+            self._work = post()
         except RuntimeError as error:
             self._error = error
-            self._done.set()
         else:
-            _under_way.add(self)
-            BackgroundThread(lambda: self._finish(work)).start()
+            _unfinished.add(self)
 
-    def _finish(self, work: Any) -> None:
+    def _finish(self, done: threading.Event) -> None:
         try:
-            work.wait(FOREVER)
+            self._work.wait(FOREVER)
         except RuntimeError as error:
             self._error = error
-        _under_way.discard(self)
-        self._done.set()
+        _unfinished.discard(self)
+        done.set()
 
     def wait(self, seconds: float) -> bool:
-        is_done = self._done.wait(seconds)
+        if self._done is None and self._error is None:
+            done = self._done = threading.Event()
+            _waiters.submit(lambda: self._finish(done))
+        is_done = self._done is not None and self._done.wait(seconds)
         if self._error is not None:
             raise ConnectionError(f"Gloo: {str(self._error).rpartition('] ')[2]}")
         return is_done
 
     def break_off(self) -> None:
+        if self._done is None:
+            return
         with contextlib.suppress(RuntimeError):
             self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(
                 timedelta(milliseconds=1)
             )
 
 
-_under_way: set[_Request] = set()
-
-
 @atexit.register
 def _break_off_requests() -> None:
     """So that their threads end before Python does."""
-    for request in list(_under_way):
+    _internal.finish_calls_at_exit()
+    for request in list(_unfinished):
         request.break_off()
+
+
+class _Summer:
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def sum(self, values: _core.Tensor) -> _Request:
+        group, options = self._group, dist.AllreduceOptions()
+        options.timeout = FOREVER
+        other = (group.rank() + 1) % group.size()
+        return _Request(group, other, lambda: group.allreduce([torch.from_dlpack(values)], options))
 
 
 class _Transport:
     name = "Gloo"
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank = store, rank
+        self._limit = timedelta(seconds=min(timeout, FOREVER.total_seconds()))
+        self._group = dist.ProcessGroupGloo(store, rank, size, self._limit)
 
     def _post(self, method: Any, buffer: _core.Tensor, peer: int, tag: int) -> _Request:
         return _Request(self._group, peer, lambda: method([torch.from_dlpack(buffer)], peer, tag))
@@ -84,45 +106,88 @@ class _Transport:
     def recv(self, buffer: _core.Tensor, peer: int, tag: int) -> _Request:
         return self._post(self._group.recv, buffer, peer, tag)
 
+    def make_summer(self, ranks: list[int], number: int) -> _Summer:
+        store = dist.PrefixStore(f"sums {number} of {len(ranks)}", self._store)
+        own = ranks.index(self._rank)
+        return _Summer(dist.ProcessGroupGloo(store, own, len(ranks), self._limit))
+
+
+def _polls(timeout: float, missing: Callable[[], list[int]]) -> Iterator[None]:
+    """The store's own wait would ignore Ctrl-C, and not say who is missing."""
+    start = time.monotonic()
+    while True:
+        yield
+        waited = time.monotonic() - start
+        if waited > timeout and (ranks := missing()):
+            names = ", ".join(map(str, ranks[:8]))
+            raise _core.TimeoutError(f"init: rank {names} did not join within {timeout} s")
+        time.sleep(min(waited / 4 + 1e-4, 0.05))
+
+
+def _read(store: Any, key: str) -> str | None:
+    return store.get(key).decode() if store.check([key]) else None
+
+
+def _agree_on_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
+    """A launcher's store outlives groups and processes, and the ranks' pasts may differ.
+
+    So nothing is counted. Each rank leaves a new random name; rank 0 invites whichever name it
+    finds to a meeting under its own, until all have accepted.
+    """
+    own = secrets.token_hex(12)
+    meeting: str | None = own
+
+    def absent() -> list[int]:
+        if meeting is None:
+            return [0]
+        return [other for other in range(1, size) if not store.check([f"{meeting}/{other}"])]
+
+    if rank == 0:
+        for _ in _polls(timeout, absent):
+            if not (missing := absent()):
+                break
+            for name in filter(None, (_read(store, f"name of {other}") for other in missing)):
+                store.set(f"invitation of {name}", own)
+        store.set(f"{own}/complete", "1")
+        return own
+    store.set(f"name of {rank}", own)
+    for _ in _polls(timeout, lambda: absent() or [0]):
+        if (meeting := _read(store, f"invitation of {own}")) is not None:
+            store.set(f"{meeting}/{rank}", "1")
+            if store.check([f"{meeting}/complete"]):
+                break
+    return str(meeting)
+
 
 def _gather(store: Any, own: str, rank: int, size: int, timeout: float) -> list[str]:
     keys = [str(other) for other in range(size)]
     store.set(keys[rank], own)
-    # The store's own wait would ignore Ctrl-C, and not say who is missing.
-    start = time.monotonic()
-    while not store.check(keys):
-        waited = time.monotonic() - start
-        missing = [key for key in keys if not store.check([key])] if waited > timeout else []
-        if missing:
-            raise _core.TimeoutError(
-                f"init: rank {', '.join(missing[:8])} did not join within {timeout} s"
-            )
-        time.sleep(min(waited / 4 + 1e-4, 0.05))
+    for _ in _polls(timeout, lambda: [int(key) for key in keys if not store.check([key])]):
+        if store.check(keys):
+            break
     return [store.get(key).decode() for key in keys]
 
 
 def connect(store: Any, rank: int, size: int, timeout: float) -> _core.Group:
     """Involves only the group's own ranks."""
-    # A launcher's store outlives groups and restarts, and so do their keys.
-    prefix = f"restride/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix += f"/{store.add(f'{prefix}/joins of {rank}', 1)}"
-    stores = (dist.PrefixStore(f"{prefix}/{number}", store) for number in itertools.count())
-    limit = timedelta(seconds=min(timeout, FOREVER.total_seconds()))
-    return _core.connect_by_gathering(
+    store = dist.PrefixStore("restride", store)
+    prefix = _agree_on_prefix(store, rank, size, timeout)
+    stores = (dist.PrefixStore(f"{prefix}/step {number}", store) for number in itertools.count())
+    return _internal.connect_by_gathering(
         rank,
         size,
         timeout,
         lambda own: _gather(next(stores), own, rank, size, timeout),
-        lambda: _Transport(dist.ProcessGroupGloo(next(stores), rank, size, limit)),
+        lambda: _Transport(next(stores), rank, size, timeout),
     )
 
 
-_stores: list[Any] = []
+# Rank 0 may serve a store, and the others still read it when that one is done.
+_stores: dict[str | None, Any] = {}
 
 
 def connect_by_environment(rank: int, size: int, timeout: float) -> _core.Group:
-    # Rank 0 may serve the store, and the others still read it when that one is done.
-    if not _stores:
-        limit = timedelta(seconds=min(timeout, 1e6))
-        _stores.append(next(dist.rendezvous("env://", rank, size, timeout=limit))[0])
-    return connect(_stores[0], rank, size, timeout)
+    limit = timedelta(seconds=min(timeout, 1e6))
+    store = next(dist.rendezvous("env://", rank, size, timeout=limit))[0]
+    _stores[os.environ.get("MASTER_PORT")] = store
+    return connect(store, rank, size, timeout)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from restride import _core
+from restride import _internal
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 FILE_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
@@ -53,5 +53,5 @@ def _download(name: str) -> Source | None:
         return Source(str(folder), notes=["the hub is out of reach: only cached files were taken"])
     if not any(file.endswith(".safetensors") for file in listed):
         return None
-    ignored = [escape(path) for path in _core.left_behind(listed)]
+    ignored = [escape(path) for path in _internal.left_behind(listed)]
     return Source(str(snapshot_download(name, ignore_patterns=ignored)), listed)

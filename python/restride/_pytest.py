@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from restride import _core
+from restride import _core, _internal
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -27,7 +27,7 @@ class _FailRaces:
             return (yield)
         finally:
             try:
-                _core.sim_raise_new_races()
+                _internal.sim_raise_new_races()
             except _core.RaceError as race:
                 self._race = race
                 raise

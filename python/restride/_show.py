@@ -7,7 +7,8 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from restride._core import DistTensor, OwnerGrid, Partial
+from restride._core import DistTensor, Partial
+from restride._internal import OwnerGrid
 from restride._text import printable
 
 MAX_ROWS = 32

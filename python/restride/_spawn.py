@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 import restride as rs
-from restride import _core
+from restride import _internal
 
 # Once a rank has failed, the others have this long to notice and to end.
 GRACE_SECONDS = 5.0
@@ -78,8 +78,10 @@ def serve(descriptor: int) -> None:
     group = None
     try:
         # Joining first lets the others notice if loading the function fails.
-        group = _core.connect_by_name(name, rank, size, timeout)
-        report: tuple[bytes, str | None] = _dumps(pickle.loads(function)(group)), None
+        group = _internal.connect_by_name(name, rank, size, timeout)
+        result = pickle.loads(function)(group)
+        _internal.finish_device_calls()
+        report: tuple[bytes, str | None] = _dumps(result), None
     except BaseException as error:
         try:
             pickle.loads(dumped := _dumps(error))
@@ -88,7 +90,7 @@ def serve(descriptor: int) -> None:
         report = dumped, f"in rank {rank}:\n{traceback.format_exc().rstrip()}"
     connection.send(report)
     if group is not None:
-        group.close()
+        _internal.C10d(group).abort()
 
 
 class _Rank:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from restride import _core
-from restride._core import Traced
+from restride._internal import Traced
 
 _library = contextvars.ContextVar("library", default="restride")
 _own_dtype, _own_device = vars(Traced)["dtype"].fget, vars(Traced)["device"].fget

@@ -1,5 +1,7 @@
 #pragma once
 
+// The catalog: a checkpoint as named tensors, each a list of boxes in files.
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -8,13 +10,13 @@
 #include <vector>
 
 #include "checkpoint/formats/safetensors.h"
-#include "plan/region.h"
+#include "plan/sharding/region.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// One stored shard: its region's elements, packed, at an offset in a file.
 struct StoredShard {
-  const Region* region;
+  const plan::Region* region;
   size_t file;
   int64_t offset_bytes;
 };
@@ -25,8 +27,8 @@ struct CatalogTensor {
   std::vector<StoredShard> pieces;
 
   int64_t size_bytes() const { return product(shape) * itemsize(dtype); }
-  std::vector<const Region*> regions() const {
-    std::vector<const Region*> all;
+  std::vector<const plan::Region*> regions() const {
+    std::vector<const plan::Region*> all;
     all.reserve(pieces.size());
     for (const StoredShard& piece : pieces) all.push_back(piece.region);
     return all;
@@ -49,7 +51,9 @@ class Catalog {
   ~Catalog() = default;
 
   /// Equal regions get one address. A model has few distinct ones, however many layers it has.
-  const Region* intern(Region region) { return &*regions_.insert(std::move(region)).first; }
+  const plan::Region* intern(plan::Region region) {
+    return &*regions_.insert(std::move(region)).first;
+  }
 
   /// For people: "full", "fsdp=2,tp=2" or "DCP, 4 ranks".
   std::string layout;
@@ -71,7 +75,7 @@ class Catalog {
   }
 
  private:
-  std::set<Region> regions_;
+  std::set<plan::Region> regions_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

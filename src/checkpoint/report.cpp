@@ -2,7 +2,7 @@
 
 #include "checkpoint/models/tensor_name.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 constexpr size_t kMostNames = 24;
@@ -41,4 +41,4 @@ void note_files(Notes& notes, const ModelFolder& model) {
   }
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

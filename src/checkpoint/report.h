@@ -8,7 +8,7 @@
 
 #include "checkpoint/folder/model_folder.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 using Notes = std::vector<std::string>;
 
@@ -17,4 +17,4 @@ void note_tensors(Notes& notes, const std::string& what, std::span<const std::st
 void note_inferred_shapes(Notes& notes, const ModelFolder& model);
 void note_files(Notes& notes, const ModelFolder& model);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -12,9 +12,9 @@
 #include "checkpoint/target.h"
 #include "checkpoint/transfer.h"
 #include "checkpoint/verify.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -292,4 +292,4 @@ Inspection inspect(const Path& source, bool assume_complete) {
   return inspection;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

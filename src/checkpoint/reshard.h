@@ -1,5 +1,7 @@
 #pragma once
 
+// The entry points of `restride reshard` and `restride inspect`.
+
 #include <functional>
 #include <optional>
 #include <string>
@@ -7,7 +9,7 @@
 #include "checkpoint/report.h"
 #include "checkpoint/summary.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 struct ReshardOptions {
   /// "full", "tp=N", "fsdp=N" or "fsdp=N,tp=M".
@@ -59,4 +61,4 @@ struct Inspection {
 
 Inspection inspect(const Path& source, bool assume_complete = false);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

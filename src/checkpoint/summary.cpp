@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 void append_item(std::string& list, const std::string& item, std::string_view separator) {
@@ -10,10 +10,10 @@ void append_item(std::string& list, const std::string& item, std::string_view se
 }
 
 std::string describe_split(const CatalogTensor& tensor) {
-  std::set<const Region*> distinct;
+  std::set<const plan::Region*> distinct;
   int64_t empty = 0;
   for (const StoredShard& piece : tensor.pieces) {
-    if (product(local_shape(*piece.region)) > 0) {
+    if (product(plan::local_shape(*piece.region)) > 0) {
       distinct.insert(piece.region);
     } else {
       ++empty;
@@ -22,9 +22,9 @@ std::string describe_split(const CatalogTensor& tensor) {
   if (distinct.empty()) return "empty";
   std::string text;
   for (int d = 0; d < tensor.shape.size(); ++d) {
-    std::set<IndexSet> parts;
+    std::set<plan::IndexSet> parts;
     size_t segments = 1;
-    for (const Region* region : distinct) {
+    for (const plan::Region* region : distinct) {
       parts.insert((*region)[d]);
       segments = std::max(segments, (*region)[d].intervals().size());
     }
@@ -43,7 +43,7 @@ std::string describe_local_shapes(const CatalogTensor& tensor) {
   std::set<std::string> seen;
   std::string text;
   for (const StoredShard& piece : tensor.pieces) {
-    const std::string shape = to_string(local_shape(*piece.region));
+    const std::string shape = to_string(plan::local_shape(*piece.region));
     if (!seen.insert(shape).second) continue;
     if (seen.size() > kMostShown) return text + " ...";
     append_item(text, shape, " ");
@@ -63,4 +63,4 @@ CheckpointSummary summarize(const Catalog& catalog, std::string component) {
   return summary;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

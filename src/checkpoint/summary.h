@@ -1,11 +1,13 @@
 #pragma once
 
+// The table that `restride inspect` prints.
+
 #include <string>
 #include <vector>
 
 #include "checkpoint/catalog.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A checkpoint's layout, for people.
 struct CheckpointSummary {
@@ -29,4 +31,4 @@ struct CheckpointSummary {
 
 CheckpointSummary summarize(const Catalog& catalog, std::string component);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

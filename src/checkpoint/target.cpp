@@ -6,19 +6,19 @@
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
 #include "checkpoint/formats/shard_metadata.h"
-#include "plan/cover.h"
-#include "plan/sharding.h"
+#include "plan/move/cover.h"
+#include "plan/sharding/sharding.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 using Entry = std::pair<const std::string, CatalogTensor>;
 
 /// FSDP cuts the rows of what tensor parallelism has left to a rank, as FSDP2 does.
-Region region_of(const Dims& shape, const TpSplit* split, TargetLayout layout, int64_t rank) {
-  Region region = to_region(Box::whole(shape));
+plan::Region region_of(const Dims& shape, const TpSplit* split, TargetLayout layout, int64_t rank) {
+  plan::Region region = plan::to_region(Box::whole(shape));
   if (split != nullptr) region[split->dim] = split->indices(layout.tp, rank % layout.tp);
-  if (!region.empty()) region[0] = cut(region[0], Shard{0}, layout.fsdp, rank / layout.tp);
+  if (!region.empty()) region[0] = plan::cut(region[0], Shard{0}, layout.fsdp, rank / layout.tp);
   return region;
 }
 
@@ -59,7 +59,7 @@ class TargetBuilder {
     int64_t data_bytes = 0;
     for (const auto [entry, piece] : members) {
       const CatalogTensor& tensor = entry->second;
-      const Dims shape = local_shape(*piece->region);
+      const Dims shape = plan::local_shape(*piece->region);
       header.tensors.push_back({entry->first, tensor.dtype, shape, data_bytes});
       shards.push_back({piece->region, &tensor.shape, !beyond_dcp_.contains(entry)});
       data_bytes += product(shape) * itemsize(tensor.dtype);
@@ -94,9 +94,10 @@ class TargetBuilder {
       tensor.pieces.push_back({catalog.intern(region_of(tensor.shape, split, layout, rank)), 0, 0});
     }
     if (split == nullptr || split->segments.size() == 1) return;
-    const std::vector<const Region*> regions = tensor.regions();
-    if (!std::ranges::all_of(regions, [](const Region* r) { return is_single_box(*r); }) ||
-        find_cover(tensor.shape, regions).partial_overlap) {
+    const std::vector<const plan::Region*> regions = tensor.regions();
+    if (!std::ranges::all_of(regions,
+                             [](const plan::Region* r) { return plan::is_single_box(*r); }) ||
+        plan::find_cover(tensor.shape, regions).partial_overlap) {
       beyond_dcp_.insert(&entry);
     }
   }
@@ -190,4 +191,4 @@ std::string encode_index(const Catalog& target) {
          "\n";
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// From the layout that was asked for to the catalog of the output.
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,7 +12,7 @@
 #include "checkpoint/mapping/tp_split.h"
 #include "core/function_ref.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// What `--to` asks for. Ranks form an (fsdp, tp) mesh, so tp is the inner axis.
 struct TargetLayout {
@@ -52,4 +54,4 @@ Catalog plan_target(const Catalog& source, const TargetOptions& options,
 /// The index of a full checkpoint of several files.
 std::string encode_index(const Catalog& target);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

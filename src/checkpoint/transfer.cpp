@@ -6,10 +6,10 @@
 #include "checkpoint/mapping/casts.h"
 #include "checkpoint/stores/data_files.h"
 #include "checkpoint/verify.h"
-#include "plan/cover.h"
-#include "runtime/runtime.h"
+#include "plan/move/cover.h"
+#include "runtime/device/runtime.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// Cuts a shape into boxes that are contiguous in row-major order.
@@ -44,19 +44,20 @@ struct Route {
   /// The boxes to take from each source shard that is read at all.
   std::map<size_t, std::vector<Box>> boxes_of_shard;
   /// The target shards that hold each region: replicas are assembled once.
-  std::map<const Region*, std::vector<size_t>> replicas;
+  std::map<const plan::Region*, std::vector<size_t>> replicas;
   Slabs slabs;
 };
 
 Route make_route(const CatalogTensor& from, const CatalogTensor& to, int64_t slab_bytes) {
   std::map<size_t, std::vector<Box>> boxes;
-  for (const Cover::Cell& cell : find_cover(from.shape, from.regions()).cells)
+  for (const plan::Cover::Cell& cell : plan::find_cover(from.shape, from.regions()).cells)
     boxes[cell.shard].push_back(cell.box);
-  std::map<const Region*, std::vector<size_t>> replicas;
+  std::map<const plan::Region*, std::vector<size_t>> replicas;
   for (size_t i = 0; i < to.pieces.size(); ++i) replicas[to.pieces[i].region].push_back(i);
   // Shards that overlap in part are read together with what they share.
   int64_t stored = 0;
-  for (const auto& entry : boxes) stored += product(local_shape(*from.pieces[entry.first].region));
+  for (const auto& entry : boxes)
+    stored += product(plan::local_shape(*from.pieces[entry.first].region));
   const int64_t excess = stored > 0 ? ceil_div(stored, product(from.shape)) : 1;
   const int64_t element_bytes = std::max(itemsize(from.dtype) * excess, itemsize(to.dtype));
   return {std::move(boxes), std::move(replicas), Slabs(from.shape, slab_bytes / element_bytes)};
@@ -75,8 +76,8 @@ std::optional<Box> intersect(const Box& a, const Box& b) {
 }
 
 /// The part of a box that a shard holds, as a view of the shard's local tensor.
-Layout local_view(const Region& shard, const Box& box) {
-  Layout view = Layout::contiguous(local_shape(shard));
+Layout local_view(const plan::Region& shard, const Box& box) {
+  Layout view = Layout::contiguous(plan::local_shape(shard));
   for (int d = 0; d < box.shape.size(); ++d) {
     view = view.slice(d, shard[d].count_below(box.start[d]),
                       shard[d].count_below(box.start[d] + box.shape[d]));
@@ -92,7 +93,7 @@ class SlabMover {
   /// The packed elements, until the next call.
   std::span<const std::byte> load(const CatalogTensor& from, const Route& route, const Box& slab) {
     read(from, route, slab);
-    return assemble(to_region(slab), from.dtype, from.dtype);
+    return assemble(plan::to_region(slab), from.dtype, from.dtype);
   }
 
   void move(const std::string& name, const CatalogTensor& from, const CatalogTensor& to,
@@ -103,7 +104,7 @@ class SlabMover {
       const Layout view = local_view(*region, slab);
       if (view.numel() == 0) continue;
       const std::span<const std::byte> bytes =
-          assemble(intersect(*region, to_region(slab)), from.dtype, to.dtype);
+          assemble(plan::intersect(*region, plan::to_region(slab)), from.dtype, to.dtype);
       may_overflow = may_overflow || (to.dtype != from.dtype && has_infinity(bytes, to.dtype));
       for (const size_t replica : replicas) {
         const StoredShard& piece = to.pieces[replica];
@@ -112,7 +113,7 @@ class SlabMover {
     }
     // An infinity may be the source's own, as in a mask.
     if (may_overflow) {
-      refuse_overflow(name, assemble(to_region(slab), from.dtype, from.dtype), from.dtype,
+      refuse_overflow(name, assemble(plan::to_region(slab), from.dtype, from.dtype), from.dtype,
                       to.dtype);
     }
   }
@@ -120,7 +121,7 @@ class SlabMover {
  private:
   /// A box of the slab, and where it lies in the input buffer.
   struct Loaded {
-    Region region;
+    plan::Region region;
     Layout layout;
   };
   struct Read {
@@ -142,8 +143,9 @@ class SlabMover {
         const Layout view = local_view(*piece.region, *shared);
         if (elements.empty()) elements.begin = view.offset();
         elements.end = std::max(elements.end, view.max_offset() + 1);
-        loaded_.push_back({to_region(*shared), Layout(view.shape(), view.strides(),
-                                                      total + view.offset() - elements.begin)});
+        loaded_.push_back(
+            {plan::to_region(*shared),
+             Layout(view.shape(), view.strides(), total + view.offset() - elements.begin)});
       }
       if (!elements.empty()) reads.push_back({&piece, elements});
       total += elements.size();
@@ -160,19 +162,20 @@ class SlabMover {
   }
 
   /// The packed elements of `wanted`, a region within the slab.
-  std::span<const std::byte> assemble(const Region& wanted, DType from, DType to) {
-    const Layout packed = Layout::contiguous(local_shape(wanted));
-    std::vector<Move> moves;
+  std::span<const std::byte> assemble(const plan::Region& wanted, DType from, DType to) {
+    const Layout packed = Layout::contiguous(plan::local_shape(wanted));
+    std::vector<plan::Move> moves;
     for (const Loaded& loaded : loaded_) {
-      for_each_shared_box(
+      plan::for_each_shared_box(
           loaded.region, wanted, [&](const Dims& shape, const Dims& in_src, const Dims& in_dst) {
-            Operand source = Operand::of(1, from, loaded.layout, in_src);
+            plan::Operand source = plan::Operand::of(1, from, loaded.layout, in_src);
             source.offset_bytes += loaded.layout.offset() * itemsize(from);
-            moves.push_back({shape, Operand::of(0, to, packed, in_dst), {source}, Expr()});
+            moves.push_back(
+                {shape, plan::Operand::of(0, to, packed, in_dst), {source}, plan::Expr()});
           });
     }
-    Plan plan(std::move(moves));
-    if (const Move& first = plan.moves().front();
+    plan::Plan plan(std::move(moves));
+    if (const plan::Move& first = plan.moves().front();
         plan.moves().size() == 1 && first.is_plain_copy() &&
         first.sources[0].strides_bytes == first.dst.strides_bytes) {
       return input_.subspan(first.sources[0].offset_bytes, plan.bytes_written());
@@ -181,7 +184,7 @@ class SlabMover {
     const Tensor dst = Tensor::wrap(output.data(), {std::ssize(output)}, DType::kUInt8);
     const Tensor src = Tensor::wrap(input_.data(), {std::ssize(input_)}, DType::kUInt8);
     const std::array tensors = {&dst, &src};
-    Executor& executor = Runtime::cpu().executor();
+    runtime::Executor& executor = runtime::Runtime::cpu().executor();
     executor.run({"reshard", {tensors}}, executor.compile(std::move(plan)));
     return output;
   }
@@ -197,15 +200,15 @@ class SlabMover {
 
 void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
               const ProgressFn& progress) {
-  struct Task {
+  struct SlabJob {
     const std::string* name;
     const CatalogTensor* from;
     const CatalogTensor* to;
     const Route* route;
   };
-  using Regions = std::vector<const Region*>;
+  using Regions = std::vector<const plan::Region*>;
   std::map<std::tuple<Regions, Regions, DType, DType>, Route> routes;
-  std::vector<Task> tasks;
+  std::vector<SlabJob> tasks;
   std::vector<int64_t> slabs;
   int64_t total_bytes = 0;
   for (const auto& [name, from] : source.tensors) {
@@ -227,7 +230,7 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
   std::vector<SlabMover> movers(budget.threads, SlabMover(sources));
   run_slabs(slabs, budget.threads, total_bytes, progress,
             [&](int64_t worker, size_t tensor, int64_t slab) {
-              const Task& task = tasks[tensor];
+              const SlabJob& task = tasks[tensor];
               const Box box = task.route->slabs[slab];
               movers[worker].move(*task.name, *task.from, *task.to, *task.route, box, targets);
               return product(box.shape) * itemsize(task.from->dtype);
@@ -250,4 +253,4 @@ void read_rows(const Catalog& catalog, const CatalogTensor& tensor, int64_t step
   }
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,10 +1,12 @@
 #pragma once
 
+// Moves the elements from one catalog's files to another's, within a memory limit.
+
 #include "checkpoint/catalog.h"
 #include "checkpoint/workers.h"
 #include "restride/runtime/tensor.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Fills the target's files, which have their headers and full sizes, from the source's. Each
 /// tensor goes slab by slab: a slab is a row-major stretch of the whole tensor, so its part in any
@@ -16,4 +18,4 @@ void transfer(const Catalog& source, const Catalog& target, WorkBudget budget,
 void read_rows(const Catalog& catalog, const CatalogTensor& tensor, int64_t step,
                FunctionRef<void(int64_t first, const Tensor& rows)> visit);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -5,10 +5,10 @@
 #include <cstring>
 
 #include "checkpoint/stores/data_files.h"
-#include "core/dtype_traits.h"
-#include "core/element.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/element.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// Where the elements with row-major numbers in `band` lie in one shard. They are consecutive
@@ -21,12 +21,12 @@ struct BandPart {
 
 class ShardWalk {
  public:
-  ShardWalk(const Region& region, const Dims& shape, Interval band)
+  ShardWalk(const plan::Region& region, const Dims& shape, Interval band)
       : region_(region), shape_(shape), band_(band) {}
 
   BandPart find() && {
     int64_t held = 1;
-    for (const IndexSet& indices : region_) held *= indices.size();
+    for (const plan::IndexSet& indices : region_) held *= indices.size();
     if (held > 0) walk(0, 0, product(shape_), held);
     return std::move(part_);
   }
@@ -59,7 +59,7 @@ class ShardWalk {
     part_.count += run.size();
   }
 
-  const Region& region_;
+  const plan::Region& region_;
   const Dims& shape_;
   Interval band_;
   BandPart part_;
@@ -216,7 +216,7 @@ void check_replicas(const Catalog& catalog, WorkBudget budget, const ProgressFn&
   for (const auto& [name, own] : catalog.tensors) {
     if (tensor != nullptr && tensor != &own) continue;
     int64_t stored = 0;
-    for (const StoredShard& piece : own.pieces) stored += product(local_shape(*piece.region));
+    for (const StoredShard& piece : own.pieces) stored += product(plan::local_shape(*piece.region));
     if (stored > product(own.shape)) names.push_back(&name);
   }
   if (names.empty()) return;
@@ -225,4 +225,4 @@ void check_replicas(const Catalog& catalog, WorkBudget budget, const ProgressFn&
   }
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

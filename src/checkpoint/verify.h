@@ -1,9 +1,11 @@
 #pragma once
 
+// Checks an output against its source, by code that shares nothing with the transfer's planning.
+
 #include "checkpoint/catalog.h"
 #include "checkpoint/workers.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Compares every stored element of `output`, replicas too, with `source`, and describes the first
 /// difference. A tensor that `output` has in another floating dtype is compared after that cast. It
@@ -16,4 +18,4 @@ std::optional<std::string> find_difference(const Catalog& source, const Catalog&
 void check_replicas(const Catalog& catalog, WorkBudget budget, const ProgressFn& progress,
                     const CatalogTensor* tensor = nullptr);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

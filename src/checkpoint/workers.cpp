@@ -8,9 +8,9 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "restride/runtime/process.h"
-#include "runtime/thread_pool.h"
+#include "runtime/device/thread_pool.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 WorkBudget WorkBudget::within(int64_t max_memory_bytes) {
   // As read, as rearranged, as mapped for writing, and one to spare for the kernels.
@@ -36,7 +36,7 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
   std::atomic<int64_t> next_turn = 0;
   std::atomic<int64_t> done_bytes = 0;
   auto next_report = std::chrono::steady_clock::now();
-  run_on_pool(threads, [&](int64_t worker) {
+  runtime::run_on_pool(threads, [&](int64_t worker) {
     try {
       for (int64_t turn = 0; (turn = next_turn++) < stretch * threads;) {
         if (worker == 0 && progress && std::chrono::steady_clock::now() >= next_report) {
@@ -59,4 +59,4 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
   if (progress) progress(done_bytes, total_bytes);
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

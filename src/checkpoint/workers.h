@@ -1,5 +1,7 @@
 #pragma once
 
+// The threads, memory budget and progress reports of a transfer or a check.
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,7 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/function_ref.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Told the bytes done so far. It runs on the calling thread, and may throw to cancel.
 using ProgressFn = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
@@ -43,4 +45,4 @@ void run_slabs(std::span<const int64_t> slabs, int64_t threads, int64_t total_by
                const ProgressFn& progress,
                FunctionRef<int64_t(int64_t worker, size_t tensor, int64_t slab)> work);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// Integer arithmetic on sizes and indices.
+
 #include <cstdint>
 #include <iterator>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Ranges of indices, in one dimension and in several.
+
 #include <algorithm>
 #include <cstdint>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// How to refuse bad input: `RESTRIDE_CHECK` and `fail`, with formatted messages.
+
 #include <fmt/core.h>
 
 #include <cstdint>

@@ -1,5 +1,7 @@
 #pragma once
 
+// A reference to a callable, like C++26's std::function_ref.
+
 #include <type_traits>
 #include <utility>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// A hash that may be stored or sent to another process.
+
 #include <cstdint>
 #include <string_view>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The checks that a shape passes where it enters the library.
+
 #include <cstdint>
 #include <optional>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Temporary arrays on the hot path.
+
 #include <array>
 #include <cstddef>
 #include <span>

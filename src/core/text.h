@@ -1,5 +1,7 @@
 #pragma once
 
+// Parsing of names and sizes, and quoting of users' text in messages.
+
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>

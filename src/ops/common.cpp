@@ -1,21 +1,21 @@
 #include "ops/common.h"
 
 #include "core/check.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 #include "core/small_buffer.h"
 
-namespace restride {
+namespace restride::ops {
 
-void run_op(std::string_view op, PlanKey& key, std::span<const Tensor> outputs,
-            std::span<const Tensor> inputs, const Crossing* crossing,
-            FunctionRef<Plan(RankTensors)> planner) {
+void run_op(std::string_view op, runtime::PlanKey& key, std::span<const Tensor> outputs,
+            std::span<const Tensor> inputs, const runtime::Crossing* crossing,
+            FunctionRef<plan::Plan(plan::OpTensors)> planner) {
   SmallBuffer<const Tensor*> tensors(outputs.size() + inputs.size());
   size_t count = 0;
   for (const Tensor& output : outputs) tensors[count++] = &output;
   for (const Tensor& input : inputs) tensors[count++] = &input;
   for (const Tensor* tensor : tensors.span()) key.add(tensor->layout(), tensor->dtype());
-  execute({op, {tensors.span(), outputs.size()}, crossing}, key, [&] {
-    std::vector<TensorSpec> specs;
+  runtime::execute({op, {tensors.span(), outputs.size()}, crossing}, key, [&] {
+    std::vector<plan::TensorSpec> specs;
     for (const Tensor* tensor : tensors.span())
       specs.push_back({&tensor->layout(), tensor->dtype()});
     return planner({std::span(specs).first(outputs.size()), std::span(specs).last(inputs.size())});
@@ -79,4 +79,4 @@ void check_reducible(std::string_view op, std::span<const Tensor> xs, Reduction 
   }
 }
 
-}  // namespace restride
+}  // namespace restride::ops

@@ -7,19 +7,20 @@
 #include <vector>
 
 #include "core/check.h"
-#include "core/dtype_traits.h"
 #include "core/function_ref.h"
-#include "plan/collective_moves.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/promotion.h"
+#include "plan/move/tensor_moves.h"
 #include "restride/ops/ops.h"
-#include "runtime/executor.h"
-#include "runtime/lender.h"
+#include "runtime/exec/executor.h"
+#include "runtime/interop/framework.h"
 
-namespace restride {
+namespace restride::ops {
 
 /// Completes `key`, which holds the op's own arguments, with the layouts, and runs the plan.
-void run_op(std::string_view op, PlanKey& key, std::span<const Tensor> outputs,
-            std::span<const Tensor> inputs, const Crossing* crossing,
-            FunctionRef<Plan(RankTensors)> planner);
+void run_op(std::string_view op, runtime::PlanKey& key, std::span<const Tensor> outputs,
+            std::span<const Tensor> inputs, const runtime::Crossing* crossing,
+            FunctionRef<plan::Plan(plan::OpTensors)> planner);
 
 struct Padded {
   Dims shape;
@@ -74,11 +75,11 @@ void check_reducible(std::string_view op, std::span<const Tensor> xs, Reduction 
 struct ResultPlace {
   const Tensor* out = nullptr;
   Device device;
-  const Crossing* crossing = nullptr;
+  const runtime::Crossing* crossing = nullptr;
 };
 
 Tensor cat_into(std::string_view op, const std::vector<Tensor>& xs, int64_t dim, ResultPlace to);
 Tensor reduce_into(std::string_view op, const std::vector<Tensor>& xs, Reduction reduction,
                    ResultPlace to);
 
-}  // namespace restride
+}  // namespace restride::ops

@@ -3,26 +3,27 @@
 #include <algorithm>
 
 #include "ops/trace.h"
-#include "plan/vector_width.h"
-#include "runtime/hazards.h"
+#include "plan/move/vector_width.h"
+#include "plan/schedule/staging.h"
+#include "runtime/exec/hazards.h"
 
-namespace restride {
+namespace restride::ops {
 namespace {
 
 constexpr int64_t kMostMovesShown = 32;
 
-int64_t bytes_moved(const Plan& plan, std::span<const Tensor* const> buffers) {
+int64_t bytes_moved(const plan::Plan& plan, std::span<const Tensor* const> buffers) {
   std::vector<int64_t> read(buffers.size());
-  for (const Move& move : plan.moves()) {
-    for (const Operand& source : move.sources) {
-      read[source.buffer] += distinct_bytes(move.shape, source);
+  for (const plan::Move& move : plan.moves()) {
+    for (const plan::Operand& source : move.sources) {
+      read[source.buffer] += plan::distinct_bytes(move.shape, source);
     }
   }
   int64_t bytes = plan.bytes_written();
   for (size_t i = 0; i < buffers.size(); ++i) {
-    bytes += std::min(read[i],
-                      distinct_bytes(buffers[i]->shape(),
-                                     Operand::of(0, buffers[i]->dtype(), buffers[i]->layout())));
+    bytes += std::min(read[i], plan::distinct_bytes(buffers[i]->shape(),
+                                                    plan::Operand::of(0, buffers[i]->dtype(),
+                                                                      buffers[i]->layout())));
   }
   return bytes;
 }
@@ -40,15 +41,15 @@ std::vector<std::string> names_of(const Trace& trace, const TraceCall& call) {
   return names;
 }
 
-std::string describe(const Move& move, const MoveWidths& widths,
+std::string describe(const plan::Move& move, const plan::MoveWidths& widths,
                      FunctionRef<std::string(int buffer)> name_of) {
-  std::string text = fmt::format("  {} over {}", action_of(move), to_string(move.shape));
+  std::string text = fmt::format("  {} over {}", plan::action_of(move), to_string(move.shape));
   if (widths.head + widths.tail > 0) {
     text += fmt::format(", peeling a head of {} and a tail of {}", widths.head, widths.tail);
   }
   for (size_t i = 0; i < widths.operands.size(); ++i) {
-    const OperandWidth width = widths.operands[i];
-    const Operand& operand = i == 0 ? move.dst : move.sources[i - 1];
+    const plan::OperandWidth width = widths.operands[i];
+    const plan::Operand& operand = i == 0 ? move.dst : move.sources[i - 1];
     text +=
         fmt::format("\n    {} {}{}: width {}, limited by {}{}", i == 0 ? "store" : "load ",
                     name_of(operand.buffer),
@@ -78,7 +79,7 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call) {
   explanation.inner_extent = trace.inner_extent;
   std::string text;
   for (size_t i = 0; i < trace.temporaries.size(); ++i) {
-    const Temporary& temporary = trace.temporaries[i];
+    const plan::Temporary& temporary = trace.temporaries[i];
     text += fmt::format("temporary {}, {} {}, is materialized: {}\n", i, to_string(temporary.dtype),
                         to_string(temporary.shape), temporary.reason);
   }
@@ -90,22 +91,23 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call) {
       addresses.push_back(
           reinterpret_cast<int64_t>(buffers.emplace_back(&tensors[number])->data_ptr()));
     }
-    const Hazards hazards = find_hazards(call.op, pass.plan, {buffers, pass.num_outputs});
+    const runtime::Hazards hazards =
+        runtime::find_hazards(call.op, pass.plan, {buffers, pass.num_outputs});
     if (hazards.is_identity) continue;
     text += fmt::format("pass {}:\n", ++explanation.passes);
-    for (const Move& move : pass.plan.moves()) {
-      const MoveWidths widths = analyze_widths(move, addresses);
+    for (const plan::Move& move : pass.plan.moves()) {
+      const plan::MoveWidths widths = plan::analyze_widths(move, addresses);
       std::vector<int64_t>& elements = explanation.widths.emplace_back();
-      for (const OperandWidth width : widths.operands) elements.push_back(width.elements);
+      for (const plan::OperandWidth width : widths.operands) elements.push_back(width.elements);
       if (++explanation.moves <= kMostMovesShown) {
         text += describe(move, widths, [&](int buffer) { return names[pass.tensors[buffer]]; });
       }
     }
     explanation.bytes += bytes_moved(pass.plan, buffers);
     if (!hazards.endangered.empty()) {
-      const std::vector<Place> places(buffers.size());
+      const std::vector<plan::Place> places(buffers.size());
       explanation.bytes +=
-          2 * stage(pass.plan, hazards.endangered, places).to_scratch.bytes_written();
+          2 * plan::stage(pass.plan, hazards.endangered, places).to_scratch.bytes_written();
       text += fmt::format(
           "pass {}: copies those results into place; they are materialized first because they "
           "overlap an input\n",
@@ -124,4 +126,4 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call) {
   return explanation;
 }
 
-}  // namespace restride
+}  // namespace restride::ops

@@ -2,21 +2,21 @@
 
 #include "core/check.h"
 #include "ops/trace.h"
-#include "runtime/call_site.h"
+#include "runtime/device/call_site.h"
 
 namespace restride {
 
 struct Fused::State {
-  std::shared_ptr<const Trace> trace_for(const TraceCall& call) {
-    return cache.get(PlanKey::begin(PlanKind::kTraced), call,
+  std::shared_ptr<const ops::Trace> trace_for(const ops::TraceCall& call) {
+    return cache.get(runtime::PlanKey::begin(runtime::PlanKind::kTraced), call,
                      [&](const std::vector<Traced>& inputs) {
                        const std::vector<Traced> results = function(inputs);
-                       return TracedResults{{results.begin(), results.end()}};
+                       return ops::TracedResults{{results.begin(), results.end()}};
                      });
   }
 
   TracedFunction function;
-  TraceCache cache;
+  ops::TraceCache cache;
 };
 
 Fused::Fused(TracedFunction function) : state_(std::make_shared<State>()) {
@@ -26,14 +26,14 @@ Fused::Fused(TracedFunction function) : state_(std::make_shared<State>()) {
 
 std::vector<Tensor> Fused::operator()(const std::vector<Tensor>& inputs,
                                       const FusedOptions& options, Where where) const {
-  const CallScope scope(where);
-  const TraceCall call{"fuse", inputs, options.out};
-  return run_trace(*state_->trace_for(call), call);
+  const runtime::CallScope scope(where);
+  const ops::TraceCall call{"fuse", inputs, options.out};
+  return ops::run_trace(*state_->trace_for(call), call);
 }
 
 Explanation Fused::explain(const std::vector<Tensor>& inputs, const FusedOptions& options) const {
-  const TraceCall call{"explain", inputs, options.out};
-  return explain_trace(*state_->trace_for(call), call);
+  const ops::TraceCall call{"explain", inputs, options.out};
+  return ops::explain_trace(*state_->trace_for(call), call);
 }
 
 }  // namespace restride

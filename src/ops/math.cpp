@@ -5,10 +5,10 @@
 #include <cstring>
 
 #include "core/check.h"
-#include "core/pointwise_traits.h"
-#include "core/process_wide.h"
+#include "core/numbers/promotion.h"
+#include "core/system/process_wide.h"
 #include "ops/trace.h"
-#include "runtime/call_site.h"
+#include "runtime/device/call_site.h"
 
 namespace restride {
 namespace {
@@ -17,17 +17,17 @@ constexpr int64_t kMaxChunks = 1 << 20;
 
 enum class Eager : uint8_t { kApply, kApplyInPlace, kStack, kRoll, kRepeat, kSum };
 
-PlanKey& begin_key(Eager kind) {
-  return PlanKey::begin(PlanKind::kTraced).add(static_cast<int64_t>(kind));
+runtime::PlanKey& begin_key(Eager kind) {
+  return runtime::PlanKey::begin(runtime::PlanKind::kTraced).add(static_cast<int64_t>(kind));
 }
 
-Tensor run_eagerly(std::string_view op, PlanKey& key, std::span<const Tensor> inputs,
+Tensor run_eagerly(std::string_view op, runtime::PlanKey& key, std::span<const Tensor> inputs,
                    const Tensor* out, FunctionRef<Traced(const std::vector<Traced>&)> function) {
-  const TraceCall call{op, inputs, {out, out != nullptr ? 1U : 0U}};
-  TraceCache& cache = process_wide([] { return TraceCache(); });
-  const std::shared_ptr<const Trace> trace = cache.get(
-      key, call, [&](const std::vector<Traced>& xs) { return TracedResults{{function(xs)}}; });
-  return std::move(run_trace(*trace, call)[0]);
+  const ops::TraceCall call{op, inputs, {out, out != nullptr ? 1U : 0U}};
+  ops::TraceCache& cache = process_wide([] { return ops::TraceCache(); });
+  const std::shared_ptr<const ops::Trace> trace = cache.get(
+      key, call, [&](const std::vector<Traced>& xs) { return ops::TracedResults{{function(xs)}}; });
+  return std::move(ops::run_trace(*trace, call)[0]);
 }
 
 Traced result_for_first(Pointwise op, const std::vector<Argument>& operands) {
@@ -42,7 +42,7 @@ Traced result_for_first(Pointwise op, const std::vector<Argument>& operands) {
 
 Tensor apply_eagerly(Eager kind, Pointwise op, const std::vector<Argument>& operands,
                      const Tensor* out) {
-  PlanKey& key = begin_key(kind).add(static_cast<int64_t>(op));
+  runtime::PlanKey& key = begin_key(kind).add(static_cast<int64_t>(op));
   std::vector<Tensor> tensors;
   tensors.reserve(operands.size());
   for (const Argument& operand : operands) {
@@ -76,12 +76,12 @@ Tensor apply_eagerly(Eager kind, Pointwise op, const std::vector<Argument>& oper
 
 Tensor apply(Pointwise op, const std::vector<Argument>& operands, const OutOptions& options,
              Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   return apply_eagerly(Eager::kApply, op, operands, options.out);
 }
 
 void apply_in_place(Pointwise op, const std::vector<Argument>& operands, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   RESTRIDE_CHECK(!operands.empty() && !std::holds_alternative<Scalar>(operands[0].value),
                  "{}_: the first operand must be a tensor", to_string(op));
   if (const auto* first = std::get_if<Traced>(&operands[0].value)) {
@@ -92,26 +92,26 @@ void apply_in_place(Pointwise op, const std::vector<Argument>& operands, Where w
 }
 
 Tensor stack(const std::vector<Tensor>& xs, int64_t dim, const OutOptions& options, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   return run_eagerly("stack", begin_key(Eager::kStack).add(dim), xs, options.out,
                      [&](const std::vector<Traced>& inputs) { return stack(inputs, dim); });
 }
 
 Tensor roll(const Tensor& x, const Dims& shifts, const Dims& dims, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   return run_eagerly(
       "roll", begin_key(Eager::kRoll).add(shifts).add(dims), {&x, 1}, nullptr,
       [&](const std::vector<Traced>& inputs) { return roll(inputs[0], shifts, dims); });
 }
 
 Tensor repeat(const Tensor& x, const Dims& times, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   return run_eagerly("repeat", begin_key(Eager::kRepeat).add(times), {&x, 1}, nullptr,
                      [&](const std::vector<Traced>& inputs) { return repeat(inputs[0], times); });
 }
 
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   return run_eagerly(
       "sum", begin_key(Eager::kSum).add(dims).add(keepdim ? 1 : 0), {&x, 1}, nullptr,
       [&](const std::vector<Traced>& inputs) { return sum(inputs[0], dims, keepdim); });

@@ -4,9 +4,9 @@
 #include "core/shape.h"
 #include "restride/ops/ops.h"
 #include "restride/runtime/stream.h"
-#include "runtime/call_site.h"
-#include "runtime/runtime.h"
-#include "runtime/safeguard.h"
+#include "runtime/device/call_site.h"
+#include "runtime/device/runtime.h"
+#include "runtime/exec/safeguard.h"
 
 namespace restride {
 
@@ -27,9 +27,9 @@ Tensor Tensor::to(DType dtype, Where where) const {
 }
 
 Tensor Tensor::to(Device device, bool non_blocking, Where where) const {
-  Runtime::of(device);
+  runtime::Runtime::of(device);
   if (device == this->device()) return *this;
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   Tensor result = empty(shape(), dtype_, device, non_blocking && device == Device());
   copy(result, *this, non_blocking);
   return result;
@@ -46,15 +46,15 @@ Tensor& Tensor::resize_(const Dims& shape, Where where) {
     layout_ = Layout(shape, row_major.strides(), offset);
     return *this;
   }
-  RESTRIDE_CHECK(storage_->kind != Storage::Kind::kWrapped,
+  RESTRIDE_CHECK(storage_->kind != runtime::Storage::Kind::kWrapped,
                  "resize_: shape {} needs {} elements and there are {}; memory that restride did "
                  "not allocate cannot grow",
                  to_string(shape), count, kept);
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   const Tensor grown = empty({count}, dtype_, device(), is_pinned());
   copy(grown.slice(0, 0, kept), with(Layout({kept}, {1}, offset)));
   // The caller cannot do this, because the old block is freed before we return.
-  if (upholds(Safeguard::kRecordResized)) record_stream(current_stream(device()));
+  if (runtime::upholds(runtime::Safeguard::kRecordResized)) record_stream(current_stream(device()));
   return *this = grown.with(row_major);
 }
 

@@ -9,42 +9,43 @@
 #include "core/shape.h"
 #include "core/small_buffer.h"
 #include "ops/traced_state.h"
-#include "runtime/executor.h"
-#include "runtime/hazards.h"
-#include "runtime/lender.h"
+#include "runtime/exec/executor.h"
+#include "runtime/exec/hazards.h"
+#include "runtime/interop/framework.h"
 
-namespace restride {
+namespace restride::ops {
 namespace {
 
 constexpr int64_t kLeastTraceBytes = 64 * kKiB;
 constexpr int64_t kCacheBytes = 256 * kLeastTraceBytes;
 
-BufferView whole_of(int buffer, const Tensor& tensor) {
+plan::BufferView whole_of(int buffer, const Tensor& tensor) {
   return {buffer, Layout(tensor.shape(), tensor.strides())};
 }
 
 /// Gives the moves' tensors the numbers of a plan's buffers.
-Trace::Pass make_pass(std::vector<Move> moves) {
+Trace::Pass make_pass(std::vector<plan::Move> moves) {
   Trace::Pass pass;
   std::map<int, int> buffers;
-  const auto renumber = [&](Operand& operand) {
+  const auto renumber = [&](plan::Operand& operand) {
     const auto [entry, added] = buffers.emplace(operand.buffer, static_cast<int>(buffers.size()));
     if (added) pass.tensors.push_back(operand.buffer);
     operand.buffer = entry->second;
   };
-  for (Move& move : moves) renumber(move.dst);
+  for (plan::Move& move : moves) renumber(move.dst);
   pass.num_outputs = pass.tensors.size();
-  for (Move& move : moves) std::ranges::for_each(move.sources, renumber);
-  pass.plan = Plan(std::move(moves));
+  for (plan::Move& move : moves) std::ranges::for_each(move.sources, renumber);
+  pass.plan = plan::Plan(std::move(moves));
   return pass;
 }
 
 /// A written input is a result like any other, but most of it may stay as it is.
-void drop_unchanged_parts(std::vector<Move>& moves, const std::vector<int>& written, int first) {
-  std::erase_if(moves, [&](const Move& move) {
+void drop_unchanged_parts(std::vector<plan::Move>& moves, const std::vector<int>& written,
+                          int first) {
+  std::erase_if(moves, [&](const plan::Move& move) {
     const int which = move.dst.buffer - first;
     if (which >= std::ssize(written) || !move.is_plain_copy()) return false;
-    Operand same = move.dst;
+    plan::Operand same = move.dst;
     same.buffer = written[which];
     return move.sources[0] == same;
   });
@@ -63,7 +64,7 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
   const int num_inputs = static_cast<int>(call.inputs.size());
   const auto tracer = std::make_shared<Tracer>(Tracer{call.inputs[0].device(), num_inputs});
   std::vector<Traced> inputs;
-  std::vector<NodePtr> as_given;
+  std::vector<plan::NodePtr> as_given;
   as_given.reserve(num_inputs);
   for (int i = 0; i < num_inputs; ++i) {
     as_given.push_back(
@@ -86,7 +87,7 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
   trace.kept_apart.assign(tracer->used_after_write.begin(), tracer->used_after_write.end());
   const int first_written = num_inputs + static_cast<int>(trace.captured.size());
   int next = first_written;
-  std::vector<LoweringTarget> targets;
+  std::vector<plan::LoweringTarget> targets;
   for (int i = 0; i < num_inputs; ++i) {
     if (inputs[i].state()->node == as_given[i]) continue;
     trace.written.push_back(i);
@@ -100,7 +101,7 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
         trace.inner_extent, result.current()->inner_extent.value_or(product(result.node->shape)));
     if (!call.out.empty()) {
       // Rounded as a new result would be, and then cast.
-      targets.push_back({graph::cast(result.node, result.dtype, /*rounds=*/true),
+      targets.push_back({plan::graph::cast(result.node, result.dtype, /*rounds=*/true),
                          whole_of(number, call.out[i]), call.out[i].dtype()});
       trace.results.emplace_back();
     } else if (result.input >= 0) {
@@ -110,9 +111,9 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
       targets.push_back({result.node, {number, trace.results.back().layout}, result.dtype});
     }
   }
-  Lowered lowered = lower(targets, next);
+  plan::Lowered lowered = plan::lower(targets, next);
   drop_unchanged_parts(lowered.passes.back(), trace.written, first_written);
-  for (std::vector<Move>& moves : lowered.passes) {
+  for (std::vector<plan::Move>& moves : lowered.passes) {
     if (!moves.empty())
       trace.bytes_written +=
           trace.passes.emplace_back(make_pass(std::move(moves))).plan.bytes_written();
@@ -139,7 +140,7 @@ int64_t Trace::size_bytes() const {
 
 TraceCache::TraceCache() : traces_(kCacheBytes) {}
 
-std::shared_ptr<const Trace> TraceCache::get(PlanKey& key, const TraceCall& call,
+std::shared_ptr<const Trace> TraceCache::get(runtime::PlanKey& key, const TraceCall& call,
                                              TraceFunction function) {
   RESTRIDE_CHECK(!call.inputs.empty(), "{}: got no tensor; give at least one", call.op);
   const Device device = call.inputs[0].device();
@@ -152,7 +153,7 @@ std::shared_ptr<const Trace> TraceCache::get(PlanKey& key, const TraceCall& call
   key.add(static_cast<int64_t>(call.inputs[0].storage()->runtime_id));
   std::shared_ptr<const Trace> known = traces_.find(key);
   if (known && !(known->is_stale && known->is_stale())) return known;
-  PlanKey kept = key;  // the function may run ops, which reuse the thread's key
+  runtime::PlanKey kept = key;  // the function may run ops, which reuse the thread's key
   auto trace = std::make_shared<const Trace>(make_trace(call, function));
   check_devices(call.op, device, trace->captured);
   traces_.insert(std::move(kept), trace);
@@ -179,7 +180,7 @@ std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
         input.storage(),
         Layout(layout.shape(), layout.strides(), input.layout().offset() + layout.offset()), dtype);
   }
-  for (const Temporary& temporary : trace.temporaries) {
+  for (const plan::Temporary& temporary : trace.temporaries) {
     tensors.push_back(allocate(temporary.shape, temporary.dtype));
   }
   return tensors;
@@ -187,11 +188,11 @@ std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
 
 std::vector<Tensor> run_trace(const Trace& trace, const TraceCall& call) {
   std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Dims& shape, DType dtype) {
-    return new_result(call.op, shape, dtype, call.inputs[0].device(), call.inputs[0]);
+    return runtime::new_result(call.op, shape, dtype, call.inputs[0].device(), call.inputs[0]);
   });
   for (const auto& [written, used] : trace.kept_apart) {
     RESTRIDE_CHECK(
-        !may_overlap(tensors[written], tensors[used]),
+        !runtime::may_overlap(tensors[written], tensors[used]),
         "{}: the function writes to input {} and then uses another tensor that shares its memory; "
         "pass one tensor, and take the views inside the function",
         call.op, written);
@@ -199,13 +200,15 @@ std::vector<Tensor> run_trace(const Trace& trace, const TraceCall& call) {
   for (const Trace::Pass& pass : trace.passes) {
     SmallBuffer<const Tensor*> buffers(pass.tensors.size());
     for (size_t i = 0; i < pass.tensors.size(); ++i) buffers[i] = &tensors[pass.tensors[i]];
-    execute({call.op, {buffers.span(), pass.num_outputs}},
-            PlanKey::begin(PlanKind::kTraced).add(trace.id).add(&pass - trace.passes.data()),
-            [&] { return pass.plan; });
+    runtime::execute({call.op, {buffers.span(), pass.num_outputs}},
+                     runtime::PlanKey::begin(runtime::PlanKind::kTraced)
+                         .add(trace.id)
+                         .add(&pass - trace.passes.data()),
+                     [&] { return pass.plan; });
   }
   tensors.erase(tensors.end() - std::ssize(trace.temporaries), tensors.end());
   tensors.erase(tensors.begin(), tensors.end() - std::ssize(trace.results));
   return tensors;
 }
 
-}  // namespace restride
+}  // namespace restride::ops

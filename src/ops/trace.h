@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "core/function_ref.h"
-#include "plan/lowering.h"
+#include "plan/fusion/lowering.h"
 #include "restride/ops/fuse.h"
-#include "runtime/plan_cache.h"
+#include "runtime/exec/plan_cache.h"
 
-namespace restride {
+namespace restride::ops {
 
 /// Its tensors are numbered: inputs, captured tensors, written inputs again, results, temporaries.
 struct Trace {
@@ -24,7 +24,7 @@ struct Trace {
     int viewed = -1;
   };
   struct Pass {
-    Plan plan;
+    plan::Plan plan;
     /// The tensors that are the plan's buffers: first those it writes.
     std::vector<int> tensors;
     size_t num_outputs = 0;
@@ -40,7 +40,7 @@ struct Trace {
   /// so they must not share memory.
   std::vector<std::pair<int, int>> kept_apart;
   std::vector<Result> results;
-  std::vector<Temporary> temporaries;
+  std::vector<plan::Temporary> temporaries;
   std::vector<Pass> passes;
   int64_t inner_extent = 0;
   int64_t bytes_written = 0;
@@ -70,10 +70,11 @@ class TraceCache {
   TraceCache();
 
   /// `key` holds whatever else `function` depends on. No lock is held while that runs.
-  std::shared_ptr<const Trace> get(PlanKey& key, const TraceCall& call, TraceFunction function);
+  std::shared_ptr<const Trace> get(runtime::PlanKey& key, const TraceCall& call,
+                                   TraceFunction function);
 
  private:
-  LruCache<Trace> traces_;
+  runtime::LruCache<Trace> traces_;
 };
 
 std::vector<Tensor> run_trace(const Trace& trace, const TraceCall& call);
@@ -83,4 +84,4 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call);
 std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
                                FunctionRef<Tensor(const Dims& shape, DType dtype)> allocate);
 
-}  // namespace restride
+}  // namespace restride::ops

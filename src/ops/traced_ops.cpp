@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/dtype_traits.h"
-#include "core/pointwise_traits.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/pointwise_traits.h"
+#include "core/numbers/promotion.h"
 #include "core/shape.h"
 #include "ops/common.h"
 #include "ops/traced_state.h"
@@ -34,32 +35,34 @@ Dims broadcast_shapes(std::string_view op, Dims a, Dims b) {
 }
 
 /// Arithmetic takes a number at float32's precision; an op that picks or compares rounds it first.
-NodePtr number_for(Pointwise op, const Scalar& number, DType dtype) {
-  const NodePtr node = graph::constant(number, dtype);
-  return op >= Pointwise::kMinimum ? graph::cast(node, dtype, /*rounds=*/true) : node;
+plan::NodePtr number_for(Pointwise op, const Scalar& number, DType dtype) {
+  const plan::NodePtr node = plan::graph::constant(number, dtype);
+  const PointwiseTraits traits = traits_of(op);
+  return traits.selects || traits.compares ? plan::graph::cast(node, dtype, /*rounds=*/true) : node;
 }
 
 std::vector<Traced> all_traced(std::string_view op, const std::vector<Argument>& arguments) {
-  const std::shared_ptr<Tracer> tracer = tracer_of(op, arguments);
+  const std::shared_ptr<ops::Tracer> tracer = ops::tracer_of(op, arguments);
   std::vector<Traced> xs;
   xs.reserve(arguments.size());
-  for (const Argument& argument : arguments) xs.push_back(to_traced(op, tracer, argument));
+  for (const Argument& argument : arguments) xs.push_back(ops::to_traced(op, tracer, argument));
   return xs;
 }
 
 Traced join(std::string_view op, const std::vector<Traced>& xs, int64_t dim) {
-  const Joined joined = check_cat(op, xs, dim);
-  std::vector<NodePtr> nodes;
+  const ops::Joined joined = ops::check_cat(op, xs, dim);
+  std::vector<plan::NodePtr> nodes;
   for (const Traced& x : xs) {
     if (x.ndim() == joined.shape.size()) nodes.push_back(x.to(joined.dtype).state()->current());
   }
-  return make_traced(xs[0].state()->tracer, graph::cat(std::move(nodes), joined.dim));
+  return ops::make_traced(xs[0].state()->tracer, plan::graph::cat(std::move(nodes), joined.dim));
 }
 
 }  // namespace
 
-std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argument>& arguments) {
-  std::shared_ptr<Tracer> tracer;
+std::shared_ptr<ops::Tracer> ops::tracer_of(std::string_view op,
+                                            const std::vector<Argument>& arguments) {
+  std::shared_ptr<ops::Tracer> tracer;
   for (const Argument& argument : arguments) {
     const auto* traced = std::get_if<Traced>(&argument.value);
     if (traced == nullptr) continue;
@@ -72,8 +75,8 @@ std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argumen
   return tracer;
 }
 
-Traced to_traced(std::string_view op, const std::shared_ptr<Tracer>& tracer,
-                 const Argument& argument) {
+Traced ops::to_traced(std::string_view op, const std::shared_ptr<ops::Tracer>& tracer,
+                      const Argument& argument) {
   if (const auto* traced = std::get_if<Traced>(&argument.value)) return *traced;
   const auto* tensor = std::get_if<Tensor>(&argument.value);
   RESTRIDE_CHECK(tensor != nullptr, "{}: got a number; it needs a tensor", op);
@@ -84,13 +87,13 @@ Traced to_traced(std::string_view op, const std::shared_ptr<Tracer>& tracer,
   });
   if (found == captured.end()) found = captured.insert(found, *tensor);
   const int buffer = tracer->num_inputs + static_cast<int>(found - captured.begin());
-  return make_traced_input(tracer, buffer, *tensor).clone();
+  return ops::make_traced_input(tracer, buffer, *tensor).clone();
 }
 
 Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
   const std::string_view name = to_string(op);
-  const std::shared_ptr<Tracer> tracer = tracer_of(name, operands);
-  std::vector<NodePtr> nodes;
+  const std::shared_ptr<ops::Tracer> tracer = ops::tracer_of(name, operands);
+  std::vector<plan::NodePtr> nodes;
   std::vector<Promotable> types;
   Dims shape;
   for (const Argument& operand : operands) {
@@ -99,7 +102,8 @@ Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
       types.push_back({dtype_of_number(operand), PromotionRank::kNumber});
       continue;
     }
-    const Node& node = *nodes.emplace_back(to_traced(name, tracer, operand).state()->current());
+    const plan::Node& node =
+        *nodes.emplace_back(ops::to_traced(name, tracer, operand).state()->current());
     types.push_back(
         {node.dtype, node.shape.empty() ? PromotionRank::kNoDimensions : PromotionRank::kTensor});
     shape = broadcast_shapes(name, shape, node.shape);
@@ -107,11 +111,12 @@ Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
   const PointwiseTypes inferred = infer_types(op, types);
   for (size_t i = 0; i < nodes.size(); ++i) {
     const DType dtype = op == Pointwise::kWhere && i == 0 ? DType::kBool : inferred.common;
-    nodes[i] = graph::expand(nodes[i] ? graph::cast(nodes[i], dtype, /*rounds=*/false)
-                                      : number_for(op, std::get<Scalar>(operands[i].value), dtype),
-                             shape);
+    nodes[i] =
+        plan::graph::expand(nodes[i] ? plan::graph::cast(nodes[i], dtype, /*rounds=*/false)
+                                     : number_for(op, std::get<Scalar>(operands[i].value), dtype),
+                            shape);
   }
-  return make_traced(tracer, graph::pointwise(op, std::move(nodes), inferred.result));
+  return ops::make_traced(tracer, plan::graph::pointwise(op, std::move(nodes), inferred.result));
 }
 
 Traced traced::cat(const std::vector<Argument>& xs, int64_t dim) {
@@ -132,14 +137,14 @@ Traced traced::stack(const std::vector<Argument>& xs, int64_t dim) {
 }
 
 Traced pad(const Traced& x, const std::vector<int64_t>& amounts, const Scalar& value) {
-  const Padded padded = check_pad(x.shape(), amounts);
+  const ops::Padded padded = ops::check_pad(x.shape(), amounts);
   const ElementBytes border = encode_fill_value("pad", x.dtype(), value);
-  NodePtr node = x.state()->current();
+  plan::NodePtr node = x.state()->current();
   for (int d = x.ndim() - 1; d >= 0; --d) {
-    node = graph::pad(node, d, padded.before[d], padded.shape[d] - x.shape()[d] - padded.before[d],
-                      border);
+    node = plan::graph::pad(node, d, padded.before[d],
+                            padded.shape[d] - x.shape()[d] - padded.before[d], border);
   }
-  return make_traced(x.state()->tracer, std::move(node));
+  return ops::make_traced(x.state()->tracer, std::move(node));
 }
 
 Traced roll(const Traced& x, const Dims& shifts, const Dims& dims) {
@@ -148,16 +153,16 @@ Traced roll(const Traced& x, const Dims& shifts, const Dims& dims) {
   RESTRIDE_CHECK(shifts.size() == dims.size(),
                  "roll: got shifts {} for dimensions {}; give one each", to_string(shifts),
                  to_string(dims));
-  NodePtr node = x.state()->current();
+  plan::NodePtr node = x.state()->current();
   for (int i = 0; i < dims.size(); ++i) {
     const int d = wrap_dim("roll", dims[i], x.ndim());
     const int64_t size = x.shape()[d];
     const int64_t moved = size == 0 ? 0 : (shifts[i] % size + size) % size;
-    node = graph::cat(
-        {graph::slice(node, d, size - moved, 1, moved), graph::slice(node, d, 0, 1, size - moved)},
-        d);
+    node = plan::graph::cat({plan::graph::slice(node, d, size - moved, 1, moved),
+                             plan::graph::slice(node, d, 0, 1, size - moved)},
+                            d);
   }
-  return make_traced(x.state()->tracer, std::move(node));
+  return ops::make_traced(x.state()->tracer, std::move(node));
 }
 
 Traced repeat(const Traced& x, const Dims& times) {
@@ -167,18 +172,18 @@ Traced repeat(const Traced& x, const Dims& times) {
       to_string(times), to_string(x.shape()));
   Dims shape = x.shape();
   while (shape.size() < times.size()) shape.insert(0, 1);
-  NodePtr node = graph::reshape(x.state()->current(), shape);
+  plan::NodePtr node = plan::graph::reshape(x.state()->current(), shape);
   for (int d = 0; d < times.size(); ++d) {
     if (times[d] == 1) continue;
     Dims copies = shape;
     copies.insert(d, 1);
-    node = graph::reshape(node, copies);
+    node = plan::graph::reshape(node, copies);
     copies[d] = times[d];
     checked_numel("repeat", copies);
     shape[d] *= times[d];
-    node = graph::reshape(graph::expand(node, copies), shape);
+    node = plan::graph::reshape(plan::graph::expand(node, copies), shape);
   }
-  return make_traced(x.state()->tracer, std::move(node));
+  return ops::make_traced(x.state()->tracer, std::move(node));
 }
 
 Traced sum(const Traced& x, const Dims& dims, bool keepdim) {
@@ -188,7 +193,7 @@ Traced sum(const Traced& x, const Dims& dims, bool keepdim) {
     RESTRIDE_CHECK(!is_summed[d], "sum: dimensions {} name one twice", to_string(dims));
     is_summed[d] = true;
   }
-  NodePtr node =
+  plan::NodePtr node =
       x.to(is_floating(real_dtype(x.dtype())) ? x.dtype() : DType::kInt64).state()->current();
   Dims kept;
   int64_t terms = 1;
@@ -196,13 +201,13 @@ Traced sum(const Traced& x, const Dims& dims, bool keepdim) {
     if (!is_summed[d] || keepdim) kept.insert(0, is_summed[d] ? 1 : x.shape()[d]);
     if (!is_summed[d]) continue;
     terms *= x.shape()[d];
-    node = graph::sum(node, d);
+    node = plan::graph::sum(node, d);
   }
   RESTRIDE_CHECK(terms <= kMaxSummed,
                  "sum: dimensions {} of shape {} have {} elements; only short sums, of up to {}, "
                  "are supported",
                  to_string(dims), to_string(x.shape()), terms, kMaxSummed);
-  return make_traced(x.state()->tracer, graph::reshape(node, kept));
+  return ops::make_traced(x.state()->tracer, plan::graph::reshape(node, kept));
 }
 
 }  // namespace restride

@@ -1,14 +1,16 @@
 #pragma once
 
+// The inside of a Traced, for the files that record ops and views.
+
 #include <functional>
 #include <memory>
 #include <set>
 #include <vector>
 
-#include "plan/graph.h"
+#include "plan/fusion/graph.h"
 #include "restride/ops/traced.h"
 
-namespace restride {
+namespace restride::ops {
 
 /// What the values of one call of a traced function share.
 struct Tracer {
@@ -22,30 +24,9 @@ struct Tracer {
   std::set<std::pair<int, int>> used_after_write{};
 };
 
-/// Writing is functional: it gives the viewed value a new node, from which its views derive theirs.
-struct Traced::State {
-  std::shared_ptr<Tracer> tracer;
-  /// Where PyTorch would have the elements, which decides what shares them.
-  Layout layout;
-  DType dtype = DType::kFloat32;
-  /// The input that it is or views, or -1.
-  int input = -1;
-  NodePtr node;
-
-  /// For a view: what it views, and that value's node when `node` was derived.
-  std::shared_ptr<State> viewed{};
-  NodePtr viewed_node{};
-  std::function<NodePtr(const NodePtr& whole)> derive{};
-  /// The whole with the view's elements replaced. Empty where that is not supported.
-  std::function<NodePtr(const NodePtr& whole, const NodePtr& part)> replace{};
-  int views_deep = 0;
-
-  const NodePtr& current();
-};
-
 Traced make_traced_input(const std::shared_ptr<Tracer>& tracer, int buffer, const Tensor& tensor);
 /// A value of its own.
-Traced make_traced(const std::shared_ptr<Tracer>& tracer, NodePtr node);
+Traced make_traced(const std::shared_ptr<Tracer>& tracer, plan::NodePtr node);
 
 /// Refuses a list with no Traced, or with those of two calls.
 std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argument>& arguments);
@@ -53,4 +34,25 @@ std::shared_ptr<Tracer> tracer_of(std::string_view op, const std::vector<Argumen
 Traced to_traced(std::string_view op, const std::shared_ptr<Tracer>& tracer,
                  const Argument& argument);
 
-}  // namespace restride
+}  // namespace restride::ops
+
+/// Writing is functional: it gives the viewed value a new node, from which its views derive theirs.
+struct restride::Traced::State {
+  std::shared_ptr<ops::Tracer> tracer;
+  /// Where PyTorch would have the elements, which decides what shares them.
+  Layout layout;
+  DType dtype = DType::kFloat32;
+  /// The input that it is or views, or -1.
+  int input = -1;
+  plan::NodePtr node;
+
+  /// For a view: what it views, and that value's node when `node` was derived.
+  std::shared_ptr<State> viewed{};
+  plan::NodePtr viewed_node{};
+  std::function<plan::NodePtr(const plan::NodePtr& whole)> derive{};
+  /// The whole with the view's elements replaced. Empty where that is not supported.
+  std::function<plan::NodePtr(const plan::NodePtr& whole, const plan::NodePtr& part)> replace{};
+  int views_deep = 0;
+
+  const plan::NodePtr& current();
+};

@@ -12,10 +12,10 @@ using State = Traced::State;
 Traced view_of(const Traced& x, const Layout& layout, decltype(State::derive) derive,
                decltype(State::replace) replace) {
   State& whole = *x.state();
-  RESTRIDE_CHECK(whole.views_deep < graph::kMaxDepth,
+  RESTRIDE_CHECK(whole.views_deep < plan::graph::kMaxDepth,
                  "fuse: a value is more than {} views from its source; split the function",
-                 graph::kMaxDepth);
-  NodePtr node = derive(whole.current());
+                 plan::graph::kMaxDepth);
+  plan::NodePtr node = derive(whole.current());
   return Traced(std::make_shared<State>(
       State{whole.tracer, layout, whole.dtype, whole.input, std::move(node), x.state(), whole.node,
             std::move(derive), std::move(replace), whole.views_deep + 1}));
@@ -24,42 +24,50 @@ Traced view_of(const Traced& x, const Layout& layout, decltype(State::derive) de
 Traced reshaped_view(const Traced& x, const Layout& layout) {
   return view_of(
       x, layout,
-      [shape = layout.shape()](const NodePtr& whole) { return graph::reshape(whole, shape); },
-      [](const NodePtr& whole, const NodePtr& part) { return graph::reshape(part, whole->shape); });
+      [shape = layout.shape()](const plan::NodePtr& whole) {
+        return plan::graph::reshape(whole, shape);
+      },
+      [](const plan::NodePtr& whole, const plan::NodePtr& part) {
+        return plan::graph::reshape(part, whole->shape);
+      });
 }
 
 /// `whole` with `part` at every `step`th index of `dim` from `start`.
-NodePtr with_slice(const NodePtr& whole, int dim, int64_t start, int64_t step, NodePtr part) {
+plan::NodePtr with_slice(const plan::NodePtr& whole, int dim, int64_t start, int64_t step,
+                         plan::NodePtr part) {
   const int64_t count = part->shape[dim];
   if (count == 0) return whole;
   if (step < 0) {
     start += (count - 1) * step;
     step = -step;
-    part = graph::slice(part, dim, count - 1, -1, count);
+    part = plan::graph::slice(part, dim, count - 1, -1, count);
   }
   const int64_t end = start + (count - 1) * step + 1;
   if (step > 1 && count > 1) {
     // As rows of `step`, whose first column is replaced; the last element has no row to itself.
     const int64_t span = (count - 1) * step;
-    const NodePtr old = graph::slice(whole, dim, start, 1, span);
+    const plan::NodePtr old = plan::graph::slice(whole, dim, start, 1, span);
     Dims rows = old->shape;
     rows[dim] = step;
     rows.insert(dim, count - 1);
-    const NodePtr rest = graph::slice(graph::reshape(old, rows), dim + 1, 1, 1, step - 1);
+    const plan::NodePtr rest =
+        plan::graph::slice(plan::graph::reshape(old, rows), dim + 1, 1, 1, step - 1);
     rows[dim + 1] = 1;
-    const NodePtr column = graph::reshape(graph::slice(part, dim, 0, 1, count - 1), rows);
-    part = graph::cat({graph::reshape(graph::cat({column, rest}, dim + 1), old->shape),
-                       graph::slice(part, dim, count - 1, 1, 1)},
-                      dim);
+    const plan::NodePtr column =
+        plan::graph::reshape(plan::graph::slice(part, dim, 0, 1, count - 1), rows);
+    part = plan::graph::cat(
+        {plan::graph::reshape(plan::graph::cat({column, rest}, dim + 1), old->shape),
+         plan::graph::slice(part, dim, count - 1, 1, 1)},
+        dim);
   }
-  return graph::cat({graph::slice(whole, dim, 0, 1, start), part,
-                     graph::slice(whole, dim, end, 1, whole->shape[dim] - end)},
-                    dim);
+  return plan::graph::cat({plan::graph::slice(whole, dim, 0, 1, start), part,
+                           plan::graph::slice(whole, dim, end, 1, whole->shape[dim] - end)},
+                          dim);
 }
 
 }  // namespace
 
-const NodePtr& State::current() {
+const plan::NodePtr& State::current() {
   for (const int written : tracer->written) {
     if (!viewed && input >= 0 && input != written) tracer->used_after_write.emplace(written, input);
   }
@@ -70,13 +78,14 @@ const NodePtr& State::current() {
   return node;
 }
 
-Traced make_traced_input(const std::shared_ptr<Tracer>& tracer, int buffer, const Tensor& tensor) {
+Traced ops::make_traced_input(const std::shared_ptr<ops::Tracer>& tracer, int buffer,
+                              const Tensor& tensor) {
   const Layout layout(tensor.shape(), tensor.strides());
-  return Traced(std::make_shared<State>(
-      State{tracer, layout, tensor.dtype(), buffer, graph::input(buffer, layout, tensor.dtype())}));
+  return Traced(std::make_shared<State>(State{tracer, layout, tensor.dtype(), buffer,
+                                              plan::graph::input(buffer, layout, tensor.dtype())}));
 }
 
-Traced make_traced(const std::shared_ptr<Tracer>& tracer, NodePtr node) {
+Traced ops::make_traced(const std::shared_ptr<ops::Tracer>& tracer, plan::NodePtr node) {
   return Traced(std::make_shared<State>(
       State{tracer, Layout::contiguous(node->shape), node->dtype, -1, std::move(node)}));
 }
@@ -95,8 +104,10 @@ Traced Traced::slice(int64_t dim, std::optional<int64_t> start, std::optional<in
   const int64_t count = indices.numel();
   return view_of(
       *this, layout,
-      [=](const NodePtr& whole) { return graph::slice(whole, d, first, stride, count); },
-      [=](const NodePtr& whole, const NodePtr& part) {
+      [=](const plan::NodePtr& whole) {
+        return plan::graph::slice(whole, d, first, stride, count);
+      },
+      [=](const plan::NodePtr& whole, const plan::NodePtr& part) {
         return with_slice(whole, d, first, stride, part);
       });
 }
@@ -120,8 +131,10 @@ Traced Traced::permute(const Dims& dims) const {
     inverse[static_cast<int>(order[d])] = d;
   }
   return view_of(
-      *this, layout, [=](const NodePtr& whole) { return graph::permute(whole, order); },
-      [=](const NodePtr&, const NodePtr& part) { return graph::permute(part, inverse); });
+      *this, layout, [=](const plan::NodePtr& whole) { return plan::graph::permute(whole, order); },
+      [=](const plan::NodePtr&, const plan::NodePtr& part) {
+        return plan::graph::permute(part, inverse);
+      });
 }
 
 Traced Traced::transpose(int64_t dim0, int64_t dim1) const {
@@ -134,9 +147,10 @@ Traced Traced::transpose(int64_t dim0, int64_t dim1) const {
 Traced Traced::expand(const Dims& shape) const {
   const Layout layout = state_->layout.expand(shape);
   if (layout.numel() == state_->layout.numel()) return reshaped_view(*this, layout);
-  return view_of(*this, layout,
-                 [to = layout.shape()](const NodePtr& whole) { return graph::expand(whole, to); },
-                 {});
+  return view_of(
+      *this, layout,
+      [to = layout.shape()](const plan::NodePtr& whole) { return plan::graph::expand(whole, to); },
+      {});
 }
 
 Traced Traced::reshape(const Dims& shape) const {
@@ -153,24 +167,25 @@ Traced Traced::flip(const Dims& dims) const {
   return result.clone();
 }
 
-Traced Traced::clone() const { return make_traced(state_->tracer, state_->current()); }
+Traced Traced::clone() const { return ops::make_traced(state_->tracer, state_->current()); }
 
 Traced Traced::to(DType dtype) const {
   if (dtype == state_->dtype) return *this;
-  return make_traced(state_->tracer, graph::cast(state_->current(), dtype, /*rounds=*/true));
+  return ops::make_traced(state_->tracer,
+                          plan::graph::cast(state_->current(), dtype, /*rounds=*/true));
 }
 
 const Traced& Traced::copy_(const Argument& src) const {
-  NodePtr value;
+  plan::NodePtr value;
   if (const auto* number = std::get_if<Scalar>(&src.value)) {
     const ElementBytes bytes = encode_fill_value("fill", dtype(), *number);
-    value = graph::constant(decode_element(dtype(), bytes.data()), dtype());
+    value = plan::graph::constant(decode_element(dtype(), bytes.data()), dtype());
   } else {
-    const Traced source = to_traced("copy", tracer_of("copy", {*this, src}), src);
+    const Traced source = ops::to_traced("copy", ops::tracer_of("copy", {*this, src}), src);
     check_copy_shapes(shape(), source.shape());
     value = source.to(dtype()).state()->current();
   }
-  value = graph::expand(value, shape());
+  value = plan::graph::expand(value, shape());
   State* target = state_.get();
   for (; target->viewed; target = target->viewed.get()) {
     RESTRIDE_CHECK(target->replace,

@@ -1,5 +1,5 @@
 #include "restride/ops/ops.h"
-#include "sparse/steps.h"
+#include "sparse/common_tasks.h"
 
 namespace restride::sparse {
 namespace {

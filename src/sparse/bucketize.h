@@ -1,5 +1,7 @@
 #pragma once
 
+// Sorts ids by the rank that holds their rows, for the public op and for sharded collections.
+
 #include "restride/sparse/ops.h"
 
 namespace restride::sparse {

@@ -7,11 +7,11 @@
 #include <deque>
 
 #include "ops/common.h"
-#include "runtime/runtime.h"
+#include "runtime/device/runtime.h"
 #include "sparse/bucketize.h"
+#include "sparse/common_tasks.h"
 #include "sparse/lookup.h"
 #include "sparse/sharded_tables.h"
-#include "sparse/steps.h"
 
 namespace restride::sparse {
 namespace {
@@ -44,11 +44,11 @@ class Forward {
         where_(where),
         batch_size_(given.lengths.numel() / std::ssize(tables.features)),
         batch_(checked(given)),
-        result_(new_result(op_,
-                           tables.pools ? Dims{batch_size_, tables.columns.back()}
-                                        : Dims{batch_.ids.numel(), tables.dims.front()},
-                           tables.output_dtype, resolved(device.value_or(given.ids.device())),
-                           given.ids)) {}
+        result_(runtime::new_result(op_,
+                                    tables.pools ? Dims{batch_size_, tables.columns.back()}
+                                                 : Dims{batch_.ids.numel(), tables.dims.front()},
+                                    tables.output_dtype,
+                                    resolved(device.value_or(given.ids.device())), given.ids)) {}
 
   Tensor run() {
     if (result_.numel() == 0) return result_;
@@ -77,7 +77,7 @@ class Forward {
   };
 
   static Device resolved(Device device) {
-    Runtime::of(device);
+    runtime::Runtime::of(device);
     return device;
   }
 
@@ -104,7 +104,7 @@ class Forward {
                    op_, to_string(shape), features);
     for (const RankTables& rank : tables_.ranks) {
       Device device = rank.device;
-      if (device != Device()) Runtime::of(device)->check_owns(op_, *rank.memory.storage());
+      if (device != Device()) runtime::Runtime::of(device)->check_owns(op_, *rank.memory.storage());
     }
     return measured({given.ids, reshape(given.lengths, {features * batch_size_}), given.weights},
                     features);
@@ -125,8 +125,8 @@ class Forward {
     for (const Interval part : parts) slices.push_back(all.slice(0, part.begin, part.end));
     if (slices.size() == 1 && all.device() == device) return slices.front();
     // The caller may write to its own pinned memory as soon as we return.
-    const Crossing crossing{.non_blocking = device != Device() && !all.is_pinned()};
-    return cat_into(op_, slices, 0, {nullptr, device, &crossing});
+    const runtime::Crossing crossing{.non_blocking = device != Device() && !all.is_pinned()};
+    return ops::cat_into(op_, slices, 0, {nullptr, device, &crossing});
   }
 
   Tensor take(const Tensor& all, Device device) const {
@@ -207,7 +207,7 @@ class Forward {
     const Device target = result_.device();
     return device == target ||
            (device.type == target.type &&
-            Runtime::of(device)->backend().reaches(device.index, *result_.storage()));
+            runtime::Runtime::of(device)->backend().reaches(device.index, *result_.storage()));
   }
 
   void add_whole(const RankTables& rank) {
@@ -283,7 +283,8 @@ class Forward {
         .out = {static_cast<uint8_t*>(out.data_ptr()),
                 float_type(op_, "output_dtype", out.dtype())},
         .out_pitch = pitch};
-    job.task = lookup_task(op_, *Runtime::of(job.device), lookup, width / std::ssize(members));
+    job.task =
+        lookup_task(op_, *runtime::Runtime::of(job.device), lookup, width / std::ssize(members));
   }
 
   Tensor offsets_of_bags(const Batch& batch) const {
@@ -293,17 +294,18 @@ class Forward {
 
   /// Starts the jobs together, and then the copies from those that could not reach their place.
   void look_up() {
-    std::vector<TaskLaunch> launches;
+    std::vector<runtime::TaskLaunch> launches;
     launches.reserve(jobs_.size());
     for (Job& job : jobs_)
       launches.push_back({job.task, job.device.index, job.arguments.accesses()});
-    if (!launches.empty()) Runtime::of(jobs_.front().device)->executor().run_tasks(launches);
+    if (!launches.empty())
+      runtime::Runtime::of(jobs_.front().device)->executor().run_tasks(launches);
     jobs_.clear();
     if (copied_to_.empty()) return;
-    const Crossing crossing;
-    run_op(op_, PlanKey::begin(PlanKind::kCopyEach), std::exchange(copied_to_, {}),
-           std::exchange(copied_from_, {}), &crossing,
-           [](RankTensors tensors) { return plan_copy_each(tensors); });
+    const runtime::Crossing crossing;
+    ops::run_op(op_, runtime::PlanKey::begin(runtime::PlanKind::kCopyEach),
+                std::exchange(copied_to_, {}), std::exchange(copied_from_, {}), &crossing,
+                [](plan::OpTensors tensors) { return plan::plan_copy_each(tensors); });
   }
 
   void combine(const Batch& batch, const Tensor& sums) const {
@@ -373,7 +375,7 @@ class Forward {
 
 Tensor forward(const ShardedTables& tables, const Batch& batch, std::optional<Device> device,
                Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   try {
     return Forward(tables, batch, device, where).run();
   } catch (...) {

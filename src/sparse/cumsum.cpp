@@ -1,4 +1,4 @@
-#include "sparse/steps.h"
+#include "sparse/common_tasks.h"
 
 namespace restride::sparse {
 namespace {

@@ -1,7 +1,7 @@
 // Between jagged and padded tensors.
 
-#include "core/element.h"
-#include "sparse/steps.h"
+#include "core/numbers/element.h"
+#include "sparse/common_tasks.h"
 
 namespace restride::sparse {
 namespace {

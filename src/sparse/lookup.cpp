@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "sparse/common_tasks.h"
 #include "sparse/quantize.h"
-#include "sparse/steps.h"
 
 namespace restride::sparse {
 namespace {
@@ -75,7 +75,7 @@ int32_t narrowed(int64_t value) {
 
 }  // namespace
 
-tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_t width,
+tasks::Grid grid_of_bags(runtime::Runtime& runtime, int64_t bags, int64_t repeats, int64_t width,
                          int64_t ids_each, int columns_each) {
   ids_each = std::max<int64_t>(ids_each, 1);
   if (!runtime.backend().is_discrete()) {
@@ -93,7 +93,7 @@ tasks::Grid grid_of_bags(Runtime& runtime, int64_t bags, int64_t repeats, int64_
   return make_grid(bags, step * ceil_div(passes, waves * kWaveWarps));
 }
 
-tasks::Task lookup_task(const char* op, Runtime& runtime, tasks::LookupArguments lookup,
+tasks::Task lookup_task(const char* op, runtime::Runtime& runtime, tasks::LookupArguments lookup,
                         int64_t width) {
   const int64_t repeats = lookup.pools ? lookup.num_features : 1;
   const int64_t bags = lookup.pools ? lookup.batch_size : lookup.num_ids;

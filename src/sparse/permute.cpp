@@ -1,7 +1,7 @@
 // Ops that reorder segments.
 
 #include "restride/ops/ops.h"
-#include "sparse/steps.h"
+#include "sparse/common_tasks.h"
 
 namespace restride::sparse {
 namespace {

@@ -1,5 +1,7 @@
 #pragma once
 
+// Row-wise quantization, for the public ops and for loading tables.
+
 #include "sparse/task_call.h"
 
 namespace restride::sparse {

@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder/model_folder.h"
 #include "checkpoint/transfer.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 #include "core/text.h"
 #include "restride/ops/ops.h"
 #include "sparse/lookup.h"
@@ -25,11 +25,12 @@ constexpr int64_t kTableAlignment = 128;
 /// Where a table's weights come from.
 class Source {
  public:
-  Source(const std::string& subject, const Table& table, std::map<std::string, Catalog>& catalogs)
+  Source(const std::string& subject, const Table& table,
+         std::map<std::string, checkpoint::Catalog>& catalogs)
       : tensor_(std::get_if<Tensor>(&table.weights)) {
     if (tensor_ != nullptr) return;
     const auto& [path, name] = std::get<StoredTensor>(table.weights);
-    if (!catalogs.contains(path)) catalogs.emplace(path, open_weights(path));
+    if (!catalogs.contains(path)) catalogs.emplace(path, checkpoint::open_weights(path));
     catalog_ = &catalogs.at(path);
     RESTRIDE_CHECK(catalog_->tensors.contains(name), "{} is {} of {}, which has no such tensor",
                    subject, quote(name), quote(path));
@@ -41,15 +42,15 @@ class Source {
 
   void for_each_slab(FunctionRef<void(int64_t first_row, const Tensor& rows)> visit) const {
     const int64_t step = std::max<int64_t>(kSlabBytes / (shape()[1] * itemsize(dtype())), 1);
-    if (tensor_ == nullptr) return read_rows(*catalog_, *stored_, step, visit);
+    if (tensor_ == nullptr) return checkpoint::read_rows(*catalog_, *stored_, step, visit);
     for (int64_t row = 0; row < shape()[0]; row += step)
       visit(row, tensor_->slice(0, row, row + step));
   }
 
  private:
   const Tensor* tensor_;
-  const Catalog* catalog_ = nullptr;
-  const CatalogTensor* stored_ = nullptr;
+  const checkpoint::Catalog* catalog_ = nullptr;
+  const checkpoint::CatalogTensor* stored_ = nullptr;
 };
 
 void check_options(const std::string& subject, const Table& table, int64_t ranks) {
@@ -140,10 +141,10 @@ void store(const Tensor& memory, const Slot& slot, RowType type, int64_t first_r
 }
 
 Tensor held_by_executor(const Tensor& memory) {
-  Storage storage = *memory.storage();
-  storage.kind = Storage::Kind::kWrapped;
+  runtime::Storage storage = *memory.storage();
+  storage.kind = runtime::Storage::Kind::kWrapped;
   storage.owner = memory.storage();
-  return {std::make_shared<Storage>(std::move(storage)), memory.layout(), memory.dtype()};
+  return {std::make_shared<runtime::Storage>(std::move(storage)), memory.layout(), memory.dtype()};
 }
 
 class Loader {
@@ -158,7 +159,7 @@ class Loader {
       RESTRIDE_CHECK(device.type == devices_.front().type,
                      "{}: the mesh has {} and {}; it needs one device type", op,
                      to_string(devices_.front()), to_string(device));
-      is_gpu_ = Runtime::of(device)->backend().is_discrete();
+      is_gpu_ = runtime::Runtime::of(device)->backend().is_discrete();
     }
     for (const Table& table : tables) add_table(table);
   }
@@ -256,7 +257,7 @@ class Loader {
   bool is_gpu_ = false;
   std::set<std::string> table_names_;
   std::set<std::string> feature_names_;
-  std::map<std::string, Catalog> catalogs_;
+  std::map<std::string, checkpoint::Catalog> catalogs_;
   std::vector<Source> sources_;
   std::vector<TableSpec> specs_;
 };
@@ -266,7 +267,7 @@ class Loader {
 std::shared_ptr<const ShardedTables> load_tables(const char* op, bool pools,
                                                  std::span<const Table> tables, const Mesh& mesh,
                                                  DType output_dtype, Where where) {
-  const CallScope scope(where);
+  const runtime::CallScope scope(where);
   float_type(op, "output_dtype", output_dtype);
   auto result = std::make_shared<ShardedTables>(ShardedTables{op, pools, output_dtype});
   Loader(*result, tables, mesh).load(where);

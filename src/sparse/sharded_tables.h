@@ -1,5 +1,7 @@
 #pragma once
 
+// Embedding tables, cut and loaded onto the devices of a mesh.
+
 #include "restride/sparse/collections.h"
 #include "tasks/tables.h"
 

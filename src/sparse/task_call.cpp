@@ -39,7 +39,7 @@ DType float_dtype(std::string_view op, const char* name, SparseType type) {
 
 /// Without devices nobody reads the list, and a small call cannot afford it.
 void TaskArguments::note(std::vector<Tensor>& list, const Tensor& tensor) {
-  if (Runtime::has_devices() && tensor.numel() > 0) list.push_back(tensor);
+  if (runtime::Runtime::has_devices() && tensor.numel() > 0) list.push_back(tensor);
 }
 
 const uint8_t* TaskArguments::read(const Tensor& tensor) {
@@ -87,7 +87,7 @@ TaskCall::TaskCall(const char* op, Where where, std::initializer_list<Named> inp
   }
   for (const Tensor& tensor : list) add(list_name, tensor);
   try {
-    runtime_ = Runtime::of(own);
+    runtime_ = runtime::Runtime::of(own);
   } catch (...) {
     rethrow_naming(op);
   }
@@ -96,7 +96,7 @@ TaskCall::TaskCall(const char* op, Where where, std::initializer_list<Named> inp
 }
 
 Tensor TaskCall::result(const Dims& shape, DType dtype) const {
-  return new_result(op_, shape, dtype, device(), *like_);
+  return runtime::new_result(op_, shape, dtype, device(), *like_);
 }
 
 Tensor TaskCall::scratch(const Dims& shape, DType dtype) const {
@@ -116,8 +116,8 @@ void TaskCall::run(const tasks::AnyTask& work, int64_t items, int64_t bytes) {
   auto* const findings =
       findings_ ? reinterpret_cast<tasks::Findings*>(write(*findings_)) : nullptr;
   const tasks::Task task{work, items, bytes, op_, findings};
-  if (Runtime::has_devices()) accesses().name = op_;
-  const TaskLaunch launch{task, device().index, accesses()};
+  if (runtime::Runtime::has_devices()) accesses().name = op_;
+  const runtime::TaskLaunch launch{task, device().index, accesses()};
   if (items > 0) runtime_->executor().run_tasks({&launch, 1});
   accesses().reads.clear();
   accesses().writes.clear();

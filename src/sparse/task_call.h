@@ -7,9 +7,9 @@
 
 #include "core/check.h"
 #include "restride/sparse/ops.h"
-#include "runtime/call_site.h"
-#include "runtime/lender.h"
-#include "runtime/runtime.h"
+#include "runtime/device/call_site.h"
+#include "runtime/device/runtime.h"
+#include "runtime/interop/framework.h"
 #include "tasks/task.h"
 
 namespace restride::sparse {
@@ -55,7 +55,7 @@ struct Named {
   const Tensor* tensor;
 };
 
-/// One op on one device. While it lives, that device's current stream is the inputs' lender's.
+/// One op on one device. While it lives, that device's current stream is the inputs' framework's.
 class TaskCall : public TaskArguments {
  public:
   /// `op` lives as long as the process. The first input is present. `list` has more of them.
@@ -64,7 +64,7 @@ class TaskCall : public TaskArguments {
 
   const char* op() const { return op_; }
   Device device() const { return like_->device(); }
-  Runtime& runtime() const { return *runtime_; }
+  runtime::Runtime& runtime() const { return *runtime_; }
 
   Tensor result(const Dims& shape, DType dtype) const;
   Tensor scratch(const Dims& shape, DType dtype = DType::kInt64) const;
@@ -101,10 +101,10 @@ class TaskCall : public TaskArguments {
 
  private:
   const char* op_;
-  CallScope scope_;
+  runtime::CallScope scope_;
   const Tensor* like_;
-  std::shared_ptr<Runtime> runtime_;
-  std::optional<LentStreams> streams_;
+  std::shared_ptr<runtime::Runtime> runtime_;
+  std::optional<runtime::FrameworkStreams> streams_;
   std::optional<Tensor> findings_;
 };
 

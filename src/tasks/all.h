@@ -1,5 +1,7 @@
 #pragma once
 
+// Every task, for the backends that compile them.
+
 #include "tasks/bounds.h"
 #include "tasks/bucketize.h"
 #include "tasks/jagged.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// How a kernel reports bad data, such as an id outside its table, without stopping.
+
 #include <cstdint>
 
 namespace restride::tasks {

@@ -1,5 +1,7 @@
 #pragma once
 
+// The kernels that look rows up in embedding tables, and pool them.
+
 #include "tasks/lookup_arguments.h"
 
 namespace restride::tasks {

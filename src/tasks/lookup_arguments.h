@@ -1,5 +1,7 @@
 #pragma once
 
+// What the lookup kernels share with the CPU's vector versions of them.
+
 #include "tasks/pooling.h"
 
 namespace restride::tasks {

@@ -1,5 +1,7 @@
 #pragma once
 
+// The errors and warnings for what kernels have found in the data.
+
 #include <string>
 
 #include "tasks/findings.h"

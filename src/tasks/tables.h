@@ -1,5 +1,7 @@
 #pragma once
 
+// How the lookup kernels find a feature's table.
+
 #include "tasks/rows.h"
 #include "tasks/team.h"
 

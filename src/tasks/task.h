@@ -1,5 +1,7 @@
 #pragma once
 
+// A task is a kernel whose accesses depend on the data, so that no move can describe it.
+
 #include <variant>
 
 #include "tasks/all.h"

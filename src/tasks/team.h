@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets one task's source run on a CPU thread and on a GPU's warp.
+
 #include <bit>
 
 #include "tasks/findings.h"

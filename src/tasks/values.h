@@ -8,7 +8,7 @@
 #include <array>
 #include <cstdint>
 
-#include "core/extremes.h"
+#include "core/numbers/extremes.h"
 #include "core/unroll.h"
 
 namespace restride::tasks {

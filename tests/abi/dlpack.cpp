@@ -1,7 +1,7 @@
 #include <ATen/dlpack.h>
 
-#include "dlpack_abi.h"
-#include "restride/core/dtype.h"
+#include "binding/runtime/interop/dlpack_abi.h"
+#include "core/numbers/dtype_traits.h"
 #include "same_abi.h"
 
 namespace restride::dlpack {
@@ -16,7 +16,7 @@ static_assert(kOneApi == kDLOneAPI);
 static_assert(kReadOnlyFlag == DLPACK_FLAG_BITMASK_READ_ONLY);
 static_assert(kCopiedFlag == DLPACK_FLAG_BITMASK_IS_COPIED);
 
-constexpr int code_of(DType dtype) { return kCodes[static_cast<size_t>(dtype)]; }
+constexpr int code_of(DType dtype) { return traits_of(dtype).dlpack_code; }
 static_assert(code_of(DType::kBool) == kDLBool);
 static_assert(code_of(DType::kInt8) == kDLInt);
 static_assert(code_of(DType::kInt16) == kDLInt);

@@ -1,9 +1,9 @@
 #include <nccl.h>
 
-#include "comm/nccl_abi.h"
+#include "distributed/transport/nccl/nccl_abi.h"
 #include "same_abi.h"
 
-namespace restride::nccl {
+namespace restride::distributed::nccl {
 
 // Ours is the first part of today's config, and says so in its size.
 static_assert(sizeof(Config) <= sizeof(ncclConfig_t));
@@ -33,6 +33,7 @@ static_assert(Config().split_share == kDefaults.splitShare);
 
 static_assert(kOldestVersion == NCCL_VERSION(2, 18, 0));
 static_assert(kInProgress == ncclInProgress);
+static_assert(kRemoteError == ncclRemoteError);
 static_assert(kByteType == ncclUint8);
 static_assert(kTypes[ncclInt8] == DType::kInt8);
 static_assert(kTypes[ncclUint8] == DType::kUInt8);
@@ -43,9 +44,10 @@ static_assert(kTypes[ncclUint64] == DType::kUInt64);
 static_assert(kTypes[ncclFloat16] == DType::kFloat16);
 static_assert(kTypes[ncclFloat32] == DType::kFloat32);
 static_assert(kTypes[ncclFloat64] == DType::kFloat64);
+static_assert(kTypes[ncclBfloat16] == DType::kBFloat16);
 static_assert(kOps[ncclSum] == ReduceOp::kSum);
 static_assert(kOps[ncclProd] == ReduceOp::kProduct);
 static_assert(kOps[ncclMax] == ReduceOp::kMax);
 static_assert(kOps[ncclMin] == ReduceOp::kMin);
 
-}  // namespace restride::nccl
+}  // namespace restride::distributed::nccl

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "plan/inner_extent.h"
-#include "plan/lowering.h"
-#include "plan/plan.h"
-#include "plan/vector_width.h"
+#include "plan/fusion/inner_extent.h"
+#include "plan/fusion/lowering.h"
+#include "plan/move/plan.h"
+#include "plan/move/vector_width.h"
 #include "support.h"
 
 namespace restride::test {

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "backends/cpu/options.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 #include "generators.h"
 #include "gpu_support.h"
 #include "scenario.h"
@@ -45,7 +45,7 @@ std::vector<BackendUnderTest> all_backends() {
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     const cpu::Options usual{.kernels = &kernels};
     cpu::Options streaming = usual;
-    streaming.streaming_bytes = streaming.prefetching_bytes = streaming.search_bytes = 0;
+    streaming.non_temporal_bytes = streaming.prefetching_bytes = streaming.search_bytes = 0;
     streaming.grain_bytes = 4096;
     cpu::Options tiny = streaming;
     tiny.dst_run_bytes = 128;

@@ -2,9 +2,9 @@
 #include <map>
 
 #include "core/box.h"
-#include "core/element.h"
-#include "core/host.h"
-#include "core/settings.h"
+#include "core/numbers/element.h"
+#include "core/system/host.h"
+#include "core/system/settings.h"
 #include "core/text.h"
 #include "support.h"
 

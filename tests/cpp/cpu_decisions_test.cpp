@@ -5,7 +5,7 @@
 #include "backends/cpu/host_allocator.h"
 #include "backends/cpu/program.h"
 #include "ops/trace.h"
-#include "plan/tensor_moves.h"
+#include "plan/move/tensor_moves.h"
 #include "support.h"
 
 namespace restride::test {
@@ -145,12 +145,14 @@ void expect_within_tolerance(const cpu::Kernels& kernels, DType dtype) {
            {Pointwise::kSin, sinl},
            {Pointwise::kCos, cosl},
            {Pointwise::kTanh, tanhl},
-           {Pointwise::kSigmoid, [](long double v) { return 1 / (1 + expl(-v)); }}}) {
+           {Pointwise::kSigmoid, [](long double v) { return 1 / (1 + expl(-v)); }},
+           {Pointwise::kGelu, [](long double v) { return v / 2 * erfcl(-v / sqrtl(2)); }}}) {
     std::vector<T> y(x.size());
     const auto* in = reinterpret_cast<const std::byte*>(x.data());
     kernels.find_map(op, dtype)(reinterpret_cast<std::byte*>(y.data()), &in, std::ssize(x));
-    const T floor =
-        op == Pointwise::kSin || op == Pointwise::kCos ? Limits::epsilon() : Limits::min();
+    const T floor = op == Pointwise::kSin || op == Pointwise::kCos || op == Pointwise::kGelu
+                        ? Limits::epsilon()
+                        : Limits::min();
     for (size_t i = 0; i < x.size(); ++i) {
       const long double expected = exact(x[i]);
       const bool is_right =

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/disk_cache.h"
 #include "backends/cuda/gpu.h"
-#include "core/shared_library.h"
+#include "core/system/shared_library.h"
 #include "gpu_support.h"
 #include "support.h"
 
@@ -242,9 +242,9 @@ TEST_F(Cuda, AFunctionsCopiesShareMemoryAsItsTensorsDo) {
   EXPECT_EQ(values_of(x), (std::vector{0, 7, 7, 7, 7, 5}));
 }
 
-TEST_F(Cuda, PageableMemoryCrossesInLegsThroughLittlePinnedMemory) {
+TEST_F(Cuda, PageableMemoryCrossesInChunksThroughLittlePinnedMemory) {
   start();
-  devices_->runtime->executor().leg_bytes = 64 * kKiB;
+  devices_->runtime->executor().chunk_bytes = 64 * kKiB;
   const Tensor host = iota({600, 700});
   for (const Tensor& view : {host, host.transpose(0, 1), host.slice(1, 1, -1, 3).flip({0})}) {
     const int transfers = driver_.copies + driver_.launches;

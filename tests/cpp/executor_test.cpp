@@ -1,7 +1,7 @@
-#include "runtime/executor.h"
+#include "runtime/exec/executor.h"
 
-#include "plan/tensor_moves.h"
-#include "runtime/runtime.h"
+#include "plan/move/tensor_moves.h"
+#include "runtime/device/runtime.h"
 #include "support.h"
 
 namespace restride::test {

@@ -1,6 +1,6 @@
 #include "generators.h"
 
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
 namespace restride::test {
 

@@ -2,7 +2,8 @@
 
 // Random layouts and formulas.
 
-#include "plan/formula.h"
+#include "layers.h"
+#include "plan/move/formula.h"
 #include "support.h"
 
 namespace restride::test {

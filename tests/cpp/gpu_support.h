@@ -2,10 +2,11 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/sycl/backend.h"
-#include "core/settings.h"
+#include "core/system/settings.h"
 #include "fake_driver.h"
 #include "host_compiler.h"
-#include "runtime/runtime.h"
+#include "layers.h"
+#include "runtime/device/runtime.h"
 
 namespace restride::test {
 

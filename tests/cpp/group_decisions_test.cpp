@@ -2,11 +2,15 @@
 
 #include <gtest/gtest.h>
 
+#include <barrier>
 #include <csignal>
 #include <future>
 #include <numeric>
 
-#include "plan/group_redistribution.h"
+#include "distributed/collective.h"
+#include "plan/schedule/changes.h"
+#include "plan/schedule/collectives.h"
+#include "plan/schedule/rounds.h"
 #include "ranks.h"
 #include "restride/restride.h"
 #include "support.h"
@@ -14,14 +18,14 @@
 namespace restride::test {
 namespace {
 
-Parcel whole(int buffer, const Dims& shape, DType dtype = DType::kFloat32) {
+Part whole(int buffer, const Dims& shape, DType dtype = DType::kFloat32) {
   return {shape, Operand::of(buffer, dtype, Layout::contiguous(shape))};
 }
 
 Exchange all_reduce_of(const std::vector<int>& hosts, int64_t count,
                        DType dtype = DType::kFloat32) {
-  return plan_all_reduce(hosts, 0, whole(1, {count}, dtype), whole(0, {count}, dtype),
-                         ReduceOp::kSum, false);
+  return plan_all_reduce(
+      {hosts, 0, whole(1, {count}, dtype), whole(0, {count}, dtype), Expr::reduce(ReduceOp::kSum)});
 }
 
 TEST(Exchange, SmallReductionsTakeOneShotAndLargeOnesTwo) {
@@ -33,28 +37,25 @@ TEST(Exchange, SmallReductionsTakeOneShotAndLargeOnesTwo) {
   EXPECT_EQ(all_reduce_of({0, 0, 1, 1}, 1 << 16, DType::kBFloat16).size(), 2) << "it rounds once";
 }
 
-TEST(Exchange, StreamsAreCutIntoSlabsThatFitACell) {
+TEST(Exchange, BoxesAreCutIntoSlabsThatFitACell) {
   const Phase phase{.sends = {{1, whole(0, {2, 3, 4})}}};
   std::vector<std::string> shapes;
-  for (const ExchangeStep& step : cut_into_steps(phase, {.num_tensors = 1, .cell_bytes = 36})) {
-    shapes.push_back(to_string(step.pack.at(0).shape));
+  for (const Round& round : cut_into_rounds(phase, {.cells = {1}, .cell_bytes = 36})) {
+    shapes.push_back(to_string(round.pack.at(0).shape));
   }
   EXPECT_EQ(shapes, (std::vector<std::string>{"(1, 2, 4)", "(1, 1, 4)", "(1, 2, 4)", "(1, 1, 4)"}));
 }
 
-TEST(Exchange, TheStepsOfALongOneShareTheirPlans) {
-  run_ranks({"", {0}}, [](const Group& g) {
-    const PreparedCall call = g.communicator()->prepare({}, all_reduce_of({0}, 1 << 14), 2, false);
-    const std::vector<CompiledStep>& steps = call.program.phases.at(0).steps;
-    ASSERT_EQ(steps.size(), 256);
-    EXPECT_EQ(steps.front().unpack.at(0).compiled, steps.back().unpack.at(0).compiled);
-    EXPECT_EQ(steps.front().unpack[0].compiled->program->describe(), "1 flat moves\n");
-  });
+TEST(Exchange, TheRoundsOfALongOneShareTheirPlans) {
+  const Schedule schedule =
+      schedule_exchange(all_reduce_of({0}, 1 << 14), {.num_tensors = 2, .shared_cell_bytes = 256});
+  EXPECT_EQ(schedule.phases.at(0).rounds.size(), 256);
+  EXPECT_EQ(schedule.plans.size(), 1);
 }
 
 struct Planned {
   int64_t phases = 0;
-  int64_t sent = 0;  // elements, counting a shared stream once
+  int64_t sent = 0;  // elements, counting a shared box once
   std::vector<int> peers{};
 };
 
@@ -65,11 +66,16 @@ Planned plan_change(const Placements& from, const Placements& to,
   const Sharding target("test", {512, 512}, DType::kFloat32, {std::ssize(targets)}, to);
   const Layout input = Layout::contiguous(source.local_shape(0));
   const Layout output = Layout::contiguous(target.local_shape(0));
-  const GroupChange change{{&source, sources, {1, &input}}, {&target, targets, {0, &output}}};
+  const auto held = [&](const std::vector<int64_t>& ranks, LocalBuffer local) {
+    return std::vector(std::ranges::count(ranks, rank), local);
+  };
+  const ShardingChange change{{&source, sources, held(sources, {1, &input})},
+                              {&target, targets, held(targets, {0, &output})},
+                              sources == targets};
   Planned planned;
-  for (const Phase& phase : plan_group_changes({&change, 1}, hosts, rank)) {
+  for (const Phase& phase : plan_changes({&change, 1}, Process{rank, hosts})) {
     ++planned.phases;
-    for (const Phase::Send& send : phase.sends) planned.sent += product(send.parcel.shape);
+    for (const Phase::Send& send : phase.sends) planned.sent += product(send.part.shape);
     for (const Move& move : phase.moves) planned.peers.push_back(sender_of(move.sources[0].buffer));
   }
   return planned;
@@ -107,9 +113,9 @@ TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
     if (!g.communicator()->peers().has_single_copy())
       GTEST_SKIP() << "process_vm_readv is not allowed here";
     const auto count = [&](const Tensor& x, const Tensor* out = nullptr) {
-      const int64_t before = g.communicator()->host().num_single_copies();
+      const int64_t before = g.communicator()->lockstep().num_single_copies();
       g.all_to_all(x, 0, 0, {.out = out});
-      return g.communicator()->host().num_single_copies() - before;
+      return g.communicator()->lockstep().num_single_copies() - before;
     };
     const Tensor large = zeros({300});
     EXPECT_EQ(count(large), 1);
@@ -119,34 +125,92 @@ TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
   });
 }
 
-TEST(GroupDecisions, TheFabricRunsItsOwnCollectivesAndReadsContiguousTensorsInPlace) {
-  const auto traffic_of = [](const std::function<void(const Group&, const Tensor&)>& call,
-                             DType dtype = DType::kFloat32) {
-    Carried traffic;
-    const Tensor x = zeros({4, 6}, dtype);
-    run_ranks({"", {0, 0}, true}, [&](const Group& g) { call(g, x); }, &traffic);
-    const auto* const first = static_cast<const std::byte*>(x.data_ptr());
-    const bool is_in_place =
-        first <= traffic.fabric_source && traffic.fabric_source < first + x.nbytes();
-    return std::string(traffic.native_calls > 0 ? "native" : "messages") +
-           (is_in_place ? "" : ", packed");
+/// The steps of rank 0's schedule on a device, with the bytes of scratch that it takes.
+std::string device_steps(int ranks, const Collective& call) {
+  std::string text;
+  run_ranks({"", std::vector(ranks, 0), false, {}}, [&](const Group& g) {
+    if (g.rank() != 0) return;
+    CollectivePlan plan = plan_collective(call, g.communicator()->peers(), /*is_on_device=*/true);
+    const Schedule schedule = schedule_exchange(plan.exchange, {2, plan.endangered, /*place=*/0});
+    constexpr std::array kNames = {"plan ", "transfer ", "native "};
+    for (const Step& step : schedule.steps) text += kNames.at(step.action.index());
+    text += std::to_string(schedule.scratch.at(0).size_bytes);
+  });
+  return text;
+}
+
+TEST(GroupDecisions, ADeviceUsesNativeCollectivesWhereTheBitsAllowAndContiguousTensorsInPlace) {
+  using Kind = CollectiveKind;
+  const Tensor x = zeros({4, 8});
+  const Tensor half = zeros({4, 8}, DType::kBFloat16);
+  const Tensor flipped = x.flip({0});
+  const auto all_reduce = [](int ranks, const Tensor& in, Reduction op) {
+    return device_steps(ranks, {Kind::kAllReduce, {&in, 1}, {&in, 1}, op});
   };
-  const auto all_reduce = [](const Group& g, const Tensor& x) { g.all_reduce(x); };
-  const auto change = [](const Placement& from, const Placement& to) {
-    return [=](const Group& g, const Tensor& x) {
-      from_local({x}, Mesh(g), {from}).redistribute({to});
-    };
-  };
-  EXPECT_EQ(traffic_of(all_reduce), "native");
-  EXPECT_EQ(traffic_of(all_reduce, DType::kBFloat16), "messages");
-  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.reduce_scatter(x, 1); }),
-            "native, packed");
-  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.all_to_all(x, 0, 1); }), "messages");
-  EXPECT_EQ(traffic_of([](const Group& g, const Tensor& x) { g.all_to_all(x, 1, 0); }),
-            "messages, packed");
-  EXPECT_EQ(traffic_of(change(Partial(), Shard{0})), "native");
-  EXPECT_EQ(traffic_of(change(Shard{1}, Replicate())), "native");
-  EXPECT_EQ(traffic_of(change(Shard{1}, Shard{0})), "messages");
+  EXPECT_EQ(all_reduce(3, x, ReduceOp::kSum), "native 0");
+  EXPECT_EQ(all_reduce(3, x, ReduceOp::kAvg), "native plan 0");
+  EXPECT_EQ(all_reduce(3, x, premul_sum(0.5)), "plan native 128");
+  EXPECT_EQ(all_reduce(2, x, ReduceOp::kMax), "transfer plan 128") << "NCCL drops NaNs";
+  EXPECT_EQ(all_reduce(2, half, ReduceOp::kSum), "native 0") << "one addition rounds once";
+  EXPECT_EQ(all_reduce(4, zeros({1 << 16}, DType::kBFloat16), ReduceOp::kSum),
+            "transfer plan native 98304");
+  EXPECT_EQ(all_reduce(3, half, ReduceOp::kSum), "transfer plan 128");
+  EXPECT_EQ(device_steps(2, {Kind::kAllReduce, {&flipped, 1}, {&x, 1}}), "plan native 128");
+  EXPECT_EQ(device_steps(2, {.kind = Kind::kReduceScatter, .inputs = {&x, 1}, .split_dim = 1}),
+            "plan native 128");
+  EXPECT_EQ(device_steps(2, {.kind = Kind::kAllToAll, .inputs = {&x, 1}}), "transfer plan 0");
+  EXPECT_EQ(device_steps(2, {.kind = Kind::kAllToAll, .inputs = {&x, 1}, .split_dim = 1}),
+            "plan transfer plan 64");
+}
+
+TEST(GroupDecisions, With256RanksOn32HostsOnlyTheLeadersSendMessages) {
+  constexpr int kHosts = 32;
+  constexpr int kRanks = 256;
+  Site site{.name = "", .hosts = {}, .tuning = {}, .timeout = Seconds(500), .has_sums = true};
+  for (int rank = 0; rank < kRanks; ++rank) site.hosts.push_back(rank / 8);
+  Carried traffic;
+  std::barrier all(kRanks);
+  run_ranks(
+      site,
+      [&](const Group& g) {
+        // How often each pair of leaders swaps bundles.
+        const auto swaps = [&](const auto& call) {
+          const int64_t before = traffic.network_messages;
+          all.arrive_and_wait();
+          call();
+          all.arrive_and_wait();
+          const int64_t messages = traffic.network_messages - before;
+          all.arrive_and_wait();
+          return static_cast<double>(messages) / (kHosts * (kHosts - 1));
+        };
+        const auto rank = static_cast<int32_t>(g.rank());
+        const Tensor own = zeros({1}, DType::kInt32).fill_(rank);
+        const Tensor row = iota({kRanks, kRanks}).select(0, rank);
+        EXPECT_EQ(swaps([&] { g.barrier(); }), 1);
+        EXPECT_EQ(swaps([&] { EXPECT_EQ(values_of(g.all_reduce(own))[0], 255 * 128); }), 1);
+        EXPECT_EQ(
+            swaps([&] { EXPECT_EQ(values_of(g.all_gather(own)), values_of(iota({kRanks}))); }), 1);
+        EXPECT_EQ(
+            swaps([&] { EXPECT_EQ(values_of(g.all_to_all(row, 0, 0))[9], 9 * kRanks + rank); }), 1);
+        EXPECT_EQ(
+            swaps([&] { EXPECT_EQ(values_of(g.all_reduce(iota({1 << 16})))[777], 777 * kRanks); }),
+            1);
+      },
+      &traffic);
+  EXPECT_EQ(traffic.native_sums, kRanks) << "each sums its piece with one rank of every host";
+}
+
+TEST(GroupDecisions, TheTagsOfGroupsThatAreGoneComeBackUnlessRetired) {
+  const TagPair kept;
+  const int64_t retired = [] {
+    TagPair tags;
+    tags.retire();
+    return tags.first();
+  }();
+  for (int i = 0; i < 40000; ++i) {
+    const int64_t first = TagPair().first();
+    ASSERT_TRUE(first < 32767 && first != kept.first() && first != retired) << first;
+  }
 }
 
 TEST(GroupFaults, RanksOnAllHostsHearOfADisagreement) {
@@ -160,7 +224,7 @@ TEST(GroupFaults, RanksOnAllHostsHearOfADisagreement) {
 }
 
 TEST(GroupFaults, ATimeoutNamesTheRankOnAnyHost) {
-  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 0, 1}}) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 0, 1}, {0, 1, 1}}) {
     std::array<std::promise<void>, 2> gave_up;
     run_ranks({"", hosts}, [&](const Group& g) {
       g.barrier();

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 #include "generators.h"
 #include "ranks.h"
 #include "restride/restride.h"
@@ -14,6 +14,9 @@
 
 namespace restride::test {
 namespace {
+
+/// Where this thread's rank has its tensors.
+thread_local Device rank_device;
 
 class Draw : public Random {
  public:
@@ -49,11 +52,11 @@ class Draw : public Random {
 
   /// Half the time with gaps, flips and swapped dimensions.
   Tensor like(const Tensor& x) {
-    if (x.numel() == 0 || one_in(2)) return zeros(x.shape(), x.dtype());
+    if (x.numel() == 0 || one_in(2)) return zeros(x.shape(), x.dtype(), rank_device);
     const Layout layout = random_layout(*this, x.shape(), /*may_broadcast=*/false);
-    return empty_strided(x.shape(), layout.strides(), x.dtype()).fill_(0);
+    return empty_strided(x.shape(), layout.strides(), x.dtype(), rank_device).fill_(0);
   }
-  Tensor restrided(const Tensor& x) { return like(x).copy_(x); }
+  Tensor restrided(const Tensor& x) { return like(x).copy_(x, /*non_blocking=*/true); }
 
   Placements placements(const Dims& mesh, const Dims& shape, DType dtype, bool may_average) {
     const ReduceOp op = !is_complex(dtype) && one_in(4) ? ReduceOp::kMax : ReduceOp::kSum;
@@ -73,7 +76,8 @@ class Draw : public Random {
 void expect_same(const Tensor& actual, const Tensor& expected) {
   ASSERT_EQ(to_string(actual.shape()), to_string(expected.shape()));
   ASSERT_EQ(actual.dtype(), expected.dtype());
-  ASSERT_EQ(std::memcmp(actual.clone().data_ptr(), expected.clone().data_ptr(), actual.nbytes()),
+  ASSERT_EQ(std::memcmp(actual.to(Device()).clone().data_ptr(),
+                        expected.to(Device()).clone().data_ptr(), actual.nbytes()),
             0);
 }
 
@@ -182,7 +186,9 @@ class GeneratedCall {
     const std::vector<Tensor> xs = inputs();
     const Reduction reduction = op();
     const Tensor x = own_.restrided(xs[g_.rank()]);
-    const std::optional<Tensor> given = g_.rank() == root_ ? std::optional(x) : std::nullopt;
+    const std::optional<Tensor> given =
+        g_.rank() == root_ || (rank_device != Device() && own_.one_in(2)) ? std::optional(x)
+                                                                          : std::nullopt;
     check(
         x, piece_of(reduces ? reduce(xs, reduction) : xs[root_], dim_, sizes_, g_),
         [&](const auto& g, const Tensor* out) {
@@ -282,10 +288,23 @@ void run_generated_change(const Group& g, uint64_t seed) {
   }
 }
 
-class Groups : public testing::TestWithParam<Site> {};
+class Groups : public testing::TestWithParam<Site> {
+ protected:
+  /// On devices, the checker must find no race.
+  static void run(const std::function<void(const Group&)>& body) {
+    const Site& site = GetParam();
+    if (!site.has_devices) return run_ranks(site, body);
+    Simulation simulation({.devices = std::ssize(site.hosts)});
+    run_ranks(site, [&](const Group& g) {
+      set_device(rank_device = sim_device(static_cast<int>(g.rank())));
+      body(g);
+    });
+    simulation.finish();
+  }
+};
 
 TEST_P(Groups, GeneratedCollectivesMatchThoseOfOneProcess) {
-  run_ranks(GetParam(), [](const Group& g) {
+  run([](const Group& g) {
     for (uint64_t seed = 0; seed < 250 && !HasFailure(); ++seed) {
       SCOPED_TRACE("seed " + std::to_string(seed));
       GeneratedCall(g, seed).run();
@@ -294,7 +313,7 @@ TEST_P(Groups, GeneratedCollectivesMatchThoseOfOneProcess) {
 }
 
 TEST_P(Groups, GeneratedChangesOfShardingMatchThoseOfOneProcess) {
-  run_ranks(GetParam(), [](const Group& g) {
+  run([](const Group& g) {
     for (uint64_t seed = 0; seed < 120 && !HasFailure(); ++seed) {
       SCOPED_TRACE("seed " + std::to_string(seed));
       run_generated_change(g, seed);
@@ -303,7 +322,7 @@ TEST_P(Groups, GeneratedChangesOfShardingMatchThoseOfOneProcess) {
 }
 
 TEST_P(Groups, MessagesFindTheirTagsInAnyOrder) {
-  run_ranks(GetParam(), [](const Group& g) {
+  run([](const Group& g) {
     const int64_t next = (g.rank() + 1) % g.size();
     const int64_t previous = (g.rank() + g.size() - 1) % g.size();
     Draw own(g.rank());
@@ -331,9 +350,7 @@ TEST_P(Groups, MessagesFindTheirTagsInAnyOrder) {
 }
 
 TEST_P(Groups, SubgroupsWorkBesideTheirParent) {
-  Site cluster = GetParam();
-  cluster.has_fabric = false;
-  run_ranks(cluster, [](const Group& g) {
+  run([](const Group& g) {
     const std::optional<Group> part =
         g.split(g.rank() == 1 ? std::nullopt : std::optional(g.rank() % 2), -g.rank());
     const Work whole = g.async().all_reduce(zeros({1}, DType::kInt64).fill_(1));
@@ -353,9 +370,16 @@ TEST_P(Groups, SubgroupsWorkBesideTheirParent) {
 
 INSTANTIATE_TEST_SUITE_P(
     , Groups,
-    testing::Values(Site{"alone", {0}}, Site{"two", {0, 0}}, Site{"three", {0, 0, 0}},
-                    Site{"seven", {0, 0, 0, 0, 0, 0, 0}}, Site{"two_hosts", {0, 1, 0, 1, 0, 1}},
-                    Site{"uneven_hosts", {0, 0, 1, 2}}, Site{"fabric", {0, 0, 1, 1}, true}),
+    testing::Values(
+        Site{"alone", {0}}, Site{"two", {0, 0}}, Site{"three", {0, 0, 0}},
+        Site{"seven", {0, 0, 0, 0, 0, 0, 0}}, Site{"two_hosts", {0, 1, 0, 1, 0, 1}},
+        Site{"uneven_hosts", {0, 0, 1, 2}}, Site{"devices", {0, 0, 1}, true},
+        Site{"two_devices", {0, 0}, true},
+        Site{.name = "native_sums", .hosts = {0, 0, 1, 1, 2, 2}, .has_sums = true},
+        Site{.name = "relayed",
+             .hosts = {0, 0, 1, 1, 2},
+             .tuning = {.network_slot_bytes = 512, .least_cell_bytes = 128}},
+        Site{.name = "no_threads", .hosts = {0, 1, 2}, .has_sums = true, .has_threads = false}),
     [](const auto& test) { return test.param.name; });
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "core/host.h"
+#include "core/system/host.h"
 #include "support.h"
 
 namespace restride::test {

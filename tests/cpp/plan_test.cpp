@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <set>
 
-#include "plan/cover.h"
-#include "plan/overlap.h"
-#include "plan/redistribution.h"
-#include "plan/sweep.h"
-#include "plan/tensor_moves.h"
+#include "plan/move/cover.h"
+#include "plan/move/overlap.h"
+#include "plan/move/sweep.h"
+#include "plan/move/tensor_moves.h"
+#include "plan/sharding/redistribution.h"
 #include "support.h"
 
 namespace restride::test {

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "comm/connect.h"
+#include "distributed/bootstrap/connect.h"
 
 namespace restride::test {
 namespace {
@@ -41,21 +41,25 @@ class PostOffice {
 
 class TestTransport final : public Transport {
  public:
-  TestTransport(PostOffice& office, Carried& traffic, int rank, int size)
-      : office_(office), traffic_(traffic), rank_(rank), size_(size) {}
+  TestTransport(PostOffice& office, Carried& traffic, int rank, const Site& site)
+      : office_(office), traffic_(traffic), rank_(rank), site_(site) {}
 
   std::string name() const override { return "test"; }
   int64_t rank() const override { return rank_; }
-  int64_t size() const override { return size_; }
+  int64_t size() const override { return std::ssize(site_.hosts); }
 
   std::unique_ptr<Request> send(const Tensor& buffer, int64_t peer, int64_t tag) override {
+    EXPECT_TRUE(site_.has_threads || thread_ == std::this_thread::get_id());
+    EXPECT_LE(buffer.numel(), kMaxMessageBytes);
     traffic_.network_bytes += buffer.numel();
+    ++traffic_.network_messages;
     office_.put({rank_, peer, tag}, buffer.data_ptr(), buffer.numel());
     return std::make_unique<Polled>([](Seconds) { return true; });
   }
 
   std::unique_ptr<Request> recv(const Tensor& buffer, int64_t peer, int64_t tag) override {
     return std::make_unique<Polled>([=, this](Seconds timeout) {
+      EXPECT_TRUE(site_.has_threads || thread_ == std::this_thread::get_id());
       const std::optional<std::string> message = office_.take({peer, rank_, tag}, timeout);
       if (!message) return false;
       EXPECT_LE(std::ssize(*message), buffer.numel());
@@ -64,7 +68,37 @@ class TestTransport final : public Transport {
     });
   }
 
+  bool allows_background_threads() const override { return site_.has_threads; }
+  bool has_sums() const override { return site_.has_sums; }
+  std::unique_ptr<Summer> make_summer(std::span<const int64_t> ranks, uint64_t /*id*/) override {
+    return std::make_unique<TestSummer>(*this, ranks);
+  }
+
  private:
+  struct TestSummer final : Summer {
+    TestSummer(TestTransport& own, std::span<const int64_t> members)
+        : transport(own), ranks(members.begin(), members.end()) {}
+
+    std::unique_ptr<Request> sum(const Tensor& values) override {
+      ++transport.traffic_.native_sums;
+      for (const int64_t peer : ranks) {
+        transport.office_.put({transport.rank_, peer, kTag}, values.data_ptr(), values.nbytes());
+      }
+      values.fill_(0);
+      for (const int64_t peer : ranks) {
+        std::string term =
+            transport.office_.take({peer, transport.rank_, kTag}, Seconds(60)).value();
+        copy(values, reduce({values, Tensor::wrap(term.data(), values.shape(), values.dtype())},
+                            ReduceOp::kSum));
+      }
+      return std::make_unique<Polled>([](Seconds) { return true; });
+    }
+
+    static constexpr int64_t kTag = -1;
+    TestTransport& transport;
+    std::vector<int64_t> ranks;
+  };
+
   struct Polled final : Request {
     explicit Polled(std::function<bool(Seconds)> function) : poll(std::move(function)) {}
     bool wait(Seconds timeout) override { return is_done = is_done || poll(timeout); }
@@ -76,71 +110,8 @@ class TestTransport final : public Transport {
   PostOffice& office_;
   Carried& traffic_;
   int rank_;
-  int size_;
-};
-
-/// NCCL's contracts, on host memory.
-class TestFabric final : public Fabric {
- public:
-  TestFabric(PostOffice& office, Carried& traffic, int rank, int size)
-      : office_(office), traffic_(traffic), rank_(rank), size_(size) {}
-
-  std::string name() const override { return "test fabric"; }
-  bool is_ready() override { return true; }
-
-  void transfer(std::span<const Message> sends, std::span<const Message> receives,
-                uintptr_t /*stream*/) override {
-    for (const Message& send : sends) {
-      ++traffic_.fabric_messages;
-      traffic_.fabric_source = send.data;
-      for (const Message& receive : receives) {
-        EXPECT_TRUE(send.data + send.size_bytes <= receive.data ||
-                    receive.data + receive.size_bytes <= send.data);
-      }
-      office_.put({rank_, send.peer, kTag}, send.data, send.size_bytes);
-    }
-    for (const auto& [peer, data, size_bytes] : receives) {
-      const std::string message = take(peer);
-      ASSERT_EQ(std::ssize(message), size_bytes);
-      std::memcpy(data, message.data(), message.size());
-    }
-  }
-
-  void run(const Native& call, uintptr_t /*stream*/) override {
-    using Kind = Collective::Kind;
-    ++traffic_.native_calls;
-    traffic_.fabric_source = call.in;
-    const int64_t bytes = call.count * itemsize(call.dtype);
-    for (int peer = 0; peer < size_; ++peer) {
-      const int64_t offset = call.kind == Kind::kReduceScatter ? peer * bytes : 0;
-      office_.put({rank_, peer, kTag}, static_cast<const char*>(call.in) + offset, bytes);
-    }
-    std::deque<std::string> messages;
-    std::vector<Tensor> parts;
-    parts.reserve(size_);
-    for (int peer = 0; peer < size_; ++peer) {
-      parts.push_back(
-          Tensor::wrap(messages.emplace_back(take(peer)).data(), {call.count}, call.dtype));
-    }
-    if (call.kind == Kind::kReduce && rank_ != call.root) return;
-    Tensor result = parts[call.root];
-    if (call.kind == Kind::kAllGather) {
-      result = cat(parts);
-    } else if (call.kind != Kind::kBroadcast) {
-      result = reduce(parts, call.op);
-    }
-    std::memcpy(call.out, result.data_ptr(), result.nbytes());
-  }
-
- private:
-  static constexpr int64_t kTag = -1;
-
-  std::string take(int peer) { return office_.take({peer, rank_, kTag}, Seconds(60)).value(); }
-
-  PostOffice& office_;
-  Carried& traffic_;
-  int rank_;
-  int size_;
+  const Site& site_;
+  std::thread::id thread_ = std::this_thread::get_id();
 };
 
 }  // namespace
@@ -151,7 +122,10 @@ GroupTuning Site::tiny_tuning() {
           .device_slot_bytes = 1024,
           .least_cell_bytes = 128,
           .single_copy_bytes = 96,
-          .fragment_bytes = 320};
+          .fragment_bytes = 320,
+          .relayed_cell_bytes = 56,
+          .native_sum_bytes = 512,
+          .buffered_send_bytes = 4096};
 }
 
 void run_ranks(const Site& cluster, const std::function<void(const Group&)>& body,
@@ -162,22 +136,21 @@ void run_ranks(const Site& cluster, const std::function<void(const Group&)>& bod
   const int size = static_cast<int>(cluster.hosts.size());
   const std::string name = random_name();
   const auto run = [&](int rank) {
-    Roster roster{name + std::to_string(cluster.hosts[rank]),
-                  rank,
-                  cluster.hosts,
-                  cluster.timeout,
-                  std::make_shared<TestTransport>(office, counts, rank, size),
-                  std::vector<int>(size),
-                  std::vector<int64_t>(size, 0),
-                  cluster.tuning};
-    std::iota(roster.transport_ranks.begin(), roster.transport_ranks.end(), 0);
-    if (cluster.has_fabric) {
-      roster.tuning.make_test_fabric = [&](int own) {
-        return std::make_unique<TestFabric>(office, counts, own, size);
-      };
-    }
+    GroupLayout layout{name + std::to_string(cluster.hosts[rank]),
+                       rank,
+                       cluster.hosts,
+                       cluster.timeout,
+                       std::make_shared<TestTransport>(office, counts, rank, cluster),
+                       std::vector<int>(size),
+                       std::vector<int64_t>(size, 0),
+                       cluster.tuning};
+    std::iota(layout.transport_ranks.begin(), layout.transport_ranks.end(), 0);
     try {
-      body(Group(std::make_shared<Communicator>("init", std::move(roster), [](int) {})));
+      const Group group(std::make_shared<Communicator>("init", std::move(layout), [](int) {}));
+      body(group);
+      group.close();
+      // Its threads use the transport, which must not outlive this function.
+      while (group.communicator().use_count() > 1) std::this_thread::sleep_for(Seconds(1e-3));
     } catch (const std::exception& error) {
       ADD_FAILURE() << "rank " << rank << ": " << error.what();
     }

@@ -8,8 +8,8 @@
 #include <map>
 #include <vector>
 
-#include "core/dtype_traits.h"
 #include "core/function_ref.h"
+#include "core/numbers/dtype_traits.h"
 
 namespace restride::test {
 namespace {

@@ -7,7 +7,8 @@
 #include <cstddef>
 #include <span>
 
-#include "plan/move.h"
+#include "layers.h"
+#include "plan/move/move.h"
 
 namespace restride::test {
 

@@ -1,10 +1,10 @@
 // What the router decides, with no device involved.
 
-#include "plan/route.h"
+#include "plan/schedule/route.h"
 
 #include <numeric>
 
-#include "plan/collective_moves.h"
+#include "plan/schedule/collectives.h"
 #include "reference.h"
 #include "support.h"
 
@@ -27,11 +27,11 @@ class Routed {
     const bool splits = kind == Kind::kReduceScatter || kind == Kind::kAllToAll;
     const std::optional<int> split = splits ? std::optional(0) : std::nullopt;
     plan = kind <= Kind::kAllReduce
-               ? plan_reduce_among({outputs, inputs}, split, Expr::reduce(ReduceOp::kSum))
-               : plan_exchange({outputs, inputs}, split, 0);
+               ? plan_local_collective({outputs, inputs}, split, 0, Expr::reduce(ReduceOp::kSum))
+               : plan_local_collective({outputs, inputs}, split, 0, {});
     for (int i = 0; i < 2 * count; ++i) places.push_back(i % count);
     options.order.assign(places.begin(), places.begin() + count);
-    routing = plan_route(
+    schedule = plan_route(
         plan, places,
         [&](Place a, Place b) {
           return wiring == PeerAccess::kAll ||
@@ -39,14 +39,14 @@ class Routed {
                  (wiring == PeerAccess::kRing && std::abs(a - b) == count - 1);
         },
         options);
-    for (const ScratchBuffer& buffer : routing.scratch) places.push_back(buffer.place);
+    for (const ScratchBuffer& buffer : schedule.scratch) places.push_back(buffer.place);
   }
 
   /// The bytes that go from one place to another.
   std::map<std::pair<Place, Place>, int64_t> traffic() const {
     std::map<std::pair<Place, Place>, int64_t> bytes;
-    for (const RouteStep& step : routing.steps) {
-      for (const Move& move : step.plan.moves()) {
+    for (const Plan& step : schedule.plans) {
+      for (const Move& move : step.moves()) {
         for (const Operand& source : move.sources) {
           const std::pair link(places[source.buffer], places[move.dst.buffer]);
           if (link.first != link.second)
@@ -70,12 +70,13 @@ class Routed {
       std::vector<int32_t>& input = buffers.emplace_back(input_.numel());
       std::iota(input.begin(), input.end(), 1000 * rank * rank);
     }
-    for (const ScratchBuffer& buffer : routing.scratch) buffers.emplace_back(buffer.size_bytes / 4);
+    for (const ScratchBuffer& buffer : schedule.scratch)
+      buffers.emplace_back(buffer.size_bytes / 4);
     std::vector<std::byte*> addresses;
     addresses.reserve(buffers.size());
     for (auto& buffer : buffers) addresses.push_back(reinterpret_cast<std::byte*>(buffer.data()));
     if (routed) {
-      for (const RouteStep& step : routing.steps) run_reference(step.plan.moves(), addresses);
+      for (const Plan& step : schedule.plans) run_reference(step.moves(), addresses);
     } else {
       run_reference(plan.moves(), addresses);
     }
@@ -85,7 +86,7 @@ class Routed {
 
   Plan plan;
   std::vector<Place> places;
-  Routing routing;
+  Schedule schedule;
 
  private:
   int count_;
@@ -100,8 +101,8 @@ constexpr int64_t kRowBytes = 256;
 TEST(Route, WithPeerAccessEachDeviceHasOneLaunchAndNoScratch) {
   for (const Kind kind : kKinds) {
     const Routed routed(kind, 4, PeerAccess::kAll, {.topology = Topology::kAuto});
-    EXPECT_EQ(routed.routing.steps.size(), 4);
-    EXPECT_TRUE(routed.routing.scratch.empty());
+    EXPECT_EQ(routed.schedule.steps.size(), 4);
+    EXPECT_TRUE(routed.schedule.scratch.empty());
   }
 }
 
@@ -139,14 +140,14 @@ TEST(Route, ARingMovesNoMoreThanItMust) {
             2 * 8 * 7 * kRowBytes);
   const Routed gather(Kind::kAllGather, 8, PeerAccess::kRing, ring);
   EXPECT_EQ(gather.total_traffic(), 8 * 7 * 8 * kRowBytes);
-  EXPECT_TRUE(gather.routing.scratch.empty());  // neighbours read each other's outputs
+  EXPECT_TRUE(gather.schedule.scratch.empty());  // neighbours read each other's outputs
 }
 
 TEST(Route, WithoutPeerAccessEachBoxGoesToTheHostOnce) {
   const Routed routed(Kind::kAllGather, 4, PeerAccess::kNone, {});
-  ASSERT_EQ(routed.routing.scratch.size(), 1);
-  EXPECT_EQ(routed.routing.scratch[0].place, kPinnedHost);
-  EXPECT_EQ(routed.routing.scratch[0].size_bytes, 4 * 4 * kRowBytes);
+  ASSERT_EQ(routed.schedule.scratch.size(), 1);
+  EXPECT_EQ(routed.schedule.scratch[0].place, kPinnedHost);
+  EXPECT_EQ(routed.schedule.scratch[0].size_bytes, 4 * 4 * kRowBytes);
   EXPECT_EQ(routed.run(true), routed.run(false));
 }
 
@@ -162,8 +163,8 @@ TEST(Route, ALargeAllReduceIsSharedOut) {
 TEST(Route, PartialSumsOfHalvesTravelAsFloat32) {
   const Routed routed(Kind::kReduceScatter, 4, PeerAccess::kLine, {.topology = Topology::kLine},
                       DType::kBFloat16);
-  for (const RouteStep& step : routed.routing.steps) {
-    for (const Move& move : step.plan.moves()) {
+  for (const Plan& step : routed.schedule.plans) {
+    for (const Move& move : step.moves()) {
       EXPECT_EQ(move.dst.dtype, move.dst.buffer < 4 ? DType::kBFloat16 : DType::kFloat32);
     }
   }
@@ -171,10 +172,10 @@ TEST(Route, PartialSumsOfHalvesTravelAsFloat32) {
 
 TEST(Route, LinksShareAHopEvenly) {
   const Routed routed(Kind::kReduceScatter, 2, PeerAccess::kAll, {.num_links = 4});
-  ASSERT_EQ(routed.routing.steps.size(), 8);
+  ASSERT_EQ(routed.schedule.steps.size(), 8);
   for (size_t i = 0; i < 8; ++i) {
-    EXPECT_EQ(routed.routing.steps[i].link, i % 4);
-    EXPECT_EQ(routed.routing.steps[i].plan.bytes_written(), kRowBytes / 4);
+    EXPECT_EQ(routed.schedule.steps[i].link, i % 4);
+    EXPECT_EQ(routed.schedule.plans[i].bytes_written(), kRowBytes / 4);
   }
 }
 

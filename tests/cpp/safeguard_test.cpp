@@ -1,10 +1,22 @@
 // One correct program, run with each of the runtime's waits and retentions left out in turn.
 
-#include "runtime/safeguard.h"
+#include "runtime/exec/safeguard.h"
 
 #include "gpu_support.h"
-#include "runtime/lender.h"
+#include "ranks.h"
+#include "runtime/interop/framework.h"
 #include "support.h"
+
+namespace restride::runtime {
+namespace {
+
+std::atomic<Safeguard> omitted_safeguard{Safeguard::kNone};
+
+}  // namespace
+
+bool upholds(Safeguard safeguard) { return omitted_safeguard != safeguard; }
+
+}  // namespace restride::runtime
 
 namespace restride::test {
 namespace {
@@ -71,26 +83,26 @@ void release_memory() {
 }
 
 /// Stands for PyTorch.
-class SideLender final : public Lender {
+class SideFramework final : public Framework {
  public:
   uintptr_t current_stream(Device /*device*/) const override { return stream.native_handle(); }
   Tensor empty(const Dims& shape, DType dtype, Device device) const override {
     const StreamGuard guard(stream);
     Tensor result = restride::empty(shape, dtype, device);
-    result.storage()->lender = this;
+    result.storage()->framework = this;
     return result;
   }
 
   Stream stream{sim_device(0)};
 };
 
-void mix_with_a_lender() {
-  const SideLender lender;
-  const Tensor theirs = lender.empty({2}, DType::kInt32, sim_device(0)).fill_(1);
+void mix_with_a_framework() {
+  const SideFramework framework;
+  const Tensor theirs = framework.empty({2}, DType::kInt32, sim_device(0)).fill_(1);
   const Tensor ours = pending(2, 0);
   const Tensor joined = cat({theirs, ours});
   ours.fill_(3);
-  if (joined.storage()->lender != &lender) throw Error("wrong allocator");
+  if (joined.storage()->framework != &framework) throw Error("wrong allocator");
   expect(take_over(joined), {1, 1, 2, 2});
 }
 
@@ -101,6 +113,20 @@ void look_up_into_a_peer() {
   const Tensor one = pending(1, 1).slice(0, 0, 1);
   pending(9, 0);  // leaves a block that is still busy for the result
   expect(tables(one, one, {}, sim_device(0)).to(DType::kInt32), {1});
+}
+
+void reduce_asynchronously() {
+  std::array<Values, 2> sums;
+  run_ranks({"", {0, 0}}, [&](const Group& g) {
+    const int device = static_cast<int>(g.rank());
+    const Work work = g.async().all_reduce(pending(device + 1, device));
+    const Tensor next = pending(9, device);
+    sums[device] = values_of(work.wait());
+    // Nothing waits for this one, and its tensors are gone.
+    g.async().all_reduce(pending(5, device));
+    const std::array later = {pending(9, device), pending(9, device), pending(9, device)};
+  });
+  if (sums != std::array{Values{3, 3}, Values{3, 3}}) throw Error("wrong values");
 }
 
 void download() {
@@ -138,10 +164,11 @@ std::string run_without(Safeguard safeguard, uint64_t seed) {
   omitted_safeguard = safeguard;
   std::string failures;
   std::vector parts = {
-      use_peers,      use_links,        use_the_host, overlap, resize_on_a_side_stream,
-      release_memory, mix_with_a_lender};
+      use_peers,      use_links,           use_the_host, overlap, resize_on_a_side_stream,
+      release_memory, mix_with_a_framework};
   // A lookup is sent pointers, so it would crash without the safeguards of copies.
   if (safeguard >= Safeguard::kWaitForTaskPeers) parts.push_back(look_up_into_a_peer);
+  if (safeguard >= Safeguard::kWaitForCaller) parts.push_back(reduce_asynchronously);
   for (const auto part : parts) {
     Simulation simulation(
         {.devices = 3, .peer_access = PeerAccess::kLine, .seed = seed, .max_delay = 1000});
@@ -189,6 +216,10 @@ TEST(Safeguards, WithoutAnyOneSomethingFails) {
       "wrong values",                     // kHoldForGraph
       "memory reused while in use",       // kWaitForTaskPeers
       "read after write",                 // kJoinTaskPeers
+      "read after write",                 // kWaitForCaller
+      "read after write",                 // kJoinAsyncWork
+      "memory reused while in use",       // kHoldUntilJoined
+      "memory reused while in use",       // kHoldUnjoined
   };
   for (size_t i = 0; i < symptoms.size(); ++i) {
     ASSERT_FALSE(symptoms[i].empty());

@@ -6,7 +6,7 @@
 
 #include "guarded_buffer.h"
 #include "reference.h"
-#include "runtime/runtime.h"
+#include "runtime/device/runtime.h"
 #include "support.h"
 
 namespace restride::test {

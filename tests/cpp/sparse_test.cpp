@@ -20,7 +20,7 @@ std::vector<TaskBackend> task_backends() {
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     all.push_back(
         {"cpu_" + kernels.name,
-         cpu::Options{.kernels = &kernels, .streaming_bytes = 4096, .grain_bytes = 1024}});
+         cpu::Options{.kernels = &kernels, .non_temporal_bytes = 4096, .grain_bytes = 1024}});
   }
   return all;
 }

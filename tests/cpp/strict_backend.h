@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "backends/cpu/options.h"
+#include "layers.h"
 #include "support.h"
 #include "tasks/task.h"
 

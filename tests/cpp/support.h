@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "layers.h"
 #include "restride/restride.h"
 
 namespace restride {

@@ -1,4 +1,4 @@
-#include "runtime/thread_pool.h"
+#include "runtime/device/thread_pool.h"
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -2,11 +2,11 @@
 
 #include <semaphore>
 
-#include "backends/gpu/schedule.h"
-#include "backends/gpu/step_writer.h"
-#include "core/shared_library.h"
+#include "backends/gpu/formulas/micro_op_writer.h"
+#include "backends/gpu/launch_table.h"
+#include "core/system/shared_library.h"
 #include "gpu_support.h"
-#include "runtime/lender.h"
+#include "runtime/interop/framework.h"
 #include "support.h"
 
 namespace restride::test {
@@ -15,13 +15,13 @@ namespace {
 using enum DType;
 using Values = std::vector<int32_t>;
 
-gpu::FixedSchedule schedule_for(DType to, const Layout& from, DType dtype, uint8_t residue,
-                                const gpu::Options& options) {
+gpu::FixedLaunchTable schedule_for(DType to, const Layout& from, DType dtype, uint8_t residue,
+                                   const gpu::Options& options) {
   const Plan plan({{from.shape(),
                     Operand::of(0, to, Layout::contiguous(from.shape())),
                     {Operand::of(1, dtype, from)},
                     Expr()}});
-  return gpu::make_fixed_schedule(plan, {{0, residue}}, options);
+  return gpu::make_fixed_launch_table(plan, {{0, residue}}, options);
 }
 
 gpu::FixedKernel kernel_for(DType to, const Layout& from, DType dtype, uint8_t residue = 0) {
@@ -47,18 +47,18 @@ TEST(FixedKernels, ByLinesAnyCopyAvoidsTheInterpreterAndTakesTheLongWay) {
     return schedule_for(to, from, dtype, residue, {.line_elements = 1024});
   };
   const Layout rows({512, 2500}, {2600, 1});
-  const gpu::FixedSchedule misaligned = by_lines(kFloat64, rows, kFloat64, 1);
+  const gpu::FixedLaunchTable misaligned = by_lines(kFloat64, rows, kFloat64, 1);
   EXPECT_TRUE(misaligned.kernel.goes_by_lines);
   EXPECT_EQ(misaligned.kernel.plain_bytes, 8);
-  EXPECT_EQ(misaligned.schedule.blocks, 512 * 3 / gpu::kBlockThreads);
+  EXPECT_EQ(misaligned.launch_table.blocks, 512 * 3 / gpu::kBlockThreads);
   EXPECT_EQ(by_lines(kFloat16, rows, kFloat64).kernel.plain_bytes, 0);
   const Layout channels({3, 1000}, {1, 3});
-  EXPECT_TRUE(contains(by_lines(kUInt8, channels, kUInt8).schedule.description,
+  EXPECT_TRUE(contains(by_lines(kUInt8, channels, kUInt8).launch_table.description,
                        "along 1000 elements, in groups of 1000"));
 }
 
 /// Of (the sum of `count` terms) + (their product), where a term is a load or else its magnitude.
-std::vector<gpu::Step> steps_for_shared_terms(int count, bool computes) {
+std::vector<gpu::MicroOp> steps_for_shared_terms(int count, bool computes) {
   FormulaBuilder builder;
   gpu::Assignment assignment{{8}, {Operand::of(0, kFloat32, Layout::contiguous({8}))}, {}, {}, {},
                              {}};
@@ -73,15 +73,16 @@ std::vector<gpu::Step> steps_for_shared_terms(int count, bool computes) {
   assignment.formula =
       builder.finish(builder.apply(Pointwise::kAdd, {totals[0], totals[1]}, kFloat32));
   assignment.results = {static_cast<int>(assignment.formula.size()) - 1};
-  return gpu::write_steps(assignment, gpu::Body::of(assignment, false, 4, gpu::Access::kAligned,
-                                                    std::vector<gpu::BodyInput>(
-                                                        count, {kFloat32, gpu::Access::kAligned})));
+  return gpu::write_micro_ops(
+      assignment,
+      gpu::Body::of(assignment, false, 4, gpu::Access::kAligned,
+                    std::vector<gpu::BodyInput>(count, {kFloat32, gpu::Access::kAligned})));
 }
 
 TEST(FixedKernels, InputsAreLoadedAgainOnlyIfTheRegistersAreTooFew) {
   const auto loads = [](int count, bool computes) {
-    return std::ranges::count(steps_for_shared_terms(count, computes), gpu::Step::Kind::kLoad,
-                              &gpu::Step::kind);
+    return std::ranges::count(steps_for_shared_terms(count, computes), gpu::MicroOp::Kind::kLoad,
+                              &gpu::MicroOp::kind);
   };
   EXPECT_EQ(loads(20, false), 20);
   EXPECT_EQ(loads(200, false), 400);
@@ -155,9 +156,9 @@ TEST_F(Xpu, WithoutPeerAccessBothHalvesOfACopyAreOrdered) {
 }
 
 /// As the binding has it for PyTorch's XPU tensors.
-class OutsideLender final : public Lender {
+class OutsideFramework final : public Framework {
  public:
-  explicit OutsideLender(int number) { queue = call<void*>("outside_queue", number, true); }
+  explicit OutsideFramework(int number) { queue = call<void*>("outside_queue", number, true); }
 
   uintptr_t current_stream(Device /*device*/) const override {
     return reinterpret_cast<uintptr_t>(queue);
@@ -165,8 +166,8 @@ class OutsideLender final : public Lender {
   Tensor empty(const Dims& shape, DType dtype, Device device) const override {
     Tensor result = Tensor::wrap(call<void*>("outside_allocate", queue, product(shape)), shape,
                                  dtype, {.device = device});
-    result.storage()->kind = Storage::Kind::kLent;
-    result.storage()->lender = this;
+    result.storage()->kind = Storage::Kind::kFramework;
+    result.storage()->framework = this;
     return result;
   }
 
@@ -183,13 +184,13 @@ class OutsideLender final : public Lender {
 
 TEST_F(Xpu, AnOpOnAnotherLibrarysTensorsRunsInItsQueue) {
   const int number = devices_->runtime->backend().exchange_number(0);
-  const OutsideLender outside(number);
+  const OutsideFramework outside(number);
   const Tensor lengths = outside.empty({3}, kInt32, xpu_device(0));
   outside.call("outside_pause", outside.queue);
   outside.call("outside_count", outside.queue, lengths.data_ptr(), int64_t{3}, int32_t{5});
   const Tensor result = pad(sparse::asynchronous_complete_cumsum(lengths), {0, 1}, {9});
   outside.call("outside_count", outside.queue, lengths.data_ptr(), int64_t{3}, int32_t{0});
-  EXPECT_EQ(result.storage()->lender, &outside);
+  EXPECT_EQ(result.storage()->framework, &outside);
   EXPECT_TRUE(current_stream(xpu_device(0)).query());
   outside.call("outside_resume");
   Values values(5);

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "../cpp/layers.h"
 #include "checkpoint/formats/shard_metadata.h"
 
 namespace restride::test {

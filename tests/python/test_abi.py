@@ -26,7 +26,7 @@ def test_our_declarations_match_the_header(library):
     if missing := [str(header) for header in headers if not header.exists()]:
         pytest.skip(f"`make test` installs {', '.join(missing)}")
     stand_ins = ROOT / "tests/abi/stand_ins"
-    own = [f"-I{ROOT / folder}" for folder in ("include", "src", "python/binding")]
+    own = [f"-I{ROOT / folder}" for folder in ("include", "src", "python")]
     theirs = [f"-isystem{folder}" for folder in (stand_ins, *(path.parent for path in headers))]
     done = subprocess.run(
         ["c++", "-std=c++20", "-fsyntax-only", *own, *theirs, ROOT / "tests/abi" / source],

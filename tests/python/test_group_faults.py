@@ -1,5 +1,6 @@
 """Ranks that are killed, stall or are interrupted. They import this, so it leaves PyTorch out."""
 
+import contextlib
 import os
 import pickle
 import random
@@ -85,12 +86,15 @@ def test_shared_memory_has_no_name_that_could_outlive_a_kill():
     assert rs.spawn(program, 3) == [{"/memfd:restride (deleted)"}] * 3
 
 
-@pytest.mark.cuda
-def test_a_kill_during_work_on_a_gpu_is_an_error_too(tmp_path):
+@pytest.mark.parametrize("kind", ["sim", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_kill_during_work_on_a_device_is_an_error_too(tmp_path, kind):
     def program(g):
         share_one_gpu(g.rank)
-        x = rs.zeros(1 << 26, device="cuda:0")
-        g.all_reduce(x, out=x)
+        with rs.simulate() if kind == "sim" else contextlib.nullcontext():
+            return reduce_until_killed(g, rs.zeros(1 << 22, device=f"{kind}:0"))
+
+    def reduce_until_killed(g, x):
+        g.all_reduce(x, out=x).numpy()
         if g.rank == 1:
             threading.Timer(0.02, die, [tmp_path]).start()
         return error_of(lambda: [g.all_reduce(x, out=x) for _ in range(10_000)])
@@ -135,7 +139,7 @@ def test_a_stalled_rank_is_named(tmp_path):
     def program(g):
         pids = g.all_gather(np.array([os.getpid()]))
         part = g.split(g.rank % 2)
-        rs._core.C10d(g).timeout = 0.5  # a short one for the start would fail on a busy machine
+        rs._internal.C10d(g).timeout = 0.5  # a short one for the start would fail on a busy machine
         if g.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         errors = [error_of(call)[:2] for call in (g.barrier, partial(g.all_reduce, pids))]

@@ -21,7 +21,7 @@ def test_the_same_without_single_copy(monkeypatch):
     assert rs.spawn(check_everything, 2) == ["shared memory"] * 2
 
 
-def test_tensors_on_simulated_devices_go_through_the_host_without_a_race():
+def test_tensors_on_simulated_devices_have_no_race():
     def run(g):
         with rs.simulate(devices=2):
             check_everything(g, "sim:1")

@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+import restride as rs
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("rank_programs.py"))]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -64,6 +68,86 @@ def test_two_steps_with_the_variables_that_srun_sets():
     lines = run_together(*(task(step, rank) for step in (0, 1) for rank in (0, 1)))
     assert_ran(lines[::2], 2)
     assert_ran(lines[1::2], 2)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.mark.parametrize("through_store", [False, True])
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_process_that_has_been_in_a_group_meets_a_fresh_one(through_store, survivor):
+    ports = [free_port()] * 2 + [free_port()]
+    code = """if True:
+        import os, subprocess, sys, numpy as np, restride as rs
+        def meet():
+            os.write(1, f"rank {rs.init(timeout=60).all_reduce(np.ones(1))}\\n".encode())
+        if len(sys.argv) == 1:
+            meet()
+        for port in sys.argv[1:]:
+            os.environ["MASTER_PORT"] = port
+            other = os.environ | {"RANK": str(1 - int(os.environ["RANK"]))}
+            with subprocess.Popen(sys.orig_argv[:3], env=other):
+                meet()
+    """
+    job = [f"RANK={survivor}", "WORLD_SIZE=2"]
+    job.append("MASTER_ADDR=127.0.0.1" if through_store else "LOCAL_WORLD_SIZE=2")
+    command = ["env", *job, sys.executable, "-c", code, *map(str, ports)]
+    assert run_together(command) == ["rank [2.]"] * 6
+
+
+@pytest.mark.long
+def test_agents_whose_restart_counts_differ_meet_again(tmp_path):
+    code = f"""if True:
+        import os, pathlib, time, numpy as np, restride as rs
+        g, mark = rs.init(timeout=120), pathlib.Path({str(tmp_path / "failed")!r})
+        is_again = mark.exists()
+        g.barrier()
+        if not is_again:
+            if g.rank == 1:
+                mark.touch()
+                os._exit(1)
+            time.sleep(200)
+        print("rank", g.all_reduce(np.ones(1)), os.environ["TORCHELASTIC_RESTART_COUNT"])
+    """
+    options = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    command = [*TORCHRUN, *options, f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    lines = run_together(*[[*command, sys.executable, "-c", code]] * 2)
+    assert lines == ["rank [2.] 0", "rank [2.] 1"]
+
+
+def test_ranks_meet_in_a_store_that_earlier_processes_have_used():
+    import torch.distributed as dist
+
+    from restride import _gloo
+
+    store = dist.HashStore()
+    for rank in (0, 1, 1):
+        with pytest.raises(rs.TimeoutError, match=f"rank {1 - rank} did not join"):
+            _gloo.connect(store, rank, 2, 0.05)
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(lambda rank: _gloo.connect(store, rank, 2, 60), (0, 1)))
+    assert [g.rank for g in groups] == [0, 1]
+
+
+@needs("mpirun.mpich")
+def test_srun_takes_the_mpi_that_the_program_has_started_at_its_thread_level():
+    code = """if True:
+        import ctypes, os
+        mpi = ctypes.CDLL("libmpich.so.12")
+        mpi.MPI_Init_thread(None, None, 2, ctypes.byref(ctypes.c_int()))
+        rank = os.environ.pop("PMI_RANK")
+        os.environ.update(SLURM_PROCID=rank, SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NUM_NODES="2")
+        os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0")
+        import numpy as np, restride as rs
+        total = rs.init(timeout=60).all_reduce(np.ones(1), async_op=True).wait()
+        has_open_mpi = "libmpi.so.40" in open("/proc/self/maps").read()
+        os.write(1, f"rank {total} {has_open_mpi}\\n".encode())
+        mpi.MPI_Finalize()
+    """
+    lines = run_together(["mpirun.mpich", "-n", "2", sys.executable, "-c", code])
+    assert lines == ["rank [2.] False"] * 2
 
 
 @pytest.mark.parametrize(
@@ -161,6 +245,25 @@ def test_a_death_on_another_host_is_an_error(hosts):
         *([*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts))
     )
     assert line.startswith("rank 0 has 2.0 all_reduce: rank 1 is lost (Gloo: ")
+
+
+def test_gloo_takes_no_thread_for_each_message(hosts):
+    code = """if True:
+        import threading, numpy as np, restride as rs
+        started = []
+        def count(thread, start=threading.Thread.start):
+            started.append(start(thread))
+        threading.Thread.start = count
+        g = rs.init()
+        for _ in range(200):
+            g.all_reduce(np.ones(4))
+        print("rank", len(started) < 20)
+    """
+    job = [f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29503", "WORLD_SIZE=2"]
+    commands = (
+        [*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts)
+    )
+    assert run_together(*commands) == ["rank True"] * 2
 
 
 def test_exit_waits_for_the_threads_that_are_inside_pytorch(hosts):

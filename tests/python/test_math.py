@@ -98,6 +98,26 @@ def test_transcendental_functions_keep_the_documented_tolerance(numerics, name, 
     np.testing.assert_allclose(getattr(numerics, name)(x), expected, rtol=4 * info.eps, atol=floor)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_gelu_is_the_exact_one(numerics, dtype):
+    x = torch.cat([torch.linspace(-12, 12, 20_001), torch.tensor([1e-30, 6e4, -6e4])]).to(dtype)
+    exact = x.double() / 2 * torch.special.erfc(-x.double() / 2**0.5)
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(numerics.gelu(x).double(), exact, rtol=4 * eps, atol=eps)
+    torch.testing.assert_close(numerics.gelu(x), torch.nn.functional.gelu(x))
+
+
+def test_gelu_is_promoted_fused_and_refused_as_the_other_functions_are(ops):
+    x = torch.arange(-3, 4)
+    expected = torch.nn.functional.gelu(x.float())
+    torch.testing.assert_close(ops.gelu(x), expected)
+    fused = rs.fuse(lambda x: torch.nn.functional.gelu(x) * 2)
+    torch.testing.assert_close(fused(x.float()), expected * 2)
+    assert fused.explain(x.float()).passes == 1
+    with pytest.raises(ValueError, match="gelu: the dtype is complex64; complex tensors have neg"):
+        rs.gelu(x.to(torch.complex64))
+
+
 def test_complex_division_and_abs_do_not_overflow_early(numerics):
     x = np.complex64([3e30 + 4e30j, 1e-30j])
     np.testing.assert_allclose(numerics.div(x, x), [1, 1], atol=1e-6)
@@ -141,6 +161,7 @@ def test_methods_and_their_in_place_forms(name):
 
 def test_casts_splits_and_single_values():
     x = rs.asarray(iota(2, 5))
+    assert x.to("bf16").dtype == "bfloat16"
     for cast in (x.to("int8"), x.to(np.int8), x.to(torch.int8), x.to("cpu", dtype="int8")):
         assert_same_bits(cast.numpy(), iota(2, 5, dtype=np.int8))
     assert [piece.shape for piece in (*x.chunk(2, 1), *x.split([1, 4], -1))] == [

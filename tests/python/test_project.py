@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,34 +24,54 @@ LAYERS = [
     "runtime",
     "backends",
     "ops",
-    "comm",
-    "dist",
+    "distributed",
     "checkpoint",
     "sparse",
+    # The binding's bridge to PyTorch's simulated device, and its interface.
+    "shim",
+    "sim",
 ]
 GPU_PAGES = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_each_layer_includes_only_those_before_it():
+def sources(folder):
+    return [path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cpp", ".cuh")]
+
+
+@pytest.mark.parametrize("base", ["src", "include/restride", "python/binding"])
+def test_each_layer_includes_only_those_before_it(base):
     edges = 0
-    for base in (ROOT / "src", ROOT / "include/restride"):
-        for path in base.glob("*/**/*"):
-            if path.suffix not in (".h", ".cpp"):
-                continue
-            layer = LAYERS.index(path.relative_to(base).parts[0])
-            text = path.read_text()
-            assert not re.search(r"#include <(Python|nanobind|torch|ATen)", text), path
-            for public, included in re.findall(r'#include "(restride/)?(\w+)/', text):
-                edges += 1
-                assert LAYERS.index(included) <= layer, f"{path} includes {included}"
-                assert included != "backends" or LAYERS[layer] == "backends", (
-                    f"{path} knows a backend"
-                )
-                assert public or base.name == "src", (
-                    f"{path} is public, but includes a private header"
-                )
-    assert edges > 100
+    for path in sources(base):
+        own = path.relative_to(ROOT / base).parts[0]
+        if own == path.name:
+            continue
+        text = path.read_text()
+        if base != "python/binding":
+            assert not re.search(r'#include (<(Python|nanobind|torch|ATen)|"binding/)', text), path
+        for kind, included in re.findall(r'#include "(restride/|binding/)?(\w+)/', text):
+            edges += 1
+            assert LAYERS.index(included) <= LAYERS.index(own), f"{path} includes {included}"
+            assert included != "backends" or own in ("backends", "sim"), f"{path} knows a backend"
+            assert kind or base != "include/restride", f"{path} includes a private header"
+    assert edges > 30
+
+
+def test_each_layer_has_its_namespace():
+    """What a header of src defines, that is. Core's values, like public names, are in restride."""
+    for layer in ("plan", "tasks", "runtime", "ops", "distributed", "checkpoint", "sparse"):
+        for path in (ROOT / "src" / layer).rglob("*.h"):
+            opened = re.findall(r"^namespace (restride\S*) \{", path.read_text(), re.M)
+            assert not opened or opened[-1].startswith(f"restride::{layer}"), path
+
+
+def test_each_header_opens_with_what_it_is_for_and_folders_stay_small():
+    paths = [*sources("src"), *sources("include"), *sources("python")]
+    headers = [path for path in paths if path.suffix != ".cpp"]
+    opening = re.compile(r"(#pragma once\n\n)?// \S")
+    assert [path for path in headers if not opening.match(path.read_text())] == []
+    assert [item for item in Counter(path.parent for path in paths).items() if item[1] > 24] == []
+    assert len(headers) > 200
 
 
 def test_no_two_types_or_constants_share_a_name():
@@ -74,25 +95,20 @@ def test_no_two_types_or_constants_share_a_name():
 
 
 @pytest.mark.parametrize("module", [_core, rs.sparse], ids=["_core", "sparse"])
-def test_the_stubs_name_what_the_module_has(module):
+def test_the_installed_stubs_have_every_public_name_with_a_docstring(module):
     def public(names):
-        return {name for name in names if not name.startswith("_")}
+        return sorted(name for name in names if not name.startswith("_"))
 
-    def declared(body):
-        return {
-            getattr(node, "name", None) or node.target.id: node
-            for node in body
-            if hasattr(node, "name") or hasattr(node, "target")
-        }
+    def check(scope, body):
+        declared = {node.name: node for node in body if hasattr(node, "name")}
+        assert public(declared) == public(vars(scope))
+        for name in public(declared):
+            assert len((ast.get_docstring(declared[name]) or "").split()) > 2, f"{scope}.{name}"
+            if isinstance(declared[name], ast.ClassDef):
+                check(getattr(scope, name), declared[name].body)
 
     path = Path(rs.__file__).with_name(module.__name__.removeprefix("restride.") + ".pyi")
-    stubs = declared(ast.parse(path.read_text()).body)
-    assert public(stubs) == public(vars(module))
-    for name in public(stubs):
-        if isinstance(stubs[name], ast.ClassDef) and "__getattr__" not in declared(
-            stubs[name].body
-        ):
-            assert public(declared(stubs[name].body)) == public(vars(getattr(module, name))), name
+    check(module, ast.parse(path.read_text()).body)
 
 
 def test_the_manual_has_every_public_name():

@@ -10,7 +10,7 @@ import restride as rs
 import restride.torch as rst
 from helpers import run_python
 from on_devices import CUDA
-from restride.torch import _sparse_ops
+from restride.torch.sparse import _ops
 from sparse_support import (
     FP32,
     INT4,
@@ -96,7 +96,7 @@ def fbgemm():
 def served(monkeypatch):
     """The names of the ops whose kernels restride has run."""
     names = []
-    for op in _sparse_ops.OPS:
+    for op in _ops.OPS:
         monkeypatch.setitem(
             vars(op),
             "kernel",
@@ -106,7 +106,7 @@ def served(monkeypatch):
 
 
 def test_every_op_has_a_call_here():
-    assert {call[0] for call in CALLS} == {op.name for op in _sparse_ops.OPS}
+    assert {call[0] for call in CALLS} == {op.name for op in _ops.OPS}
     assert {name for name in vars(rs.sparse) if type(getattr(rs.sparse, name)) is type(rs.pad)} <= {
         call[0] for call in CALLS
     }

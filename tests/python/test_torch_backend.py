@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+import restride as rs
 from helpers import ROOT, reshard
+from rank_programs import share_one_gpu
 from torch_programs import CHECKS, SIZE
 
 
@@ -23,17 +25,66 @@ def torchrun(size, *args):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu",
+        pytest.param("cpu cpu:restride,cuda:gloo", marks=pytest.mark.long),
+        pytest.param("sim", marks=pytest.mark.long),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ],
+)
 def results(request, tmp_path_factory):
     """One launch serves all the checks, because importing PyTorch takes longer than they do."""
     folder = tmp_path_factory.mktemp("torch")
-    torchrun(SIZE, ROOT / "tests/python/torch_programs.py", folder, request.param)
+    torchrun(SIZE, ROOT / "tests/python/torch_programs.py", folder, *request.param.split())
     return json.loads((folder / "results.json").read_text())
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_pytorch(results, name):
     assert results[name] is None, results[name]
+
+
+BESIDE_OTHERS = """if True:
+    import torch, torch.distributed as dist, restride.torch
+    for number, (backend, level) in enumerate(SETTINGS):
+        dist.set_debug_level(getattr(dist.DebugLevel, level))
+        dist.init_process_group(backend, f"file://{STORE}{number}", rank=RANK, world_size=2)
+        for device in DEVICES:
+            dist.all_reduce(x := torch.arange(3.0, device=device) + RANK)
+            assert x.tolist() == [1, 3, 5]
+            dist.all_gather_into_tensor(both := torch.empty(6, device=device), x + RANK)
+            assert both.tolist() == [1, 3, 5, 2, 4, 6]
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).to(device))
+            model(x * RANK).backward()
+            assert model.module.weight.grad.tolist() == [[0.5, 1.5, 2.5]]
+        work = dist.all_reduce(x := torch.ones(1), async_op=True)
+        assert work.wait() and work.is_completed() and work.result()[0].item() == 2
+        assert (dist.send(x, 0) is None) if RANK else (dist.recv(x) == 1)
+        work = dist.barrier(dist.new_group(backend="gloo"), async_op=True)
+        assert work.wait() and work.is_completed()
+        with torch.autograd.profiler.profile() as profile:
+            dist.all_reduce(torch.ones(1))
+        assert any(event.name == "restride:all_reduce" for event in profile.function_events)
+        dist.barrier()
+        dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    "devices", [["cpu"], pytest.param(["cpu", "cuda"], marks=pytest.mark.cuda)]
+)
+def test_it_is_one_half_of_a_group_and_works_under_pytorchs_debugging(tmp_path, devices):
+    other = "nccl" if "cuda" in devices else "gloo"
+    settings = [(f"cpu:restride,cuda:{other}", "OFF"), ("restride", "DETAIL")]
+
+    def run(g):
+        share_one_gpu(g.rank)
+        names = {"SETTINGS": settings, "DEVICES": devices, "STORE": tmp_path / "s", "RANK": g.rank}
+        exec(BESIDE_OTHERS, names)
+
+    rs.spawn(run, 2)
 
 
 def test_gpt2_runs_tensor_parallel_from_a_resharded_checkpoint(tmp_path):

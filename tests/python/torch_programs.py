@@ -1,9 +1,10 @@
 """PyTorch programs that must work on the restride backend. Under torchrun, each rank runs them all.
 
-usage: torch_programs.py FOLDER [DEVICE]
+usage: torch_programs.py FOLDER [DEVICE [BACKEND]]
 Rank 0 writes each one's traceback, or null, to results.json.
 """
 
+import contextlib
 import itertools
 import json
 import sys
@@ -45,7 +46,7 @@ def check_collectives_on_strided_tensors():
 
         def run(function, *args, async_op=async_op, **kwargs):
             work = function(*args, **kwargs, async_op=async_op)
-            assert work is None or (work.wait() and work.is_completed())
+            assert work is None or (work.wait() and (device != "cpu" or work.is_completed()))
 
         run(dist.all_reduce, (x := of(rank, 4, 6)).T)
         same(x, total)
@@ -84,8 +85,58 @@ def check_collectives_on_strided_tensors():
     same(future.then(lambda done: done.value()[0] * 2).wait(), total * 2)
 
 
+def check_only_the_sizes_must_agree():
+    for async_op in (False, True):
+
+        def run(function, *args, async_op=async_op):
+            work = function(*args, async_op=async_op)
+            assert work is None or work.wait()
+
+        run(dist.all_to_all_single, x := of(0, SIZE, 2), of(rank, 2 * SIZE))
+        same(x, torch.stack([of(r, SIZE, 2)[rank] for r in RANKS]))
+        run(dist.all_gather, [x := of(0, 3)] * SIZE, of(rank, 3))
+        same(x, of(SIZE - 1, 3))
+        run(dist.all_reduce, x := of(rank, 1).reshape((1,) * (rank % 3)))
+        same(x.flatten(), sum(of(r, 1) for r in RANKS))
+        x = of(rank, 6, 4).T.contiguous().T if rank % 2 else of(rank, 24)
+        run(dist.all_reduce, x)
+        same(x.flatten(), sum(of(r, 24) for r in RANKS))
+
+
+def check_a_future_of_one_group_does_not_hold_up_another():
+    late = dist.new_group()
+    if device != "cpu":
+        dist.all_reduce(of(rank, 1), group=late)
+    x = torch.ones(3)
+    future = dist.all_reduce(x, group=late, async_op=True).get_future() if rank == 0 else None
+    losses_of(torch.nn.parallel.DistributedDataParallel(new_model()))
+    future.wait() if future else dist.all_reduce(x, group=late)
+    assert x.tolist() == [SIZE] * 3
+
+
+def check_asynchronous_calls_on_two_groups():
+    groups, xs = [dist.new_group() for _ in "ab"], [of(rank + i, 999) for i in range(8)]
+    works = [dist.all_reduce(x, group=groups[i % 2], async_op=True) for i, x in enumerate(xs)]
+    for i in reversed(range(8)) if rank % 2 else range(8):
+        works[i].wait()
+        same(xs[i], sum(of(r + i, 999) for r in RANKS))
+
+
+def check_a_compressing_hook_on_a_side_stream():
+    def train():
+        model = torch.nn.parallel.DistributedDataParallel(new_model())
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        return losses_of(model)
+
+    expected, module = train(), torch.get_device_module(device)
+    with module.stream(module.Stream()):
+        same(train(), expected)
+    module.synchronize()
+
+
 def check_sparse_all_reduce():
-    x = torch.sparse_coo_tensor([[rank, 0]], [1.0, 2.0], (6,), device=device)
+    place = "cpu" if device == "sim" else device  # it has no sparse tensors
+    x = torch.sparse_coo_tensor([[rank, 0]], [1.0, 2.0], (6,), device=place)
     dist.all_reduce(x)
     assert x.to_dense().tolist() == [9, 1, 1, 1, 0, 0]
 
@@ -144,12 +195,17 @@ def check_the_profiler_shows_each_call():
 
 
 def check_errors():
+    # On a device, a disagreement ends its group.
+    groups = [None if device == "cpu" else dist.new_group() for _ in "ab"]
     with pytest.raises(rs.MismatchError, match=r"float32 \(4,\); rank 3 has .* \(6,\)"):
-        dist.all_reduce(of(rank, 6 if rank == 3 else 4))
+        dist.all_reduce(of(rank, 6 if rank == 3 else 4), group=groups[0])
+        dist.barrier(groups[0])
     with pytest.raises(RuntimeError, match=r"rank 0 sends \(1,\) to rank 1, which expects \(2,\)"):
         sizes = [1 + (rank == 1), 1, 1, 1]
-        work = dist.all_to_all_single(of(0, sum(sizes)), of(rank, 4), sizes, async_op=True)
+        out = of(0, sum(sizes))
+        work = dist.all_to_all_single(out, of(rank, 4), sizes, group=groups[1], async_op=True)
         work.get_future().wait()
+        dist.barrier(groups[1])
     with pytest.raises(RuntimeError, match="complex tensors reduce with sum"):
         dist.reduce_scatter_tensor(
             of(0, 1, dtype="complex64"), of(rank, 4, dtype="complex64"), dist.ReduceOp.MAX
@@ -162,23 +218,29 @@ def check_errors():
             dist.all_reduce(torch.ones(1), group=pair)
 
 
-def new_model():
+def new_model(on=None):
     torch.manual_seed(0)
     layers = [torch.nn.Linear(8, 12), torch.nn.Tanh(), torch.nn.Linear(12, 7)]
-    return torch.nn.Sequential(*layers).to(device)
+    return torch.nn.Sequential(*layers).to(on or device)
 
 
 def losses_of(model):
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
+    place = next(model.parameters()).device
     data = torch.Generator().manual_seed(rank // 2)
     for _ in range(6):
         optimizer.zero_grad()
-        loss = (model(torch.randn(5, 8, generator=data).to(device)) - 1).square().mean()
+        loss = (model(torch.randn(5, 8, generator=data).to(place)) - 1).square().mean()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0]
     return torch.tensor(losses)
+
+
+def losses_under_gloo():
+    model = new_model("cpu" if device == "sim" else device)
+    return losses_of(torch.nn.parallel.DistributedDataParallel(model, process_group=gloo))
 
 
 def check_ddp_matches_gloo():
@@ -188,7 +250,7 @@ def check_ddp_matches_gloo():
             model.register_comm_hook(group, hook)
         return losses_of(model)
 
-    expected = train(gloo)
+    expected = losses_under_gloo()
     torch.testing.assert_close(train(dist.group.WORLD), expected)
     torch.testing.assert_close(train(dist.group.WORLD, default_hooks.allreduce_hook), expected)
 
@@ -201,12 +263,9 @@ def check_fsdp2_matches_gloo():
         fully_shard(model[0], mesh=mesh)
         return losses_of(fully_shard(model, mesh=mesh))
 
-    if device == "cpu":
-        expected = train(DeviceMesh.from_group(gloo, device))
-    else:
-        expected = losses_of(
-            torch.nn.parallel.DistributedDataParallel(new_model(), process_group=gloo)
-        )
+    expected = (
+        train(DeviceMesh.from_group(gloo, device)) if device == "cpu" else losses_under_gloo()
+    )
     torch.testing.assert_close(train(line), expected)
     torch.testing.assert_close(train(square), expected)
     torch.testing.assert_close(train(square["dp"], square["tp"]), expected)
@@ -320,8 +379,12 @@ CHECKS = {name: check for name, check in globals().items() if name.startswith("c
 
 if __name__ == "__main__":
     folder, device = Path(sys.argv[1]), (*sys.argv, "cpu")[2]
-    dist.init_process_group("restride", timeout=timedelta(seconds=60))
+    simulation = rst.simulate(devices=SIZE) if device == "sim" else contextlib.nullcontext()
+    simulation.__enter__()
+    dist.init_process_group((*sys.argv[3:], "restride")[0], timeout=timedelta(seconds=60))
     rank = dist.get_rank()
+    if device == "sim":
+        torch.sim.set_device(rank)
     if device == "cuda":
         share_one_gpu(rank)
         torch.cuda.set_device(0)
@@ -333,6 +396,8 @@ if __name__ == "__main__":
     for name, check in CHECKS.items():
         try:
             check()
+            if device == "sim":
+                rs._internal.sim_raise_new_races()
             failure = None
         except BaseException:
             failure = f"rank {rank}: {traceback.format_exc()}"
@@ -341,3 +406,4 @@ if __name__ == "__main__":
         if rank == 0:
             (folder / "results.json").write_text(json.dumps(results))
     dist.destroy_process_group()
+    simulation.__exit__(None, None, None)

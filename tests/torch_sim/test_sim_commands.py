@@ -114,6 +114,24 @@ in_child()
     assert done.returncode == 0 and "Cannot re-initialize SIM in forked" in done.stderr
 
 
+def test_a_future_may_outlive_its_devices(run):
+    source = """import pytest, torch, restride.torch as rst
+with rst.simulate(devices=2):
+    futures = [torch.futures.Future(devices=["sim:1"]) for _ in range(2)]
+    for future in futures:
+        future.set_result(torch.ones(2, device="sim:1"))
+del future, futures[0]
+with rst.simulate(devices=2):
+    assert torch.ones(2, device="sim:1").device.index == 1
+with rst.simulate(devices=1):
+    with pytest.raises(RuntimeError, match="out of range"):
+        torch.ones(2, device="sim:1")
+    del futures
+"""
+    done = run(PYTHON, source)
+    assert done.returncode == 0, done.stderr
+
+
 def test_data_parallel_ranks_train_on_their_own_devices(run):
     source = """import torch.distributed as dist
 dist.init_process_group("restride")

@@ -1,5 +1,7 @@
 #pragma once
 
+// A short list of integers: a shape, strides or an index.
+
 #include <algorithm>
 #include <array>
 #include <cassert>

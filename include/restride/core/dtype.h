@@ -1,5 +1,7 @@
 #pragma once
 
+// The types of tensors' elements.
+
 #include <cstdint>
 #include <string_view>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The exceptions that restride throws. Python has each under the same name.
+
 #include <new>
 #include <stdexcept>
 #include <string>

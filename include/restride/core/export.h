@@ -1,3 +1,5 @@
 #pragma once
 
+// Marks what the shared library exports; everything else is hidden.
+
 #define RESTRIDE_API __attribute__((visibility("default")))

@@ -1,5 +1,7 @@
 #pragma once
 
+// Shapes and strides, and the views that change only them.
+
 #include <cstdint>
 #include <optional>
 

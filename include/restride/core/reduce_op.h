@@ -1,5 +1,7 @@
 #pragma once
 
+// The ways in which a reduction or a collective combines its inputs.
+
 #include <cstdint>
 #include <optional>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Numbers as arguments, such as a fill value.
+
 #include <complex>
 #include <concepts>
 #include <cstdint>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Fusion: a function of views, pads and pointwise ops, run without its intermediate tensors.
+
 #include <functional>
 #include <memory>
 #include <string>

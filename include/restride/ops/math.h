@@ -79,28 +79,29 @@ std::vector<T> chunk(const T& x, int64_t chunks, int64_t dim = 0) {
   return split(x, detail::chunk_sizes(x.shape(), chunks, dim), dim);
 }
 
-// An operator cannot take a Where, so a race report has its line only if the named form is used.
+// A function for each op in restride/core/pointwise.h, such as `exp(x)` and `add(a, b)`. An
+// operator cannot take a Where, so a race report has its line only if the function is used.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define RESTRIDE_UNARY(name, op)                       \
+#define RESTRIDE_UNARY(op, name, ...)                  \
   template <TensorLike T>                              \
   T name(const T& x, Where where = Where::current()) { \
     return detail::dispatch(Pointwise::op, where, x);  \
   }
-#define RESTRIDE_BINARY(name, op)                                     \
+#define RESTRIDE_BINARY(op, name, ...)                                \
   template <class A, class B>                                         \
     requires Operands<A, B>                                           \
   auto name(const A& a, const B& b, Where where = Where::current()) { \
     return detail::dispatch(Pointwise::op, where, a, b);              \
   }
-#define RESTRIDE_OPERATOR(name, op, symbol)      \
-  RESTRIDE_BINARY(name, op)                      \
+#define RESTRIDE_WRITTEN_OUT(...)
+#define RESTRIDE_OPERATOR(name, symbol)          \
   template <class A, class B>                    \
     requires Operands<A, B>                      \
   auto operator symbol(const A& a, const B& b) { \
     return name(a, b);                           \
   }
-#define RESTRIDE_ARITHMETIC(name, op, symbol, in_place)        \
-  RESTRIDE_OPERATOR(name, op, symbol)                          \
+#define RESTRIDE_ARITHMETIC(op, name, symbol, in_place)        \
+  RESTRIDE_OPERATOR(name, symbol)                              \
   template <TensorLike A, class B>                             \
     requires Operands<A, B>                                    \
   A operator in_place(const A& a, const B& b) {                \
@@ -109,31 +110,19 @@ std::vector<T> chunk(const T& x, int64_t chunks, int64_t dim = 0) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-RESTRIDE_UNARY(neg, kNeg)
-RESTRIDE_UNARY(abs, kAbs)
-RESTRIDE_UNARY(exp, kExp)
-RESTRIDE_UNARY(log, kLog)
-RESTRIDE_UNARY(sqrt, kSqrt)
-RESTRIDE_UNARY(rsqrt, kRsqrt)
-RESTRIDE_UNARY(sin, kSin)
-RESTRIDE_UNARY(cos, kCos)
-RESTRIDE_UNARY(tanh, kTanh)
-RESTRIDE_UNARY(sigmoid, kSigmoid)
-RESTRIDE_ARITHMETIC(add, kAdd, +, +=)
-RESTRIDE_ARITHMETIC(sub, kSub, -, -=)
-RESTRIDE_ARITHMETIC(mul, kMul, *, *=)
-RESTRIDE_ARITHMETIC(div, kDiv, /, /=)
-RESTRIDE_BINARY(minimum, kMinimum)
-RESTRIDE_BINARY(maximum, kMaximum)
-RESTRIDE_BINARY(eq, kEq)
-RESTRIDE_BINARY(ne, kNe)
-RESTRIDE_OPERATOR(lt, kLt, <)
-RESTRIDE_OPERATOR(le, kLe, <=)
-RESTRIDE_OPERATOR(gt, kGt, >)
-RESTRIDE_OPERATOR(ge, kGe, >=)
+RESTRIDE_POINTWISE_OPS(RESTRIDE_UNARY, RESTRIDE_BINARY, RESTRIDE_WRITTEN_OUT)
+RESTRIDE_ARITHMETIC(kAdd, add, +, +=)
+RESTRIDE_ARITHMETIC(kSub, sub, -, -=)
+RESTRIDE_ARITHMETIC(kMul, mul, *, *=)
+RESTRIDE_ARITHMETIC(kDiv, div, /, /=)
+RESTRIDE_OPERATOR(lt, <)
+RESTRIDE_OPERATOR(le, <=)
+RESTRIDE_OPERATOR(gt, >)
+RESTRIDE_OPERATOR(ge, >=)
 
 #undef RESTRIDE_UNARY
 #undef RESTRIDE_BINARY
+#undef RESTRIDE_WRITTEN_OUT
 #undef RESTRIDE_OPERATOR
 #undef RESTRIDE_ARITHMETIC
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// How a tensor lies along one axis of a mesh, with the meanings of PyTorch's DTensor.
+
 #include <cstdint>
 #include <string>
 #include <variant>

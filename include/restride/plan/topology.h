@@ -1,5 +1,7 @@
 #pragma once
 
+// The routes that a collective over one process's devices can take.
+
 #include <cstdint>
 #include <string_view>
 

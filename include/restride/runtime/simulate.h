@@ -1,5 +1,7 @@
 #pragma once
 
+// Simulated devices, on which a missing wait fails every time, with no GPU.
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>

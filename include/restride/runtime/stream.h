@@ -14,10 +14,13 @@
 #include "restride/runtime/tensor.h"
 #include "restride/runtime/where.h"
 
+namespace restride::runtime {
+struct StreamState;
+}  // namespace restride::runtime
+
 namespace restride {
 
 class Event;
-struct StreamState;
 
 /// Gets CPU views of the tensors that were declared, and may not use a device.
 using StreamFunction =
@@ -35,7 +38,7 @@ class RESTRIDE_API Stream {
   /// Lower priorities are more urgent, and are clamped to [-1, 1]. Streams come from a pool of 32
   /// per device and priority, so the 33rd is the first again.
   explicit Stream(std::optional<Device> device = std::nullopt, int priority = 0);
-  explicit Stream(std::shared_ptr<StreamState> state) : state_(std::move(state)) {}
+  explicit Stream(std::shared_ptr<runtime::StreamState> state) : state_(std::move(state)) {}
 
   Device device() const;
   int priority() const;
@@ -58,11 +61,11 @@ class RESTRIDE_API Stream {
   void launch(StreamFunction function, const LaunchOptions& options = {},
               Where where = Where::current()) const;
 
-  const std::shared_ptr<StreamState>& state() const { return state_; }
+  const std::shared_ptr<runtime::StreamState>& state() const { return state_; }
   friend bool operator==(const Stream&, const Stream&) = default;
 
  private:
-  std::shared_ptr<StreamState> state_;
+  std::shared_ptr<runtime::StreamState> state_;
 };
 
 /// A point in a stream.

@@ -1,5 +1,7 @@
 #pragma once
 
+// Tensors, and how to allocate them or wrap memory that exists.
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,10 +13,13 @@
 #include "restride/runtime/device.h"
 #include "restride/runtime/where.h"
 
+namespace restride::runtime {
+struct Storage;
+}  // namespace restride::runtime
+
 namespace restride {
 
 class Stream;
-struct Storage;
 
 struct WrapOptions {
   /// In elements. Row-major if absent.
@@ -29,7 +34,7 @@ struct WrapOptions {
 /// and `const` protects only the view. The view methods are those of Layout.
 class RESTRIDE_API Tensor {
  public:
-  Tensor(std::shared_ptr<Storage> storage, const Layout& layout, DType dtype)
+  Tensor(std::shared_ptr<runtime::Storage> storage, const Layout& layout, DType dtype)
       : storage_(std::move(storage)), layout_(layout), dtype_(dtype) {}
 
   /// Views memory that restride did not allocate. `data` is the first element, at any alignment.
@@ -48,7 +53,7 @@ class RESTRIDE_API Tensor {
   bool is_pinned() const;
   /// The first element.
   void* data_ptr() const;
-  const std::shared_ptr<Storage>& storage() const { return storage_; }
+  const std::shared_ptr<runtime::Storage>& storage() const { return storage_; }
 
   Tensor slice(int64_t dim, std::optional<int64_t> start, std::optional<int64_t> stop,
                int64_t step = 1) const {
@@ -88,7 +93,7 @@ class RESTRIDE_API Tensor {
  private:
   Tensor with(const Layout& layout) const { return {storage_, layout, dtype_}; }
 
-  std::shared_ptr<Storage> storage_;
+  std::shared_ptr<runtime::Storage> storage_;
   Layout layout_;
   DType dtype_;
 };

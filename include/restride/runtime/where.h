@@ -1,5 +1,7 @@
 #pragma once
 
+// The source line of a call, for race reports and traces.
+
 #include <source_location>
 
 namespace restride {

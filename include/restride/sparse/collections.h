@@ -6,7 +6,7 @@
 #include <string>
 #include <variant>
 
-#include "restride/dist/mesh.h"
+#include "restride/distributed/mesh.h"
 #include "restride/sparse/ops.h"
 
 namespace restride::sparse {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import restride as rs
-from restride import _core
+from restride import _internal
 from restride._bench.measure import (
     PlainCopies,
     Row,
@@ -70,7 +70,7 @@ def run(settings: Settings) -> Iterator[Row]:
         ([rs.Partial(), rows], [whole, columns]),
     ]
     for source, target in changes:
-        plan = partial(_core.plan_one_rank, (65536, 65536), (64, 64), source, target, 2345)
+        plan = partial(_internal.plan_one_rank, (65536, 65536), (64, 64), source, target, 2345)
         case = f"plan 1 rank of 64x64: {source} to {target}"
         yield Row(
             case,

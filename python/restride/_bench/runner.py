@@ -46,9 +46,20 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
 def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
-    from restride._bench import cuda_devices, cuda_lookup, cuda_moves, cuda_sparse
+    from restride._bench.gpu import (
+        cuda_collectives,
+        cuda_devices,
+        cuda_lookup,
+        cuda_moves,
+        cuda_sparse,
+    )
 
-    homes = {"devices": cuda_devices, "lookup": cuda_lookup, "sparse": cuda_sparse}
+    homes = {
+        "nccl": cuda_collectives,
+        "devices": cuda_devices,
+        "lookup": cuda_lookup,
+        "sparse": cuda_sparse,
+    }
     return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
 
 
@@ -109,7 +120,9 @@ def run(
         if suite in BETWEEN_PROCESSES and rs.get_num_threads() < 2 and not quick:
             print(f"\n{suite}: skipped, because its ranks need a core each")
             continue
-        measure = on_cuda.get(suite) or _find_suite(f"xpu_{suite}" if device == "xpu" else suite)
+        measure = on_cuda.get(suite) or _find_suite(
+            f"gpu.xpu_{suite}" if device == "xpu" else suite
+        )
         results[suite] = list(measure(Settings(scale, quick, compile and not quick)))
         print(f"\n{report.format_suite(suite, results[suite])}", flush=True)
         if json_path:

@@ -5,13 +5,14 @@ Importing this registers the torch.distributed backend "restride", and torch.ops
 
 from typing import Any
 
-from restride.torch import _backend, _fbgemm, _sparse_ops
-from restride.torch._simulate import simulate
+from restride.torch.distributed import _backend
+from restride.torch.sim._simulate import simulate
+from restride.torch.sparse import _fbgemm, _ops
 
 __all__ = ["accelerate_dtensor", "accelerate_fbgemm", "redistribute", "simulate"]
 
 _backend.register()
-_sparse_ops.register()
+_ops.register()
 
 
 def accelerate_fbgemm(enabled: bool = True) -> None:
@@ -27,13 +28,13 @@ def redistribute(dtensor: Any, placements: Any, mesh: Any = None) -> Any:
 
     All ranks of both meshes call it. It is differentiable, and works under any backend.
     """
-    from restride.torch import _dtensor
+    from restride.torch.distributed import _dtensor
 
     return _dtensor.redistribute(dtensor, placements, mesh)
 
 
 def accelerate_dtensor(enabled: bool = True) -> None:
     """Routes DTensor's own redistributions through restride. All ranks must call it."""
-    from restride.torch import _dtensor
+    from restride.torch.distributed import _dtensor
 
     _dtensor.accelerate(enabled)

@@ -8,19 +8,18 @@
 #include "backends/cpu/options.h"
 #include "backends/cpu/program.h"
 #include "backends/cpu/tasks.h"
-#include "core/host.h"
-#include "core/settings.h"
+#include "core/system/host.h"
+#include "core/system/settings.h"
 
-namespace restride {
-namespace cpu {
+namespace restride::cpu {
 namespace {
 
 /// A launch has finished when it returns, so every point in the queue is already past.
-class PastEvent final : public NativeEvent {
+class PastEvent final : public runtime::NativeEvent {
  public:
   bool query() override { return true; }
   void synchronize() override {}
-  double milliseconds_to(const NativeEvent& end) const override {
+  double milliseconds_to(const runtime::NativeEvent& end) const override {
     return std::chrono::duration<double, std::milli>(static_cast<const PastEvent&>(end).time_ -
                                                      time_)
         .count();
@@ -30,11 +29,11 @@ class PastEvent final : public NativeEvent {
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
 };
 
-class ImmediateQueue final : public Queue {
+class ImmediateQueue final : public runtime::Queue {
  public:
   explicit ImmediateQueue(const Options& options) : options_(options) {}
 
-  void launch(const Launch& launch) override {
+  void launch(const runtime::Launch& launch) override {
     static_cast<const CpuProgram&>(*launch.compiled->program).run(launch.addresses);
   }
   void call(StreamFunction function, const LaunchOptions& options) override {
@@ -43,16 +42,16 @@ class ImmediateQueue final : public Queue {
   void run(const tasks::Task& task, const LaunchOptions& /*accesses*/) override {
     run_task(task, options_);
   }
-  std::shared_ptr<NativeEvent> record(bool /*timed*/) override {
+  std::shared_ptr<runtime::NativeEvent> record(bool /*timed*/) override {
     return std::make_shared<PastEvent>();
   }
-  void wait(const NativeEvent& /*event*/) override {}
+  void wait(const runtime::NativeEvent& /*event*/) override {}
 
  private:
   const Options& options_;
 };
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public runtime::Backend {
  public:
   explicit CpuBackend(const Options& options)
       : options_(options),
@@ -75,14 +74,16 @@ class CpuBackend final : public Backend {
   }
   bool can_access_peer(int /*device*/, int /*peer*/) const override { return false; }
 
-  std::shared_ptr<Storage> allocate(int /*device*/, int64_t size_bytes) override {
+  std::shared_ptr<runtime::Storage> allocate(int /*device*/, int64_t size_bytes) override {
     return allocator_->allocate(size_bytes);
   }
   void empty_cache() override { allocator_->empty_cache(); }
-  std::unique_ptr<const Program> compile(const Plan& plan) override {
+  std::unique_ptr<const runtime::Program> compile(const plan::Plan& plan) override {
     return std::make_unique<CpuProgram>(plan, options_);
   }
-  Queue& make_queue(const QueueSpec& /*spec*/) override { return queues_.emplace_back(options_); }
+  runtime::Queue& make_queue(const runtime::QueueSpec& /*spec*/) override {
+    return queues_.emplace_back(options_);
+  }
   void synchronize(int /*device*/) override {}
 
  private:
@@ -95,20 +96,18 @@ class CpuBackend final : public Backend {
 
 Options Options::for_this_host() {
   Options options{.kernels = &find_kernels(settings().simd)};
-  // A server's huge cache is shared with other tenants, and no faster than streaming.
-  options.streaming_bytes =
+  // A server's huge cache is shared with other tenants, and no faster than bypassing it.
+  options.non_temporal_bytes =
       std::clamp(read_host_resources().last_level_cache_bytes * 3 / 8, 2 * kMiB, 16 * kMiB);
   return options;
 }
 
-std::unique_ptr<Backend> make_backend(const Options& options) {
+std::unique_ptr<runtime::Backend> make_backend(const Options& options) {
   return std::make_unique<CpuBackend>(options);
 }
 
-}  // namespace cpu
-
-std::unique_ptr<Backend> make_cpu_backend() {
-  return cpu::make_backend(cpu::Options::for_this_host());
+std::unique_ptr<runtime::Backend> start_backend() {
+  return make_backend(cpu::Options::for_this_host());
 }
 
-}  // namespace restride
+}  // namespace restride::cpu

@@ -1,12 +1,14 @@
 #pragma once
 
+// The short cut for plans whose moves are all contiguous.
+
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backends/cpu/evaluator.h"
-#include "plan/plan.h"
+#include "backends/cpu/formulas/evaluator.h"
+#include "plan/move/plan.h"
 
 namespace restride::cpu {
 
@@ -14,10 +16,10 @@ namespace restride::cpu {
 /// tiles would cost a small collective more than its data does.
 class FlatMoves {
  public:
-  static bool suit(const Plan& plan);
+  static bool suit(const plan::Plan& plan);
 
   /// `plan` outlives this.
-  FlatMoves(const Plan& plan, const Kernels& kernels, bool streams);
+  FlatMoves(const plan::Plan& plan, const Kernels& kernels, bool is_non_temporal);
 
   void run(std::span<std::byte* const> addresses) const;
 
@@ -26,13 +28,13 @@ class FlatMoves {
 
  private:
   struct Item {
-    const Move* move = nullptr;
+    const plan::Move* move = nullptr;
     Runs run;
     std::optional<Evaluator> evaluator;
   };
 
   const Kernels* kernels_;
-  bool streams_;
+  bool is_non_temporal_;
   std::vector<Item> items_;
 };
 

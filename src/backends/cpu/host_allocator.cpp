@@ -4,7 +4,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
-#include "core/pages.h"
+#include "core/system/pages.h"
 
 namespace restride::cpu {
 namespace {
@@ -13,7 +13,7 @@ constexpr int64_t kAlignment = 64;
 /// malloc reuses smaller blocks well by itself.
 constexpr int64_t kSmallestMapped = 128 * kKiB;
 
-struct HeapStorage : Storage {
+struct HeapStorage : runtime::Storage {
   std::unique_ptr<std::byte[]> block;  // NOLINT(*-c-arrays)
 };
 
@@ -32,7 +32,7 @@ std::byte* map_block(int64_t size_bytes) {
 
 HostPages HostPages::pageable() { return {kSmallestMapped, map_block, munmap}; }
 
-struct HostAllocator::MappedStorage : Storage {
+struct HostAllocator::MappedStorage : runtime::Storage {
   std::shared_ptr<HostAllocator> allocator;
   Block block;
 
@@ -47,7 +47,7 @@ struct HostAllocator::MappedStorage : Storage {
   MappedStorage& operator=(const MappedStorage&) = delete;
 };
 
-std::shared_ptr<Storage> HostAllocator::allocate(int64_t size_bytes) {
+std::shared_ptr<runtime::Storage> HostAllocator::allocate(int64_t size_bytes) {
   if (size_bytes >= pages_.least_bytes) {
     return std::make_shared<MappedStorage>(shared_from_this(), size_bytes);
   }
@@ -58,7 +58,7 @@ std::shared_ptr<Storage> HostAllocator::allocate(int64_t size_bytes) {
   storage->data =
       storage->block.get() + -reinterpret_cast<uintptr_t>(storage->block.get()) % kAlignment;
   storage->size_bytes = size_bytes;
-  storage->kind = Storage::Kind::kPlain;
+  storage->kind = runtime::Storage::Kind::kPlain;
   return storage;
 }
 

@@ -1,13 +1,15 @@
 #pragma once
 
+// The allocator of host tensors, pinned or not.
+
 #include <cstdint>
 #include <functional>
 #include <list>
 #include <map>
 #include <memory>
 
-#include "core/fork_safe_mutex.h"
-#include "runtime/storage.h"
+#include "core/system/fork_safe_mutex.h"
+#include "runtime/memory/storage.h"
 
 namespace restride::cpu {
 
@@ -33,7 +35,7 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
   HostAllocator(const HostAllocator&) = delete;
   HostAllocator& operator=(const HostAllocator&) = delete;
 
-  std::shared_ptr<Storage> allocate(int64_t size_bytes);
+  std::shared_ptr<runtime::Storage> allocate(int64_t size_bytes);
   void empty_cache() { shrink_to(0); }
   int64_t cached_bytes();
 

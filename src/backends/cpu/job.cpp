@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/tiling.h"
+#include "backends/cpu/tiles/tiling.h"
 #include "core/small_buffer.h"
 
 namespace restride::cpu {
@@ -18,7 +18,7 @@ std::vector<int> ragged_dims(const Dims& shape, const Dims& tile) {
   return dims;
 }
 
-std::vector<TileProgram> plan_variants(const Sweep& sweep, const Dims& tile,
+std::vector<TileProgram> plan_variants(const plan::Sweep& sweep, const Dims& tile,
                                        const std::vector<int>& ragged, const Options& options,
                                        Traffic traffic) {
   std::vector<TileProgram> programs;
@@ -43,7 +43,7 @@ struct Job::Position {
   TilePlace place() { return {targets.span(), sources.span()}; }
 };
 
-Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
+Job::Job(const plan::Sweep& sweep, const Options& options, Traffic traffic)
     : tile_(choose_tile(sweep, options)),
       ragged_(ragged_dims(sweep.shape, tile_)),
       programs_(plan_variants(sweep, tile_, ragged_, options, traffic)),
@@ -53,7 +53,7 @@ Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
     scratch_bytes_ = std::max(scratch_bytes_, program.scratch_bytes());
 
   int64_t total_bytes = 0;
-  const auto walk_of = [&](const Operand& operand, int64_t extent) {
+  const auto walk_of = [&](const plan::Operand& operand, int64_t extent) {
     Dims shape = sweep.shape;
     shape.back() = extent;
     total_bytes += product(shape) * itemsize(operand.dtype);
@@ -65,10 +65,11 @@ Job::Job(const Sweep& sweep, const Options& options, Traffic traffic)
     }
     return walk;
   };
-  for (const Operand& target : sweep.targets)
+  for (const plan::Operand& target : sweep.targets)
     targets_.push_back(walk_of(target, sweep.shape.back()));
-  for (const Sweep::Part& part : sweep.parts) {
-    for (const Operand& source : part.sources) sources_.push_back(walk_of(source, part.extent));
+  for (const plan::Sweep::Part& part : sweep.parts) {
+    for (const plan::Operand& source : part.sources)
+      sources_.push_back(walk_of(source, part.extent));
   }
   visit_cost_ = ceil_div(total_bytes, num_visits());
 }

@@ -1,18 +1,20 @@
 #pragma once
 
+// The unit in which the CPU backend shares a plan out among threads.
+
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backends/cpu/tile_order.h"
-#include "backends/cpu/tile_program.h"
+#include "backends/cpu/tiles/tile_order.h"
+#include "backends/cpu/tiles/tile_program.h"
 
 namespace restride::cpu {
 
 /// One sweep cut into tiles.
 class Job {
  public:
-  Job(const Sweep& sweep, const Options& options, Traffic traffic);
+  Job(const plan::Sweep& sweep, const Options& options, Traffic traffic);
 
   int64_t num_visits() const { return order_.num_visits(); }
   /// The bytes that an average visit reads and writes.

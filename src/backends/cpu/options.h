@@ -1,11 +1,13 @@
 #pragma once
 
+// How to start the CPU backend.
+
 #include <cstdint>
 #include <memory>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "core/arithmetic.h"
-#include "runtime/backend.h"
+#include "runtime/device/backend.h"
 
 namespace restride::cpu {
 
@@ -14,7 +16,7 @@ struct Options {
   const Kernels* kernels = nullptr;
 
   /// A plan that writes this much bypasses the cache, which could not keep it anyway.
-  int64_t streaming_bytes = 8 * kMiB;
+  int64_t non_temporal_bytes = 8 * kMiB;
   /// From here on the sources are unlikely to be in this core's cache.
   int64_t prefetching_bytes = 1 * kMiB;
   /// Below this, a sweep is done before a transpose or a shuffle could be planned.
@@ -32,13 +34,15 @@ struct Options {
   int64_t max_tile_bytes = 64 * kKiB;
   /// How many of the destination's runs may wait for their continuation at once.
   int64_t stretch_runs = 2048;
-  /// Runs this long stream straight from the source, partial lines and all.
+  /// Runs this long are stored straight from the source, partial lines and all.
   int64_t direct_bytes = 1 * kKiB;
 
   /// The defaults, with this machine's kernels and cache size.
   static Options for_this_host();
 };
 
-std::unique_ptr<Backend> make_backend(const Options& options);
+std::unique_ptr<runtime::Backend> make_backend(const Options& options);
+/// With the options for this machine.
+std::unique_ptr<runtime::Backend> start_backend();
 
 }  // namespace restride::cpu

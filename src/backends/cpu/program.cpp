@@ -3,28 +3,28 @@
 #include <algorithm>
 #include <map>
 
-#include "backends/cpu/tiling.h"
-#include "runtime/thread_pool.h"
+#include "backends/cpu/tiles/tiling.h"
+#include "runtime/device/thread_pool.h"
 
 namespace restride::cpu {
 
-CpuProgram::CpuProgram(const Plan& plan, const Options& options)
+CpuProgram::CpuProgram(const plan::Plan& plan, const Options& options)
     : starts_{0}, grain_bytes_(options.grain_bytes), kernels_(options.kernels) {
   const int64_t written = plan.bytes_written();
-  const Context whole = plan.context().value_or(Context{written, written});
-  const Traffic traffic{.streams = whole.bytes_written >= options.streaming_bytes,
+  const plan::Context whole = plan.context().value_or(plan::Context{written, written});
+  const Traffic traffic{.is_non_temporal = whole.bytes_written >= options.non_temporal_bytes,
                         .prefetches = whole.bytes_read >= options.prefetching_bytes};
   if (plan.context() && written <= options.flat_bytes && FlatMoves::suit(plan)) {
-    flat_.emplace(plan, *kernels_, traffic.streams);
+    flat_.emplace(plan, *kernels_, traffic.is_non_temporal);
     return;
   }
-  const SweepLimits limits{.narrow_bytes = written >= options.search_bytes ? kKiB : 0,
-                           .wide_bytes = 4 * kKiB,
-                           .max_row_bytes = options.max_tile_bytes};
+  const plan::SweepLimits limits{.narrow_bytes = written >= options.search_bytes ? kKiB : 0,
+                                 .wide_bytes = 4 * kKiB,
+                                 .max_row_bytes = options.max_tile_bytes};
   const bool is_fused = std::ranges::any_of(
-      plan.moves(), [](const Move& move) { return move.expr.formula != nullptr; });
+      plan.moves(), [](const plan::Move& move) { return move.expr.formula != nullptr; });
   std::map<std::vector<int64_t>, size_t> reading;
-  for (const Sweep& sweep : group_into_sweeps(plan, limits)) {
+  for (const plan::Sweep& sweep : plan::group_into_sweeps(plan, limits)) {
     Job job(sweep, options, traffic);
     scratch_bytes_ = std::max(scratch_bytes_, job.scratch_bytes());
     size_t team = teams_.size();
@@ -32,7 +32,7 @@ CpuProgram::CpuProgram(const Plan& plan, const Options& options)
       // The boxes of a fused function interleave, as those of Q, K and V do, and are one team.
       std::vector<int64_t> key;
       if (!is_fused) {
-        key = value_key({sweep.shape, {}, {leading_operand(sweep)}, Expr()});
+        key = plan::value_key({sweep.shape, {}, {leading_operand(sweep)}, plan::Expr()});
         key.push_back(job.num_visits());
       }
       team = reading.emplace(std::move(key), team).first->second;
@@ -40,13 +40,13 @@ CpuProgram::CpuProgram(const Plan& plan, const Options& options)
     if (team == teams_.size()) teams_.emplace_back();
     teams_[team].jobs.push_back(std::move(job));
   }
-  for (Team& team : teams_) {
+  for (ThreadGroup& team : teams_) {
     team.count_turns();
     starts_.push_back(starts_.back() + team.num_turns * team.turn_cost);
   }
 }
 
-void CpuProgram::Team::count_turns() {
+void CpuProgram::ThreadGroup::count_turns() {
   // Few enough that the source stays in the L2 cache from one job to the next.
   constexpr int64_t kTilesPerTurn = 8;
   int64_t cost = 0;
@@ -58,8 +58,8 @@ void CpuProgram::Team::count_turns() {
   turn_cost = ceil_div(cost, num_turns);
 }
 
-void CpuProgram::Team::run(std::span<std::byte* const> addresses, Interval turns,
-                           Worker& worker) const {
+void CpuProgram::ThreadGroup::run(std::span<std::byte* const> addresses, Interval turns,
+                                  Worker& worker) const {
   if (jobs.size() == 1) return jobs[0].run(addresses, turns.begin, turns.end, worker);
   for (int64_t turn = turns.begin; turn < turns.end; ++turn) {
     for (const Job& job : jobs) {
@@ -72,14 +72,14 @@ void CpuProgram::Team::run(std::span<std::byte* const> addresses, Interval turns
 
 void CpuProgram::run(std::span<std::byte* const> addresses) const {
   if (flat_) return flat_->run(addresses);
-  parallel_for(starts_.back(), grain_bytes_, [&](RangeSource& ranges) {
+  runtime::parallel_for(starts_.back(), grain_bytes_, [&](runtime::RangeSource& ranges) {
     Worker worker(*kernels_, scratch_bytes_);
     // A range of the axis owns the turns that start in it.
     for (Interval range; !(range = ranges.next()).empty();) {
       auto i =
           static_cast<size_t>(std::ranges::upper_bound(starts_, range.begin) - starts_.begin() - 1);
       for (; i < teams_.size() && starts_[i] < range.end; ++i) {
-        const Team& team = teams_[i];
+        const ThreadGroup& team = teams_[i];
         const int64_t first =
             range.begin <= starts_[i] ? 0 : ceil_div(range.begin - starts_[i], team.turn_cost);
         const int64_t last = range.end >= starts_[i + 1]
@@ -93,7 +93,7 @@ void CpuProgram::run(std::span<std::byte* const> addresses) const {
 
 std::string CpuProgram::describe() const {
   std::string text = flat_ ? flat_->describe() + "\n" : "";
-  for (const Team& team : teams_) {
+  for (const ThreadGroup& team : teams_) {
     for (const Job& job : team.jobs)
       text += (&job == team.jobs.data() ? "" : "  and ") + job.describe() + "\n";
   }
@@ -102,7 +102,7 @@ std::string CpuProgram::describe() const {
 
 int64_t CpuProgram::size_bytes() const {
   int64_t bytes = sizeof(CpuProgram) + (flat_ ? flat_->size_bytes() : 0);
-  for (const Team& team : teams_) {
+  for (const ThreadGroup& team : teams_) {
     for (const Job& job : team.jobs) bytes += job.size_bytes();
   }
   return bytes;

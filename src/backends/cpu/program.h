@@ -1,17 +1,19 @@
 #pragma once
 
+// A plan as the CPU backend runs it.
+
 #include <vector>
 
 #include "backends/cpu/flat_moves.h"
 #include "backends/cpu/job.h"
-#include "runtime/compiled_plan.h"
+#include "runtime/exec/compiled_plan.h"
 
 namespace restride::cpu {
 
 /// A plan's jobs laid end to end on one axis of cost, which the threads divide among themselves.
-class CpuProgram final : public Program {
+class CpuProgram final : public runtime::Program {
  public:
-  CpuProgram(const Plan& plan, const Options& options);
+  CpuProgram(const plan::Plan& plan, const Options& options);
 
   void run(std::span<std::byte* const> addresses) const;
 
@@ -21,7 +23,7 @@ class CpuProgram final : public Program {
  private:
   /// Jobs that read the same memory. In each turn they all do the same share of their tiles, so
   /// that the later ones find it in the cache.
-  struct Team {
+  struct ThreadGroup {
     void count_turns();
     void run(std::span<std::byte* const> addresses, Interval turns, Worker& worker) const;
 
@@ -31,7 +33,7 @@ class CpuProgram final : public Program {
   };
 
   std::optional<FlatMoves> flat_;  // in place of the teams
-  std::vector<Team> teams_;
+  std::vector<ThreadGroup> teams_;
   std::vector<int64_t> starts_;  // of each team on that axis, then its end
   int64_t grain_bytes_;
   const Kernels* kernels_;

@@ -1,9 +1,11 @@
 #pragma once
 
+// The CPU's team for tasks (see tasks/team.h): a single thread.
+
 #include <atomic>
 
 #include "backends/cpu/kernels/kernels.h"
-#include "core/number_cast.h"
+#include "core/numbers/number_cast.h"
 #include "tasks/team.h"
 
 namespace restride::cpu {
@@ -17,7 +19,7 @@ struct OneLane {
 
   const Kernels* kernels;
   /// Long runs are written past the cache.
-  bool streams;
+  bool is_non_temporal;
 
   void sync() const {}
   static int64_t add(int64_t* address, int64_t amount) {  // NOLINT(*-non-const-parameter)

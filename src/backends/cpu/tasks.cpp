@@ -6,7 +6,7 @@
 
 #include "backends/cpu/solo.h"
 #include "core/check.h"
-#include "runtime/thread_pool.h"
+#include "runtime/device/thread_pool.h"
 #include "tasks/messages.h"
 #include "tasks/task.h"
 
@@ -14,7 +14,7 @@ namespace restride::cpu {
 namespace {
 
 /// A run's two ends go through the cache, and in a shorter one they would be most of it.
-constexpr int64_t kLeastStreamedBytes = 512;
+constexpr int64_t kLeastNonTemporalBytes = 512;
 
 /// The bytes of a run that come before its whole lines, and how many of those it has.
 std::pair<int64_t, int64_t> lines_of(const uint8_t* to, int64_t bytes) {
@@ -70,11 +70,12 @@ void run_item(const Solo& team, const tasks::ScanChunks& work, int64_t item) {
 }  // namespace
 
 void OneLane::copy(uint8_t* to, const uint8_t* from, int64_t bytes) const {
-  if (streams && bytes >= kLeastStreamedBytes) {
+  if (is_non_temporal && bytes >= kLeastNonTemporalBytes) {
     const auto [head, lines] = lines_of(to, bytes);
     std::memcpy(to, from, head);
-    kernels->stream_whole_lines(reinterpret_cast<std::byte*>(to + head),
-                                reinterpret_cast<const std::byte*>(from + head), kLineBytes, lines);
+    kernels->store_whole_lines_nt(reinterpret_cast<std::byte*>(to + head),
+                                  reinterpret_cast<const std::byte*>(from + head), kLineBytes,
+                                  lines);
     const int64_t done = head + lines * kLineBytes;
     std::memcpy(to + done, from + done, bytes - done);
   } else {
@@ -83,12 +84,12 @@ void OneLane::copy(uint8_t* to, const uint8_t* from, int64_t bytes) const {
 }
 
 void OneLane::fill(uint8_t* to, const tasks::Words<16>& pattern, int64_t bytes) const {
-  if (streams && bytes >= kLeastStreamedBytes) {
+  if (is_non_temporal && bytes >= kLeastNonTemporalBytes) {
     const auto [head, lines] = lines_of(to, bytes);
     repeat_pattern(to, pattern, head);
     const std::array line = {pattern, pattern, pattern, pattern};
-    kernels->stream_whole_lines(reinterpret_cast<std::byte*>(to + head),
-                                reinterpret_cast<const std::byte*>(line.data()), 0, lines);
+    kernels->store_whole_lines_nt(reinterpret_cast<std::byte*>(to + head),
+                                  reinterpret_cast<const std::byte*>(line.data()), 0, lines);
     const int64_t done = head + lines * kLineBytes;
     repeat_pattern(to + done, pattern, bytes - done);
   } else {
@@ -98,12 +99,12 @@ void OneLane::fill(uint8_t* to, const tasks::Words<16>& pattern, int64_t bytes) 
 
 void run_task(const tasks::Task& task, const Options& options) {
   tasks::Findings own;
-  const Solo team{{{options.kernels, task.bytes >= 2 * options.streaming_bytes},
+  const Solo team{{{options.kernels, task.bytes >= 2 * options.non_temporal_bytes},
                    task.findings != nullptr ? task.findings : &own,
                    task.op}};
   const int64_t grain =
       ceil_div(task.items, std::max<int64_t>(task.bytes / options.grain_bytes, 1));
-  parallel_for(task.items, grain, [&](RangeSource& ranges) {
+  runtime::parallel_for(task.items, grain, [&](runtime::RangeSource& ranges) {
     std::visit(
         [&](const auto& work) {
           for (Interval items; !(items = ranges.next()).empty();) {
@@ -111,7 +112,7 @@ void run_task(const tasks::Task& task, const Options& options) {
           }
         },
         task.work);
-    if (team.streams) options.kernels->fence();
+    if (team.is_non_temporal) options.kernels->fence();
   });
   if (own.warning.count > 0) tasks::log_warning(own.warning);
   if (own.error.count > 0) fail("{}: {}", task.op, tasks::describe(own.error));

@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs the data-dependent kernels of src/tasks on the CPU.
+
 #include "backends/cpu/options.h"
 
 namespace restride::cpu {

@@ -5,7 +5,7 @@
 namespace restride::cpu {
 
 Worker::Worker(const Kernels& kernels, int64_t scratch_bytes)
-    : kernels_(kernels), pump_{.stroke = kernels.stroke} {
+    : kernels_(kernels), pipeline_{.stroke = kernels.stroke} {
   thread_local Memory memory;
   memory_ = &memory;
   if (scratch_bytes == 0) return;
@@ -18,17 +18,17 @@ Worker::Worker(const Kernels& kernels, int64_t scratch_bytes)
 }
 
 Worker::~Worker() {
-  if (!streamed_) return;
-  pump_.fetches = {};
-  pump_.finish();
+  if (!needs_fence_) return;
+  pipeline_.fetches = {};
+  pipeline_.finish();
   memory_->writer.flush();
   kernels_.fence();
 }
 
-void Worker::stream_later(std::span<std::byte* const> targets, const Runs& runs,
-                          bool keeps_alignment, Slots slots) {
-  streamed_ = true;
-  pump_.finish();
+void Worker::store_later_nt(std::span<std::byte* const> targets, const Runs& runs,
+                            bool keeps_alignment, Slots slots) {
+  needs_fence_ = true;
+  pipeline_.finish();
   LineWriter& writer = memory_->writer;
   writer.begin_tile();
   for (size_t i = 0; i < targets.size(); ++i) {
@@ -38,7 +38,7 @@ void Worker::stream_later(std::span<std::byte* const> targets, const Runs& runs,
       writer.queue(targets[i], scratch_[0], runs, slots.first + i * slots.per_target);
     }
   }
-  pump_.writes = writer.queued();
+  pipeline_.writes = writer.queued();
   std::swap(scratch_[0], scratch_[1]);
 }
 

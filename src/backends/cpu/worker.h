@@ -1,10 +1,12 @@
 #pragma once
 
+// A thread's scratch memory and pending stores.
+
 #include <array>
 #include <utility>
 #include <vector>
 
-#include "backends/cpu/line_writer.h"
+#include "backends/cpu/tiles/line_writer.h"
 
 namespace restride::cpu {
 
@@ -27,12 +29,12 @@ class Worker {
 
   /// For the current tile. A spare line comes before it.
   std::byte* scratch() const { return scratch_[0]; }
-  Pump& pump() { return pump_; }
+  PrefetchPipeline& pipeline() { return pipeline_; }
 
   /// Starts the list of lines to fetch during the current tile.
   void begin_fetches() {
     memory_->fetches.assign(1, postponed_);
-    pump_.fetches = {memory_->fetches, std::exchange(postponed_.lines, 0)};
+    pipeline_.fetches = {memory_->fetches, std::exchange(postponed_.lines, 0)};
   }
   /// Adds the first `share` of the lines, and leaves the rest for the next tile's list.
   void fetch(const std::byte* address, std::span<const int64_t> offsets, double share = 1) {
@@ -43,14 +45,15 @@ class Worker {
       postponed_.skip(now.lines);
     }
     memory_->fetches.push_back(now);
-    pump_.fetches = {memory_->fetches, pump_.fetches.total_lines + now.lines};
+    pipeline_.fetches = {memory_->fetches, pipeline_.fetches.total_lines + now.lines};
   }
 
-  /// Has the current scratch streamed to each target while the next tile is worked on.
-  void stream_later(std::span<std::byte* const> targets, const Runs& runs, bool keeps_alignment,
-                    Slots slots);
-  /// Says that a kernel streamed by itself.
-  void streamed() { streamed_ = true; }
+  /// Has the current scratch stored, past the cache, to each target while the next tile is worked
+  /// on.
+  void store_later_nt(std::span<std::byte* const> targets, const Runs& runs, bool keeps_alignment,
+                      Slots slots);
+  /// Says that a kernel made non-temporal stores by itself.
+  void require_fence() { needs_fence_ = true; }
 
  private:
   struct Memory {
@@ -63,8 +66,8 @@ class Worker {
   Memory* memory_;  // the thread's, kept between programs
   LineFetch postponed_{};
   std::array<std::byte*, 2> scratch_{};
-  Pump pump_;
-  bool streamed_ = false;
+  PrefetchPipeline pipeline_;
+  bool needs_fence_ = false;
 };
 
 }  // namespace restride::cpu

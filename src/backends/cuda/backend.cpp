@@ -6,12 +6,11 @@
 #include "backends/cpu/host_allocator.h"
 #include "backends/cuda/queue.h"
 #include "core/check.h"
-#include "core/settings.h"
+#include "core/system/settings.h"
 #include "core/text.h"
-#include "runtime/wiring.h"
+#include "runtime/device/wiring.h"
 
-namespace restride {
-namespace cuda {
+namespace restride::cuda {
 namespace {
 
 /// The first that allows kLargeTableBytes of arguments.
@@ -29,7 +28,7 @@ int version_of(const Driver& driver) {
   return version;
 }
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public runtime::Backend {
  public:
   explicit CudaBackend(BackendOptions options)
       : options_(std::move(options)),
@@ -93,7 +92,7 @@ class CudaBackend final : public Backend {
   }
 
   bool can_access_peer(int device, int peer) const override {
-    if (!are_wired(options_.peer_access, device_count_, device, peer)) return false;
+    if (!runtime::are_wired(options_.peer_access, device_count_, device, peer)) return false;
     Gpu& own = gpu_of(device);
     Gpu& other = gpu_of(peer);
     if (&own == &other) return true;
@@ -106,7 +105,7 @@ class CudaBackend final : public Backend {
     return status == kSuccess || status == kPeerAccessAlreadyEnabled;
   }
 
-  bool is_open_to(std::span<const int> devices, const Storage& storage) override {
+  bool is_open_to(std::span<const int> devices, const runtime::Storage& storage) override {
     if (storage.is_own() || storage.size_bytes == 0) return true;
     Gpu& home = gpu_of(storage.device.index);
     return std::ranges::all_of(devices, [&](int device) {
@@ -126,24 +125,25 @@ class CudaBackend final : public Backend {
     driver_.set_context(start ? gpu.context() : gpu.context_if_active());
   }
 
-  std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override {
+  std::shared_ptr<runtime::Storage> allocate(int device, int64_t size_bytes) override {
     const OnGpu on(gpu_of(device));
     void* data = nullptr;
     driver_.check(driver_.allocate(&data, size_bytes), "allocate device memory");
     // The driver finds the context from the address.
     std::shared_ptr<void> owner(data, driver_.free);
-    return std::make_shared<Storage>(Storage{.data = static_cast<std::byte*>(data),
-                                             .size_bytes = size_bytes,
-                                             .device = {DeviceType::kCuda, device},
-                                             .kind = Storage::Kind::kPlain,
-                                             .owner = std::move(owner)});
+    return std::make_shared<runtime::Storage>(
+        runtime::Storage{.data = static_cast<std::byte*>(data),
+                         .size_bytes = size_bytes,
+                         .device = {DeviceType::kCuda, device},
+                         .kind = runtime::Storage::Kind::kPlain,
+                         .owner = std::move(owner)});
   }
 
-  std::shared_ptr<Storage> allocate_locked(int64_t size_bytes) override {
+  std::shared_ptr<runtime::Storage> allocate_locked(int64_t size_bytes) override {
     return pinned_->allocate(std::max<int64_t>(size_bytes, 1));
   }
 
-  bool is_locked(const Storage& storage) override {
+  bool is_locked(const runtime::Storage& storage) override {
     const OnGpu on(any_gpu());
     return is_mapped(storage.data) &&
            is_mapped(storage.data + std::max<int64_t>(storage.size_bytes - 1, 0));
@@ -151,18 +151,18 @@ class CudaBackend final : public Backend {
 
   void empty_cache() override { pinned_->empty_cache(); }
 
-  std::unique_ptr<const Program> compile(const Plan& plan) override {
+  std::unique_ptr<const runtime::Program> compile(const plan::Plan& plan) override {
     return std::make_unique<CudaProgram>(plan, options_.kernels);
   }
 
-  Queue& make_queue(const QueueSpec& spec) override {
+  runtime::Queue& make_queue(const runtime::QueueSpec& spec) override {
     // A GPU's first device shares its default stream with other libraries.
     const bool is_default =
         spec.stream_id == 0 && spec.link == 0 && hardware_device(spec.device) == spec.device;
     return add_queue(spec, is_default ? std::optional<Handle>(nullptr) : std::nullopt);
   }
 
-  Queue* wrap_queue(const QueueSpec& spec, uintptr_t handle) override {
+  runtime::Queue* wrap_queue(const runtime::QueueSpec& spec, uintptr_t handle) override {
     auto* const stream = reinterpret_cast<Handle>(handle);  // NOLINT(performance-no-int-to-ptr)
     if (handle > kLastSpecialStream) {
       const OnGpu on(gpu_of(spec.device));
@@ -220,7 +220,7 @@ class CudaBackend final : public Backend {
            type == kHostMemoryType && on_device == address;
   }
 
-  Queue& add_queue(const QueueSpec& spec, std::optional<Handle> stream) {
+  runtime::Queue& add_queue(const runtime::QueueSpec& spec, std::optional<Handle> stream) {
     const int gpu = hardware_device(spec.device);
     const LaunchSite site{gpus_[gpu], kernels_, tables_[gpu]};
     return queues_.emplace_back(site, tasks_[gpu], failures_, stream, spec.priority);
@@ -241,21 +241,19 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(BackendOptions options) {
+std::unique_ptr<runtime::Backend> make_backend(BackendOptions options) {
   return std::make_unique<CudaBackend>(std::move(options));
 }
 
-}  // namespace cuda
-
-std::unique_ptr<Backend> make_cuda_backend() {
-  const cuda::Driver driver = cuda::load_driver();
-  return cuda::make_backend(
+std::unique_ptr<runtime::Backend> start_backend() {
+  const Driver driver = load_driver();
+  return make_backend(
       {.driver = driver,
-       .load_compiler =
-           [driver] { return cuda::load_nvrtc(settings().nvrtc, cuda::version_of(driver)); },
+       .load_compiler = [driver] { return load_nvrtc(settings().nvrtc, version_of(driver)); },
        .cache_folder = settings().cache_folder,
        .devices = static_cast<int>(settings().cuda_devices),
-       .peer_access = parse_wiring("RESTRIDE_CUDA_PEER_ACCESS", settings().cuda_peer_access)});
+       .peer_access =
+           runtime::parse_wiring("RESTRIDE_CUDA_PEER_ACCESS", settings().cuda_peer_access)});
 }
 
-}  // namespace restride
+}  // namespace restride::cuda

@@ -1,9 +1,11 @@
 #pragma once
 
+// How to start the CUDA backend.
+
 #include "backends/cuda/kernel_store.h"
 #include "backends/gpu/options.h"
 #include "restride/runtime/simulate.h"
-#include "runtime/backend.h"
+#include "runtime/device/backend.h"
 
 namespace restride::cuda {
 
@@ -19,6 +21,8 @@ struct BackendOptions {
 };
 
 /// Throws DeviceError, saying what is missing.
-std::unique_ptr<Backend> make_backend(BackendOptions options);
+std::unique_ptr<runtime::Backend> make_backend(BackendOptions options);
+/// With the options for this machine.
+std::unique_ptr<runtime::Backend> start_backend();
 
 }  // namespace restride::cuda

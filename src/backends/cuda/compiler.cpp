@@ -7,9 +7,9 @@
 
 #include "backends/cuda/nvrtc_abi.h"
 #include "core/hash.h"
-#include "core/settings.h"
-#include "core/shared_library.h"
-#include "runtime/library_folders.h"
+#include "core/system/settings.h"
+#include "core/system/shared_library.h"
+#include "runtime/device/library_folders.h"
 
 namespace restride::cuda {
 namespace {
@@ -104,7 +104,7 @@ class Nvrtc final : public Compiler {
 /// In Python packages, on the loader's path, and in a toolkit.
 std::vector<fs::path> folders_for(int major) {
   std::vector<fs::path> folders;
-  for (const fs::path packages : library_folders()) {
+  for (const fs::path packages : runtime::library_folders()) {
     folders.push_back(packages / fmt::format("nvidia/cu{}/lib", major));
     folders.push_back(packages / "nvidia/cuda_nvrtc/lib");
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Compiles generated kernels with NVRTC.
+
 #include <cstdint>
 #include <memory>
 #include <span>

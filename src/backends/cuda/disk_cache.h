@@ -1,5 +1,7 @@
 #pragma once
 
+// Keeps compiled kernels from one run of a program to the next.
+
 #include <filesystem>
 #include <optional>
 #include <string>

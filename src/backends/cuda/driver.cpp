@@ -1,6 +1,6 @@
 #include "backends/cuda/driver.h"
 
-#include "core/shared_library.h"
+#include "core/system/shared_library.h"
 
 namespace restride::cuda {
 

@@ -79,7 +79,7 @@ void CudaEvent::synchronize() {
   gpu_.driver().check(gpu_.driver().synchronize_event(event_), "finish the GPU's work");
 }
 
-double CudaEvent::milliseconds_to(const NativeEvent& end) const {
+double CudaEvent::milliseconds_to(const runtime::NativeEvent& end) const {
   const OnGpu on(gpu_);
   float milliseconds = 0;
   gpu_.driver().check(

@@ -1,11 +1,13 @@
 #pragma once
 
+// CUDA events, also inside a graph capture.
+
 #include <atomic>
 #include <memory>
 
 #include "backends/cuda/gpu.h"
-#include "core/fork.h"
-#include "runtime/backend.h"
+#include "core/system/fork.h"
+#include "runtime/device/backend.h"
 
 namespace restride::cuda {
 
@@ -14,7 +16,7 @@ Handle capturing_graph(const Driver& driver, Handle stream);
 
 /// In a stream that is being captured, an event stands for every replay of the graph, and so counts
 /// as past only when the graph is destroyed.
-class CudaEvent final : public NativeEvent {
+class CudaEvent final : public runtime::NativeEvent {
  public:
   /// Records it. The context is current.
   CudaEvent(Gpu& gpu, Handle stream, bool timed);
@@ -25,7 +27,7 @@ class CudaEvent final : public NativeEvent {
   bool query() override;
   bool poll() override;
   void synchronize() override;
-  double milliseconds_to(const NativeEvent& end) const override;
+  double milliseconds_to(const runtime::NativeEvent& end) const override;
   uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(event_); }
   bool is_captured() const override { return graph_is_gone_ != nullptr; }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// A GPU's context, and making it current.
+
 #include <array>
 #include <atomic>
 #include <mutex>

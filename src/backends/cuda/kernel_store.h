@@ -1,5 +1,7 @@
 #pragma once
 
+// From a kernel's source to its loaded function.
+
 #include <functional>
 #include <map>
 #include <mutex>

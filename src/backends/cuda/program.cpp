@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "backends/gpu/body_source.h"
+#include "backends/gpu/formulas/body_source.h"
 
 namespace restride::cuda {
 
 std::string CudaProgram::describe() const {
   return plan().moves().empty()
              ? ""
-             : gpu::make_schedule(plan(), aligned_placing(), options()).description;
+             : gpu::make_launch_table(plan(), aligned_placing(), options()).description;
 }
 
 std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
@@ -18,15 +18,15 @@ std::shared_ptr<const CudaProgram::Prepared> CudaProgram::prepare(
   auto prepared = prepared_.find(
       [&](const Prepared& known) { return known.gpu == &site.gpu && known.placing == placing; });
   if (prepared) return prepared;
-  gpu::Schedule schedule = gpu::make_schedule(plan(), placing, options());
-  Handle function = site.kernels.function(
-      site.gpu,
-      with_entry_point(gpu::kernel_source(schedule.bodies), inline_size(schedule.table_bytes())),
-      kKernelName);
-  schedule.bodies = {};
-  schedule.description = {};
+  gpu::LaunchTable launch_table = gpu::make_launch_table(plan(), placing, options());
+  Handle function = site.kernels.function(site.gpu,
+                                          with_entry_point(gpu::kernel_source(launch_table.bodies),
+                                                           inline_size(launch_table.table_bytes())),
+                                          kKernelName);
+  launch_table.bodies = {};
+  launch_table.description = {};
   prepared = std::make_shared<const Prepared>(
-      Prepared{std::move(placing), &site.gpu, std::move(schedule), function});
+      Prepared{std::move(placing), &site.gpu, std::move(launch_table), function});
   prepared_.add(prepared);
   return prepared;
 }
@@ -36,8 +36,8 @@ void CudaProgram::launch(LaunchSite site, Handle stream,
   const auto start = [&](const Prepared& prepared, void* argument) {
     const Driver& driver = site.gpu.driver();
     driver.check(
-        driver.launch(prepared.function, prepared.schedule.blocks, 1, 1, gpu::kBlockThreads, 1, 1,
-                      prepared.schedule.shared_bytes, stream, &argument, nullptr),
+        driver.launch(prepared.function, prepared.launch_table.blocks, 1, 1, gpu::kBlockThreads, 1,
+                      1, prepared.launch_table.shared_bytes, stream, &argument, nullptr),
         "launch a kernel");
   };
   auto bound = bound_.find([&](const Bound& known) {
@@ -45,16 +45,17 @@ void CudaProgram::launch(LaunchSite site, Handle stream,
   });
   if (!bound) {
     const std::shared_ptr<const Prepared> prepared = prepare(site, addresses);
-    const gpu::Schedule& schedule = prepared->schedule;
-    if (inline_size(schedule.table_bytes()) > 0) {
+    const gpu::LaunchTable& launch_table = prepared->launch_table;
+    if (inline_size(launch_table.table_bytes()) > 0) {
       thread_local std::vector<int64_t> table(kLargeTableBytes / 8);
-      schedule.bind(addresses, table.data());
+      launch_table.bind(addresses, table.data());
       start(*prepared, table.data());
       return;
     }
-    bound = std::make_shared<const Bound>(Bound{
-        {addresses.begin(), addresses.end()}, prepared, site.tables.take(schedule.table_bytes())});
-    schedule.bind(addresses, reinterpret_cast<int64_t*>(bound->table->memory.on_host));
+    bound = std::make_shared<const Bound>(Bound{{addresses.begin(), addresses.end()},
+                                                prepared,
+                                                site.tables.take(launch_table.table_bytes())});
+    launch_table.bind(addresses, reinterpret_cast<int64_t*>(bound->table->memory.on_host));
     bound_.add(bound);
   }
   site.tables.use(bound->table, stream, [&] {

@@ -1,9 +1,11 @@
 #pragma once
 
+// A plan as the CUDA backend launches it.
+
 #include "backends/cuda/kernel_store.h"
 #include "backends/cuda/table_pool.h"
+#include "backends/gpu/launch_table.h"
 #include "backends/gpu/recent.h"
-#include "backends/gpu/schedule.h"
 
 namespace restride::cuda {
 
@@ -15,20 +17,25 @@ struct LaunchSite {
 };
 
 /// A plan, with the schedules and tables that its latest addresses needed. Thread-safe.
-class CudaProgram final : public gpu::ScheduledProgram {
+class CudaProgram final : public gpu::TableProgram {
  public:
-  using ScheduledProgram::ScheduledProgram;
+  using TableProgram::TableProgram;
 
   std::string describe() const override;
 
   /// One kernel launch. The context is current.
   void launch(LaunchSite site, Handle stream, std::span<std::byte* const> addresses) const;
 
+  /// Compiles and loads the kernel for these addresses.
+  void load(LaunchSite site, std::span<std::byte* const> addresses) const {
+    prepare(site, addresses);
+  }
+
  private:
   struct Prepared {
     gpu::Placing placing;
     const Gpu* gpu = nullptr;
-    gpu::Schedule schedule;
+    gpu::LaunchTable launch_table;
     Handle function = nullptr;
   };
   struct Bound {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "plan/vector_width.h"
+#include "plan/move/vector_width.h"
 
 namespace restride::cuda {
 namespace {
@@ -14,22 +14,22 @@ constexpr int64_t kLeastEngineBytes = 256 * kKiB;
 constexpr int64_t kLeastEngineRowBytes = 256;
 constexpr int64_t kMostPitch = (int64_t{1} << 31) - 1;
 
-bool is_pitched(const Move& move, const Operand& operand) {
+bool is_pitched(const plan::Move& move, const plan::Operand& operand) {
   const int64_t row_bytes = move.shape.back() * itemsize(operand.dtype);
   const int64_t pitch = operand.strides_bytes[0];
-  return inner_access(move.shape, operand) == InnerAccess::kConsecutive &&
+  return plan::inner_access(move.shape, operand) == plan::InnerAccess::kConsecutive &&
          (move.shape.size() == 1 || (move.shape.size() == 2 && row_bytes >= kLeastEngineRowBytes &&
                                      row_bytes <= pitch && pitch <= kMostPitch));
 }
 
 /// Copy engines leave the multiprocessors free, so they take the long rows that cross the bus.
-bool suits_copy_engine(const Launch& launch) {
-  const Plan& plan = launch.compiled->plan;
-  const auto is_on_host = [&](const Operand& o) {
+bool suits_copy_engine(const runtime::Launch& launch) {
+  const plan::Plan& plan = launch.compiled->plan;
+  const auto is_on_host = [&](const plan::Operand& o) {
     return launch.tensors[o.buffer]->device() == Device();
   };
   return plan.bytes_written() >= (std::ssize(plan.moves()) - 1) * kLeastEngineBytes &&
-         std::ranges::all_of(plan.moves(), [&](const Move& move) {
+         std::ranges::all_of(plan.moves(), [&](const plan::Move& move) {
            return move.is_plain_copy() && is_on_host(move.dst) != is_on_host(move.sources[0]) &&
                   is_pitched(move, move.dst) && is_pitched(move, move.sources[0]);
          });
@@ -49,7 +49,7 @@ Handle CudaQueue::stream() const {
   return *stream_;
 }
 
-void CudaQueue::launch(const Launch& launch) {
+void CudaQueue::launch(const runtime::Launch& launch) {
   const OnGpu on(site_.gpu);
   if (!suits_copy_engine(launch)) {
     static_cast<const CudaProgram&>(*launch.compiled->program)
@@ -57,11 +57,11 @@ void CudaQueue::launch(const Launch& launch) {
     return;
   }
   const Driver& driver = site_.gpu.driver();
-  const auto side = [&](const Operand& o) {
+  const auto side = [&](const plan::Operand& o) {
     return PitchedCopy::Side{.address = launch.addresses[o.buffer] + o.offset_bytes,
                              .pitch = static_cast<size_t>(o.strides_bytes[0])};
   };
-  for (const Move& move : launch.compiled->plan.moves()) {
+  for (const plan::Move& move : launch.compiled->plan.moves()) {
     const PitchedCopy copy{side(move.sources[0]), side(move.dst),
                            static_cast<size_t>(move.shape.back() * itemsize(move.dst.dtype)),
                            static_cast<size_t>(move.shape[0])};
@@ -70,6 +70,11 @@ void CudaQueue::launch(const Launch& launch) {
                      : driver.copy_pitched(&copy, stream()),
                  "start a copy");
   }
+}
+
+void CudaQueue::prepare(const runtime::Launch& launch) {
+  const OnGpu on(site_.gpu);
+  static_cast<const CudaProgram&>(*launch.compiled->program).load(site_, launch.addresses);
 }
 
 void CudaQueue::call(StreamFunction function, const LaunchOptions& options) {
@@ -88,12 +93,12 @@ void CudaQueue::run(const tasks::Task& task, const LaunchOptions& /*accesses*/) 
   tasks_.launch(task, stream());
 }
 
-std::shared_ptr<NativeEvent> CudaQueue::record(bool timed) {
+std::shared_ptr<runtime::NativeEvent> CudaQueue::record(bool timed) {
   const OnGpu on(site_.gpu);
   return std::make_shared<CudaEvent>(site_.gpu, stream(), timed);
 }
 
-void CudaQueue::wait(const NativeEvent& event) {
+void CudaQueue::wait(const runtime::NativeEvent& event) {
   const OnGpu on(site_.gpu);
   const Driver& driver = site_.gpu.driver();
   driver.check(driver.wait_event(stream(), static_cast<const CudaEvent&>(event).native(), 0),

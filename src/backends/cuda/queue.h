@@ -1,5 +1,7 @@
 #pragma once
 
+// A CUDA stream, ours or another library's, as the runtime's Queue.
+
 #include <mutex>
 #include <optional>
 
@@ -9,18 +11,19 @@
 
 namespace restride::cuda {
 
-class CudaQueue final : public Queue {
+class CudaQueue final : public runtime::Queue {
  public:
   /// Without a `stream`, it makes one when that is first needed.
   CudaQueue(LaunchSite site, TaskLauncher& tasks, gpu::Failures& failures,
             std::optional<Handle> stream, int priority)
       : site_(site), tasks_(tasks), failures_(failures), stream_(stream), priority_(priority) {}
 
-  void launch(const Launch& launch) override;
+  void launch(const runtime::Launch& launch) override;
+  void prepare(const runtime::Launch& launch) override;
   void call(StreamFunction function, const LaunchOptions& options) override;
   void run(const tasks::Task& task, const LaunchOptions& accesses) override;
-  std::shared_ptr<NativeEvent> record(bool timed) override;
-  void wait(const NativeEvent& event) override;
+  std::shared_ptr<runtime::NativeEvent> record(bool timed) override;
+  void wait(const runtime::NativeEvent& event) override;
   uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(stream()); }
   bool is_capturing() const override;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Uploads launch tables, and reuses their memory once their kernels have run.
+
 #include <list>
 #include <map>
 #include <memory>

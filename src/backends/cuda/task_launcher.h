@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs the data-dependent kernels of src/tasks on CUDA.
+
 #include <atomic>
 #include <mutex>
 

@@ -5,31 +5,31 @@
 #include <map>
 
 #include "backends/gpu/kernels/table.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
 namespace restride::gpu {
 namespace {
 
-using Kind = Instruction::Kind;
+using Kind = plan::Instruction::Kind;
 
 /// More would not fit in a thread's registers.
 constexpr size_t kMostJoinedOutputs = 4;
 
-Instruction constant(DType dtype, const ElementBytes& value) {
+plan::Instruction constant(DType dtype, const ElementBytes& value) {
   return {.kind = Kind::kConstant, .dtype = dtype, .value = value};
 }
 
 /// `both` computes what it did and what `other` does, and nothing twice.
 void absorb(Assignment& both, const Assignment& other) {
-  std::map<Instruction, int> numbers;
+  std::map<plan::Instruction, int> numbers;
   for (int i = 0; i < std::ssize(both.formula); ++i) numbers.emplace(both.formula[i], i);
   std::vector<int> renumbered;
-  for (Instruction instruction : other.formula) {
+  for (plan::Instruction instruction : other.formula) {
     for (size_t a = 0; a < instruction.operands().size(); ++a) {
       instruction.args[a] = renumbered[instruction.args[a]];
     }
     if (instruction.kind == Kind::kLoad) {
-      const Operand& input = other.inputs[instruction.args[0]];
+      const plan::Operand& input = other.inputs[instruction.args[0]];
       instruction.args[0] =
           static_cast<int>(std::ranges::find(both.inputs, input) - both.inputs.begin());
       if (instruction.args[0] == std::ssize(both.inputs)) both.inputs.push_back(input);
@@ -55,7 +55,8 @@ ReduceOp accumulating_op(ReduceOp op, DType dtype) {
 }
 
 Pointwise pointwise_of(ReduceOp op) {
-  if (op >= ReduceOp::kMin) return op == ReduceOp::kMin ? Pointwise::kMinimum : Pointwise::kMaximum;
+  if (op == ReduceOp::kMin) return Pointwise::kMinimum;
+  if (op == ReduceOp::kMax) return Pointwise::kMaximum;
   return op == ReduceOp::kSum ? Pointwise::kAdd : Pointwise::kMul;
 }
 
@@ -65,18 +66,19 @@ DType plain_dtype(int64_t size_bytes) {
   return kBySize.at(std::countr_zero(static_cast<uint64_t>(size_bytes)));
 }
 
-Assignment Assignment::of(const Move& move) {
+Assignment Assignment::of(const plan::Move& move) {
   Assignment result{move.shape, {move.dst}, move.sources, {}, {}, {}};
-  const Expr& expr = move.expr;
-  if (expr.kind == Expr::Kind::kFill || move.is_plain_copy()) {
+  const plan::Expr& expr = move.expr;
+  if (expr.kind == plan::Expr::Kind::kFill || move.is_plain_copy()) {
     const DType dtype = result.outputs[0].dtype = plain_dtype(result.output_bytes());
-    for (Operand& input : result.inputs) input.dtype = dtype;
-    result.formula = {move.sources.empty() ? constant(dtype, expr.value)
-                                           : Instruction{.kind = Kind::kLoad, .dtype = dtype}};
-  } else if (expr.kind == Expr::Kind::kCopy) {
+    for (plan::Operand& input : result.inputs) input.dtype = dtype;
+    result.formula = {move.sources.empty()
+                          ? constant(dtype, expr.value)
+                          : plan::Instruction{.kind = Kind::kLoad, .dtype = dtype}};
+  } else if (expr.kind == plan::Expr::Kind::kCopy) {
     result.formula = {{.kind = Kind::kLoad, .dtype = move.sources[0].dtype},
                       {.kind = Kind::kCast, .dtype = move.dst.dtype}};
-  } else if (expr.kind == Expr::Kind::kReduce) {
+  } else if (expr.kind == plan::Expr::Kind::kReduce) {
     const DType real = real_dtype(computed_in(move.sources[0].dtype));
     result.formula = {constant(real, encode_element(real, expr.factor)),
                       constant(real, encode_element(real, expr.divisor))};
@@ -85,7 +87,7 @@ Assignment Assignment::of(const Move& move) {
     result.formula = *expr.formula;
     // Only the sources that it loads, so that a formula of one load is a copy of input 0.
     result.inputs.clear();
-    for (Instruction& instruction : result.formula) {
+    for (plan::Instruction& instruction : result.formula) {
       if (instruction.kind != Kind::kLoad) continue;
       result.inputs.push_back(move.sources[instruction.args[0]]);
       instruction.args[0] = static_cast<int>(result.inputs.size()) - 1;
@@ -97,7 +99,7 @@ Assignment Assignment::of(const Move& move) {
 
 std::vector<ElementBytes> Assignment::constants() const {
   std::vector<ElementBytes> values;
-  for (const Instruction& instruction : formula) {
+  for (const plan::Instruction& instruction : formula) {
     if (instruction.kind == Kind::kConstant) values.push_back(instruction.value);
   }
   return values;
@@ -106,28 +108,28 @@ std::vector<ElementBytes> Assignment::constants() const {
 Assignment Assignment::sliced(int d, Interval range) const {
   Assignment piece = *this;
   piece.shape[d] = range.size();
-  for (std::vector<Operand>* operands : {&piece.outputs, &piece.inputs}) {
-    for (Operand& operand : *operands)
+  for (std::vector<plan::Operand>* operands : {&piece.outputs, &piece.inputs}) {
+    for (plan::Operand& operand : *operands)
       operand.offset_bytes += range.begin * operand.strides_bytes[d];
   }
   return piece;
 }
 
-bool Assignment::is_repeated(const Operand& input) const {
-  return distinct_bytes(shape, input) / itemsize(input.dtype) <= product(shape) / 8;
+bool Assignment::is_repeated(const plan::Operand& input) const {
+  return plan::distinct_bytes(shape, input) / itemsize(input.dtype) <= product(shape) / 8;
 }
 
 int64_t alignment_of(int64_t bits) {
   return int64_t{1} << std::countr_zero(static_cast<uint64_t>(bits | kSectorBytes));
 }
 
-int64_t row_alignment(const Operand& operand, Residues residues) {
+int64_t row_alignment(const plan::Operand& operand, Residues residues) {
   int64_t bits = residues[operand.buffer] + operand.offset_bytes;
   for (int d = 0; d + 1 < operand.strides_bytes.size(); ++d) bits |= operand.strides_bytes[d];
   return alignment_of(bits);
 }
 
-bool has_aligned_elements(const Operand& operand, Residues residues) {
+bool has_aligned_elements(const plan::Operand& operand, Residues residues) {
   return row_alignment(operand, residues) >= itemsize(operand.dtype);
 }
 
@@ -137,11 +139,11 @@ std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residu
   for (Assignment& assignment : assignments) {
     size_t place = joined.size();
     std::vector<std::vector<int64_t>> keys;
-    const Operand& output = assignment.outputs[0];
-    for (const Operand& input : assignment.inputs) {
+    const plan::Operand& output = assignment.outputs[0];
+    for (const plan::Operand& input : assignment.inputs) {
       if (assignment.is_plain() || assignment.reducer || assignment.is_repeated(input)) continue;
       std::vector<int64_t>& key =
-          keys.emplace_back(value_key({assignment.shape, output, {input}, {}}));
+          keys.emplace_back(plan::value_key({assignment.shape, output, {input}, {}}));
       key.push_back((residues[output.buffer] + output.offset_bytes) & (kVectorBytes - 1));
       const auto found = reader_of.find(key);
       if (found != reader_of.end()) place = std::min(place, found->second);

@@ -1,14 +1,16 @@
 #pragma once
 
+// A move in the one form that GPU kernels know: outputs assigned from a formula of inputs.
+
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "plan/move.h"
+#include "plan/move/move.h"
 
 namespace restride::gpu {
 
-/// Addresses matter to a schedule only modulo this, the size of a memory sector.
+/// Addresses matter to a launch table only modulo this, the size of a memory sector.
 inline constexpr int64_t kSectorBytes = 32;
 
 /// The vectors that fit in a thread's registers.
@@ -36,10 +38,10 @@ Pointwise pointwise_of(ReduceOp op);
 struct Assignment {
   Dims shape;
   /// All have the same dtype and strides.
-  std::vector<Operand> outputs;
-  std::vector<Operand> inputs;
+  std::vector<plan::Operand> outputs;
+  std::vector<plan::Operand> inputs;
   /// Copies, fills and casts are formulas too. A reduction's has its factor and its divisor.
-  Formula formula;
+  plan::Formula formula;
   /// The instruction that gives each output.
   std::vector<int> results;
   std::optional<Reducer> reducer;
@@ -50,7 +52,7 @@ struct Assignment {
   /// It is interpreted, a line at a time. See Options::line_elements.
   bool goes_by_lines = false;
 
-  static Assignment of(const Move& move);
+  static Assignment of(const plan::Move& move);
 
   /// A copy or a fill, which goes by the size of an element alone.
   bool is_plain() const { return formula.size() == 1 && outputs.size() == 1 && !reducer; }
@@ -59,7 +61,7 @@ struct Assignment {
   /// Narrows dimension `d` to `range`.
   Assignment sliced(int d, Interval range) const;
   /// Whether an input has few distinct elements, as a table that all heads share.
-  bool is_repeated(const Operand& input) const;
+  bool is_repeated(const plan::Operand& input) const;
 };
 
 /// The dtype that stands for all of that size in copies and fills.
@@ -68,8 +70,8 @@ DType plain_dtype(int64_t size_bytes);
 /// The largest power of two, up to kSectorBytes, that divides `bits`.
 int64_t alignment_of(int64_t bits);
 /// The same for the start of each of an operand's rows, and for each of its elements.
-int64_t row_alignment(const Operand& operand, Residues residues);
-bool has_aligned_elements(const Operand& operand, Residues residues);
+int64_t row_alignment(const plan::Operand& operand, Residues residues);
+bool has_aligned_elements(const plan::Operand& operand, Residues residues);
 
 /// Joins formulas that read the same box, as RoPE's halves do, so that it is loaded once.
 std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residues residues);

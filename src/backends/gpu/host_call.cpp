@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "core/check.h"
-#include "core/fork.h"
-#include "core/process_wide.h"
+#include "core/system/fork.h"
+#include "core/system/process_wide.h"
 #include "core/text.h"
 
 namespace restride::gpu {

@@ -1,5 +1,7 @@
 #pragma once
 
+// Host functions in a GPU's stream, and the errors that they leave behind.
+
 #include <list>
 #include <mutex>
 #include <string>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The tuning that the CUDA and SYCL backends share.
+
 #include <cstdint>
 
 #include "core/arithmetic.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// A small cache, for what depends on a launch's addresses.
+
 #include <algorithm>
 #include <list>
 #include <memory>

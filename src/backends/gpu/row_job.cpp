@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "plan/vector_width.h"
+#include "plan/move/vector_width.h"
 
 namespace restride::gpu {
 namespace {
 
 constexpr int64_t kLongRowBytes = 2 * kKiB;
 
-bool is_consecutive(const Assignment& assignment, const Operand& operand) {
-  return inner_access(assignment.shape, operand) == InnerAccess::kConsecutive;
+bool is_consecutive(const Assignment& assignment, const plan::Operand& operand) {
+  return plan::inner_access(assignment.shape, operand) == plan::InnerAccess::kConsecutive;
 }
 
 bool has_wide_values(const Assignment& assignment) {
@@ -31,7 +31,7 @@ void reduce_to_bytes(Assignment& assignment) {
   }
   assignment.shape.back() *= assignment.output_bytes();
   assignment.formula[0].dtype = DType::kUInt8;
-  for (Operand* operand : {assignment.outputs.data(), assignment.inputs.data()}) {
+  for (plan::Operand* operand : {assignment.outputs.data(), assignment.inputs.data()}) {
     operand->dtype = DType::kUInt8;
     operand->strides_bytes.back() = 1;
   }
@@ -47,7 +47,7 @@ struct RowCut {
 };
 
 RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& options) {
-  const Operand& output = assignment.outputs[0];
+  const plan::Operand& output = assignment.outputs[0];
   const int64_t length = assignment.shape.back();
   if (!has_aligned_elements(output, residues)) return {1, Access::kUnaligned, 1, length};
   if (!is_consecutive(assignment, output) || assignment.is_minor || assignment.goes_by_lines)
@@ -69,7 +69,8 @@ RowCut cut_rows(const Assignment& assignment, Residues residues, const Options& 
           1, ceil_div(length, lanes)};
 }
 
-bool is_invariant(const Assignment& assignment, const Operand& input, const RowCut& cut, int d) {
+bool is_invariant(const Assignment& assignment, const plan::Operand& input, const RowCut& cut,
+                  int d) {
   return d + 1 < assignment.shape.size() && input.strides_bytes[d] == 0 &&
          assignment.outputs[0].strides_bytes[d] % cut.boundary == 0;
 }
@@ -86,7 +87,7 @@ int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
   double best_score = busy_share(cut.vectors, 4 * kWarpThreads) + 0.02;
   for (int d = row - 1; d >= 0; --d) {
     double score = busy_share(assignment.shape[d], 4);
-    for (const Operand& input : assignment.inputs) {
+    for (const plan::Operand& input : assignment.inputs) {
       const int64_t stride = std::abs(input.strides_bytes[d]);
       if (is_invariant(assignment, input, cut, d)) {
         score += 2.0 / static_cast<double>(assignment.inputs.size());
@@ -103,7 +104,7 @@ int choose_repeat_dim(const Assignment& assignment, const RowCut& cut) {
 }
 
 /// An operand whose addresses are the distances from `output` to `input`.
-Operand difference(Operand input, const Operand& output, Residues residues) {
+plan::Operand difference(plan::Operand input, const plan::Operand& output, Residues residues) {
   input.offset_bytes -= residues[output.buffer] + output.offset_bytes;
   for (int d = 0; d < input.strides_bytes.size(); ++d)
     input.strides_bytes[d] -= output.strides_bytes[d];
@@ -112,7 +113,7 @@ Operand difference(Operand input, const Operand& output, Residues residues) {
 
 Body body_for(const Assignment& assignment, const RowCut& cut, int repeat_dim, Residues residues) {
   std::vector<BodyInput> inputs;
-  for (const Operand& input : assignment.inputs) {
+  for (const plan::Operand& input : assignment.inputs) {
     const int64_t lane_stride =
         is_consecutive(assignment, input) ? itemsize(input.dtype) : input.strides_bytes.back();
     int64_t alignment = row_alignment(input, residues);
@@ -143,7 +144,7 @@ int repeats_of(const Body& body, bool is_one_of_many) {
 
 int lanes_for(const Assignment& assignment) {
   int64_t widest = assignment.output_bytes();
-  for (const Operand& input : assignment.inputs) {
+  for (const plan::Operand& input : assignment.inputs) {
     // A table comes from the cache, so it may take two loads.
     widest = std::max(widest, itemsize(input.dtype) / (assignment.is_repeated(input) ? 2 : 1));
   }
@@ -154,7 +155,7 @@ int lanes_for(const Assignment& assignment) {
   return static_cast<int>(std::max<int64_t>(kVectorBytes / widest / (is_long ? 2 : 1), 1));
 }
 
-Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
+Access input_access(const plan::Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
                     Residues residues) {
   if (!has_aligned_elements(input, residues)) return Access::kUnaligned;
   const int64_t vector_bytes = lanes * itemsize(input.dtype);
@@ -211,8 +212,8 @@ void write_row_job(Assignment assignment, Residues residues, const Options& opti
 
   Arguments arguments{static_cast<uint32_t>(assignment.outputs.size() + assignment.inputs.size()),
                       static_cast<uint32_t>(kFirstStrideWord + shape.size()), writer.end(), 0};
-  for (const std::vector<Operand>* operands : {&assignment.outputs, &assignment.inputs}) {
-    for (const Operand& operand : *operands) {
+  for (const std::vector<plan::Operand>* operands : {&assignment.outputs, &assignment.inputs}) {
+    for (const plan::Operand& operand : *operands) {
       const Dims& own = operand.strides_bytes;
       Dims strides = {repeat_dim == row ? 0 : own[repeat_dim]};
       for (int d = row - 1; d >= 0; --d)

@@ -1,5 +1,7 @@
 #pragma once
 
+// Plans the moves that need no shared memory: each thread loads and stores vectors along rows.
+
 #include "backends/gpu/table_writer.h"
 
 namespace restride::gpu {
@@ -9,7 +11,7 @@ int lanes_for(const Assignment& assignment);
 
 /// How to load vectors whose lanes are `lane_stride` bytes apart, and which start on multiples of
 /// `alignment`.
-Access input_access(const Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
+Access input_access(const plan::Operand& input, int64_t lane_stride, int lanes, int64_t alignment,
                     Residues residues);
 
 /// Adds the pieces of `assignment` that are each small enough for one RowJob.

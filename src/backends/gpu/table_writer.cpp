@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/gpu/step_writer.h"
+#include "backends/gpu/formulas/micro_op_writer.h"
 #include "core/check.h"
 
 namespace restride::gpu {
@@ -22,14 +22,14 @@ Divisor divisor(int64_t size) {
 }
 
 TableWriter::TableWriter(size_t num_jobs) : num_jobs_(num_jobs) {
-  schedule_.table.resize((sizeof(TableHeader) + num_jobs * sizeof(Slot)) / 8);
+  launch_table_.table.resize((sizeof(TableHeader) + num_jobs * sizeof(Slot)) / 8);
 }
 
-uint32_t TableWriter::append_operand(const Operand& operand, int64_t lane_stride,
+uint32_t TableWriter::append_operand(const plan::Operand& operand, int64_t lane_stride,
                                      std::span<const int64_t> strides) {
   const uint32_t at = end();
-  schedule_.patches.push_back({at / 8, operand.buffer});
-  schedule_.table.insert(schedule_.table.end(), {operand.offset_bytes, lane_stride});
+  launch_table_.patches.push_back({at / 8, operand.buffer});
+  launch_table_.table.insert(launch_table_.table.end(), {operand.offset_bytes, lane_stride});
   append(strides);
   return at;
 }
@@ -37,12 +37,13 @@ uint32_t TableWriter::append_operand(const Operand& operand, int64_t lane_stride
 void TableWriter::add_job(uint32_t at, int64_t blocks, int64_t shared_bytes,
                           const std::string& description) {
   jobs_.emplace_back(at, blocks);
-  schedule_.shared_bytes = std::max(schedule_.shared_bytes, static_cast<uint32_t>(shared_bytes));
-  if (jobs_.size() <= kMostJobsDescribed) schedule_.description += description + "\n";
+  launch_table_.shared_bytes =
+      std::max(launch_table_.shared_bytes, static_cast<uint32_t>(shared_bytes));
+  if (jobs_.size() <= kMostJobsDescribed) launch_table_.description += description + "\n";
 }
 
 uint32_t TableWriter::append_constants(const Assignment& assignment, const Body& body) {
-  return assignment.is_interpreted ? append(write_steps(assignment, body))
+  return assignment.is_interpreted ? append(write_micro_ops(assignment, body))
                                    : append(assignment.constants());
 }
 
@@ -52,17 +53,18 @@ std::set<Body> TableWriter::bodies() const {
   return used;
 }
 
-Schedule TableWriter::finish(std::vector<Body> bodies, const Options& options) {
-  Schedule schedule = finish(
+LaunchTable TableWriter::finish(std::vector<Body> bodies, const Options& options) {
+  LaunchTable launch_table = finish(
       [&](const Body& body) {
         return static_cast<uint32_t>(std::ranges::find(bodies, body) - bodies.begin());
       },
       options);
-  schedule.bodies = std::move(bodies);
-  return schedule;
+  launch_table.bodies = std::move(bodies);
+  return launch_table;
 }
 
-Schedule TableWriter::finish(FunctionRef<uint32_t(const Body&)> number_of, const Options& options) {
+LaunchTable TableWriter::finish(FunctionRef<uint32_t(const Body&)> number_of,
+                                const Options& options) {
   for (const auto& [body, places] : references_) {
     const uint32_t number = number_of(body);
     for (const uint32_t at : places) std::memcpy(bytes() + at, &number, sizeof(number));
@@ -82,13 +84,13 @@ Schedule TableWriter::finish(FunctionRef<uint32_t(const Body&)> number_of, const
     next_slot += sizeof(slot);
     first += ceil_div(blocks, rounds);
   }
-  RESTRIDE_CHECK(first * rounds <= kMostBlocks && schedule_.table_bytes() <= kMostBlocks,
+  RESTRIDE_CHECK(first * rounds <= kMostBlocks && launch_table_.table_bytes() <= kMostBlocks,
                  "a launch of {} blocks and {} jobs is too large; the limit is 2^31 blocks",
                  first * rounds, jobs_.size());
   const TableHeader header{divisor(first), static_cast<uint32_t>(jobs_.size())};
   std::memcpy(bytes(), &header, sizeof(header));
-  schedule_.blocks = static_cast<uint32_t>(first * rounds);
-  return std::move(schedule_);
+  launch_table_.blocks = static_cast<uint32_t>(first * rounds);
+  return std::move(launch_table_);
 }
 
 }  // namespace restride::gpu

@@ -1,24 +1,25 @@
 #include "backends/sim/access.h"
 
-#include "plan/overlap.h"
-#include "runtime/pinned.h"
+#include "plan/move/overlap.h"
+#include "runtime/memory/pinned.h"
 
 namespace restride::sim {
 namespace {
 
 void add(std::vector<Access>& accesses, const Tensor& tensor, int64_t offset_bytes,
          const Layout& layout, DType dtype, bool writes) {
-  const Storage& storage = *tensor.storage();
+  const runtime::Storage& storage = *tensor.storage();
   Access& access =
       accesses.emplace_back(Access{reinterpret_cast<int64_t>(tensor.data_ptr()) + offset_bytes,
                                    layout, dtype, writes, storage.device});
-  if (storage.kind == Storage::Kind::kStreamOrdered) {
+  if (storage.kind == runtime::Storage::Kind::kStreamOrdered) {
     const auto& lease = *static_cast<const Lease*>(storage.owner.get());
     access.lease_id = lease.id();
     access.lease_stream = lease.stream();
   } else {
     access.storage = tensor.storage();
-    access.is_users_pinned = storage.kind != Storage::Kind::kStaging && is_pinned(storage);
+    access.is_users_pinned =
+        storage.kind != runtime::Storage::Kind::kStaging && runtime::is_pinned(storage);
   }
 }
 
@@ -30,26 +31,26 @@ Interval Access::span() const {
 }
 
 bool overlaps(const Access& a, const Access& b) {
-  return overlap({a.address, &a.layout, itemsize(a.dtype)},
-                 {b.address, &b.layout, itemsize(b.dtype)}) != Overlap::kNo;
+  return plan::overlap({a.address, &a.layout, itemsize(a.dtype)},
+                       {b.address, &b.layout, itemsize(b.dtype)}) != plan::Overlap::kNo;
 }
 
-std::shared_ptr<Lease> lease_of(const Storage& storage) {
-  if (storage.kind != Storage::Kind::kStreamOrdered) return nullptr;
+std::shared_ptr<Lease> lease_of(const runtime::Storage& storage) {
+  if (storage.kind != runtime::Storage::Kind::kStreamOrdered) return nullptr;
   return std::static_pointer_cast<Lease>(storage.owner);
 }
 
-std::vector<Access> accesses_of(const Launch& launch) {
+std::vector<Access> accesses_of(const runtime::Launch& launch) {
   std::vector<Access> accesses;
   accesses.reserve(2 * launch.compiled->plan.moves().size());
-  for (const Move& move : launch.compiled->plan.moves()) {
-    const auto add_operand = [&](const Operand& operand, bool writes) {
+  for (const plan::Move& move : launch.compiled->plan.moves()) {
+    const auto add_operand = [&](const plan::Operand& operand, bool writes) {
       Dims strides = operand.strides_bytes;
       for (int64_t& stride : strides) stride /= itemsize(operand.dtype);
       add(accesses, *launch.tensors[operand.buffer], operand.offset_bytes,
           Layout(move.shape, strides), operand.dtype, writes);
     };
-    for (const Operand& source : move.sources) add_operand(source, false);
+    for (const plan::Operand& source : move.sources) add_operand(source, false);
     add_operand(move.dst, true);
   }
   return accesses;

@@ -1,10 +1,12 @@
 #pragma once
 
+// The memory that an operation touches, as the race checker sees it.
+
 #include <memory>
 #include <vector>
 
 #include "backends/sim/device_memory.h"
-#include "runtime/backend.h"
+#include "runtime/device/backend.h"
 
 namespace restride::sim {
 
@@ -20,7 +22,7 @@ struct Access {
   uint64_t lease_id = 0;
   int lease_stream = -1;
   /// For any other. Once it has expired, the addresses may belong to something else.
-  std::weak_ptr<Storage> storage{};
+  std::weak_ptr<runtime::Storage> storage{};
   bool is_users_pinned = false;
 
   /// The addresses from the lowest byte to the highest.
@@ -32,10 +34,10 @@ struct Access {
 bool overlaps(const Access& a, const Access& b);
 
 /// Null unless the memory is stream-ordered and not empty.
-std::shared_ptr<Lease> lease_of(const Storage& storage);
+std::shared_ptr<Lease> lease_of(const runtime::Storage& storage);
 
 /// An entry per box that is not empty.
-std::vector<Access> accesses_of(const Launch& launch);
+std::vector<Access> accesses_of(const runtime::Launch& launch);
 std::vector<Access> accesses_of(const LaunchOptions& options);
 
 }  // namespace restride::sim

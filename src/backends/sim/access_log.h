@@ -1,5 +1,7 @@
 #pragma once
 
+// The past accesses that a later one could race with.
+
 #include <bit>
 #include <list>
 #include <map>

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/sim/work.h"
+#include "backends/sim/actions.h"
 #include "core/check.h"
-#include "core/host.h"
-#include "runtime/runtime.h"
-#include "runtime/wiring.h"
+#include "core/system/host.h"
+#include "runtime/device/runtime.h"
+#include "runtime/device/wiring.h"
 
 namespace restride::sim {
 namespace {
@@ -22,12 +22,12 @@ Interval to_interval(std::span<std::byte> bytes) {
 }
 
 int64_t bytes_on_host(const Tensor& tensor) {
-  return tensor.storage()->kind == Storage::Kind::kStreamOrdered ? 0 : tensor.nbytes();
+  return tensor.storage()->kind == runtime::Storage::Kind::kStreamOrdered ? 0 : tensor.nbytes();
 }
 
 }  // namespace
 
-class SimBackend::SimEvent final : public NativeEvent {
+class SimBackend::SimEvent final : public runtime::NativeEvent {
  public:
   /// Under the lock.
   SimEvent(SimBackend& backend, SimQueue& queue);
@@ -38,10 +38,14 @@ class SimBackend::SimEvent final : public NativeEvent {
     // When checking, reuse of memory must not depend on what happens to have run.
     return point.is_reached() && (backend_.scheduler_->is_settled(count_) || host_knows());
   }
+  bool has_passed() override {
+    const Scheduler::Lock lock = backend_.scheduler_->lock();
+    return point.is_reached();
+  }
   void synchronize() override {
     throw_if_failed(backend_.wait_for(std::array<const SimEvent*, 1>{this}));
   }
-  double milliseconds_to(const NativeEvent& end) const override {
+  double milliseconds_to(const runtime::NativeEvent& end) const override {
     return std::chrono::duration<double, std::milli>(*static_cast<const SimEvent&>(end).time -
                                                      *time)
         .count();
@@ -61,17 +65,17 @@ class SimBackend::SimEvent final : public NativeEvent {
   int64_t count_;
 };
 
-class SimBackend::SimQueue final : public Queue {
+class SimBackend::SimQueue final : public runtime::Queue {
  public:
-  SimQueue(SimBackend& backend, int on_device, Lane& own_lane)
-      : device(on_device), lane(own_lane), backend_(backend) {}
+  SimQueue(SimBackend& backend, int on_device, Timeline& own_timeline)
+      : device(on_device), timeline(own_timeline), backend_(backend) {}
 
-  void launch(const Launch& launch) override {
+  void launch(const runtime::Launch& launch) override {
     int64_t host_bytes = 0;
-    for (const BufferUse use : launch.compiled->uses) {
+    for (const runtime::BufferUse use : launch.compiled->uses) {
       host_bytes += bytes_on_host(*launch.tensors[use.buffer]);
     }
-    backend_.enqueue(*this, launch.op, make_move_work(launch),
+    backend_.enqueue(*this, launch.op, make_move_action(launch),
                      backend_.options_.check ? accesses_of(launch) : std::vector<Access>(),
                      host_bytes);
   }
@@ -80,40 +84,44 @@ class SimBackend::SimQueue final : public Queue {
     int64_t host_bytes = 0;
     for (const Tensor& tensor : options.reads) host_bytes += bytes_on_host(tensor);
     for (const Tensor& tensor : options.writes) host_bytes += bytes_on_host(tensor);
-    backend_.enqueue(*this, options.name, make_function_work(std::move(function), options),
+    backend_.enqueue(*this, options.name, make_function_action(std::move(function), options),
                      accesses_of(options), host_bytes);
   }
 
+  void wait_for_peers(std::string_view op, std::function<void()> wait) override {
+    backend_.enqueue(*this, op, make_peer_wait_action(std::move(wait)), {}, 0);
+  }
+
   void run(const tasks::Task& task, const LaunchOptions& accesses) override {
-    backend_.enqueue(*this, accesses.name, make_task_work(task, accesses),
+    backend_.enqueue(*this, accesses.name, make_task_action(task, accesses),
                      backend_.options_.check ? accesses_of(accesses) : std::vector<Access>(), 0);
   }
 
   /// Without timing it never waits or throws, because freeing a tensor calls it.
-  std::shared_ptr<NativeEvent> record(bool timed) override {
+  std::shared_ptr<runtime::NativeEvent> record(bool timed) override {
     Scheduler::Lock lock = timed ? backend_.enter("record") : backend_.scheduler_->lock();
     std::shared_ptr<Time> time;
     if (timed) {
       time = std::make_shared<Time>();
       backend_.scheduler_->make_room(lock);
-      backend_.scheduler_->push(lane, {.work = make_timestamp_work(time)});
+      backend_.scheduler_->push(timeline, {.action = make_timestamp_action(time)});
     }
     auto event = std::make_shared<SimEvent>(backend_, *this);
     event->time = std::move(time);
     return event;
   }
 
-  void wait(const NativeEvent& event) override {
+  void wait(const runtime::NativeEvent& event) override {
     const auto& awaited = static_cast<const SimEvent&>(event);
     Scheduler::Lock lock = backend_.enter("wait");
-    if (awaited.point.lane == &lane) return;
+    if (awaited.point.timeline == &timeline) return;
     backend_.scheduler_->make_room(lock);
-    backend_.scheduler_->push(lane, {.awaited = awaited.point});
-    backend_.checker_.wait(lane.number, awaited.clock);
+    backend_.scheduler_->push(timeline, {.awaited = awaited.point});
+    backend_.checker_.wait(timeline.number, awaited.clock);
   }
 
   int device;
-  Lane& lane;
+  Timeline& timeline;
   int64_t queried_position = 0;
 
  private:
@@ -121,8 +129,8 @@ class SimBackend::SimQueue final : public Queue {
 };
 
 SimBackend::SimEvent::SimEvent(SimBackend& backend, SimQueue& queue)
-    : point(queue.lane.end()),
-      clock(backend.options_.check ? backend.checker_.clock_of(queue.lane.number) : Clock()),
+    : point(queue.timeline.end()),
+      clock(backend.options_.check ? backend.checker_.clock_of(queue.timeline.number) : Clock()),
       backend_(backend),
       queue_(queue),
       count_(backend.scheduler_->count()) {}
@@ -145,16 +153,16 @@ SimBackend::SimBackend(const SimulateOptions& options)
     : options_(options),
       free_bytes_(options.devices, options.total_memory),
       free_host_bytes_(read_host_resources().memory_bytes) {
-  Scheduler::Observer observer;
+  Scheduler::Listener listener;
   if (!options.trace.empty()) {
     trace_ = std::make_unique<Trace>(options.trace);
-    observer = std::bind_front(&Trace::add_task, trace_.get());
+    listener = std::bind_front(&Trace::add_task, trace_.get());
     checker_.reports().on_report = std::bind_front(&Trace::add_race, trace_.get());
   }
   // A day is as good as for ever, and cannot overflow a clock.
   const std::chrono::duration<double> max_delay(std::clamp(options.max_delay, 1e-4, 86400.0));
   scheduler_ = std::make_shared<Scheduler>(
-      options.seed, std::chrono::duration_cast<std::chrono::nanoseconds>(max_delay), observer);
+      options.seed, std::chrono::duration_cast<std::chrono::nanoseconds>(max_delay), listener);
 }
 
 SimBackend::~SimBackend() { stop(); }
@@ -178,10 +186,10 @@ DeviceProperties SimBackend::properties(int /*device*/) const {
 }
 
 bool SimBackend::can_access_peer(int device, int peer) const {
-  return are_wired(options_.peer_access, options_.devices, device, peer);
+  return runtime::are_wired(options_.peer_access, options_.devices, device, peer);
 }
 
-std::shared_ptr<Storage> SimBackend::allocate(int device, int64_t size_bytes) {
+std::shared_ptr<runtime::Storage> SimBackend::allocate(int device, int64_t size_bytes) {
   {
     const Scheduler::Lock lock = scheduler_->lock();
     if (size_bytes > std::min(free_bytes_[device], free_host_bytes_)) {
@@ -190,19 +198,21 @@ std::shared_ptr<Storage> SimBackend::allocate(int device, int64_t size_bytes) {
     free_bytes_[device] -= size_bytes;
     free_host_bytes_ -= size_bytes;
   }
-  std::shared_ptr<Storage> segment(
-      new Storage{.size_bytes = size_bytes,
-                  .device = {DeviceType::kSim, device},
-                  .kind = Storage::Kind::kPlain},
-      [this](const Storage* storage) { release(*std::unique_ptr<const Storage>(storage)); });
-  const std::shared_ptr<Storage> memory = Runtime::cpu().allocate(0, size_bytes);
+  std::shared_ptr<runtime::Storage> segment(
+      new runtime::Storage{.size_bytes = size_bytes,
+                           .device = {DeviceType::kSim, device},
+                           .kind = runtime::Storage::Kind::kPlain},
+      [this](const runtime::Storage* storage) {
+        release(*std::unique_ptr<const runtime::Storage>(storage));
+      });
+  const std::shared_ptr<runtime::Storage> memory = runtime::Runtime::cpu().allocate(0, size_bytes);
   segment->data = memory->data;
   segment->owner = memory;
   poison({memory->data, static_cast<size_t>(size_bytes)});
   return segment;
 }
 
-void SimBackend::release(const Storage& segment) {
+void SimBackend::release(const runtime::Storage& segment) {
   const Scheduler::Lock lock = scheduler_->lock();
   free_bytes_[segment.device.index] += segment.size_bytes;
   free_host_bytes_ += segment.size_bytes;
@@ -211,24 +221,25 @@ void SimBackend::release(const Storage& segment) {
                          .layout = Layout::contiguous({segment.size_bytes}),
                          .writes = true,
                          .device = segment.device};
-  checker_.host_access({"empty_cache", CallScope::current()}, {&unmapping, 1});
+  checker_.host_access({"empty_cache", runtime::CallScope::current()}, {&unmapping, 1});
   checker_.forget(unmapping.span(), nullptr);
 }
 
-std::unique_ptr<const Program> SimBackend::compile(const Plan& plan) {
-  return Runtime::cpu().backend().compile(plan);
+std::unique_ptr<const runtime::Program> SimBackend::compile(const plan::Plan& plan) {
+  return runtime::Runtime::cpu().backend().compile(plan);
 }
 
-Queue& SimBackend::make_queue(const QueueSpec& spec) {
+runtime::Queue& SimBackend::make_queue(const runtime::QueueSpec& spec) {
   std::string name = spec.stream_id == 0
                          ? fmt::format("the default stream of sim:{}", spec.device)
                          : fmt::format("stream {} of sim:{}", spec.stream_id, spec.device);
+  if (spec.is_dedicated) name += " (a group's own)";
   const Scheduler::Lock lock = scheduler_->lock();
   checker_.add_stream(name);  // a user can act only on the stream that a link serves
   if (spec.link > 0) name += fmt::format(", link {}", spec.link);
-  Lane& lane = scheduler_->add_lane(std::move(name));
-  if (trace_) trace_->add_lane(lane, spec.device);
-  return *queues_.emplace_back(std::make_unique<SimQueue>(*this, spec.device, lane));
+  Timeline& timeline = scheduler_->add_timeline(std::move(name));
+  if (trace_) trace_->add_timeline(timeline, spec.device);
+  return *queues_.emplace_back(std::make_unique<SimQueue>(*this, spec.device, timeline));
 }
 
 Scheduler::Lock SimBackend::enter(std::string_view op) {
@@ -240,19 +251,20 @@ Scheduler::Lock SimBackend::enter(std::string_view op) {
   return lock;
 }
 
-void SimBackend::enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Work> work,
+void SimBackend::enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Action> action,
                          std::vector<Access> accesses, int64_t host_bytes) {
   std::shared_ptr<const Operation> operation;
-  if (options_.check || !options_.trace.empty() || work->may_block()) {
-    operation = std::make_shared<const Operation>(Operation{std::string(op), CallScope::current()});
+  if (options_.check || !options_.trace.empty() || action->may_block()) {
+    operation = std::make_shared<const Operation>(
+        Operation{std::string(op), runtime::CallScope::current()});
   }
   Scheduler::Lock lock = enter(op);
   scheduler_->make_room(lock);
   if (options_.check) {
     check_devices(queue, *operation, accesses);
-    checker_.launch(queue.lane.number, operation, std::move(accesses));
+    checker_.launch(queue.timeline.number, operation, std::move(accesses));
   }
-  scheduler_->push(queue.lane, {std::move(work), std::move(operation)}, host_bytes);
+  scheduler_->push(queue.timeline, {std::move(action), std::move(operation)}, host_bytes);
 }
 
 /// Reading a peer's memory is fine, as long as the work has something to do with its own device.
@@ -267,11 +279,11 @@ void SimBackend::check_devices(const SimQueue& queue, const Operation& operation
     } else if (can_access_peer(queue.device, access.device.index)) {
       on_peer = &access;
     } else {
-      checker_.reports().wrong_device({operation, access, queue.lane.name}, false);
+      checker_.reports().wrong_device({operation, access, queue.timeline.name}, false);
     }
   }
   if (on_peer != nullptr && !uses_own) {
-    checker_.reports().wrong_device({operation, *on_peer, queue.lane.name}, true);
+    checker_.reports().wrong_device({operation, *on_peer, queue.timeline.name}, true);
   }
 }
 
@@ -298,12 +310,12 @@ std::optional<std::string> SimBackend::wait_for_queues(std::optional<int> device
   return wait_for(events);
 }
 
-void SimBackend::take_turn(Queue& queue, const LaunchOptions& accesses) {
+void SimBackend::take_turn(runtime::Queue& queue, const LaunchOptions& accesses) {
   auto& own = static_cast<SimQueue&>(queue);
-  enqueue(own, accesses.name, make_turn_work(accesses),
+  enqueue(own, accesses.name, make_turn_action(accesses),
           options_.check ? accesses_of(accesses) : std::vector<Access>(), 0);
   Scheduler::Lock lock = enter(accesses.name);
-  scheduler_->run_until(lock, std::array{own.lane.end()});
+  scheduler_->run_until(lock, std::array{own.timeline.end()});
 }
 
 bool SimBackend::is_untouched() {
@@ -316,13 +328,13 @@ void SimBackend::synchronize(int device) { throw_if_failed(wait_for_queues(devic
 
 std::optional<std::string> SimBackend::drain() { return wait_for_queues(std::nullopt); }
 
-std::shared_ptr<void> SimBackend::lease(const Storage& segment, std::span<std::byte> block,
-                                        Queue& stream) {
+std::shared_ptr<void> SimBackend::lease(const runtime::Storage& segment, std::span<std::byte> block,
+                                        runtime::Queue& stream) {
   return std::make_shared<Lease>(leases_, segment.owner, block,
-                                 static_cast<SimQueue&>(stream).lane.number);
+                                 static_cast<SimQueue&>(stream).timeline.number);
 }
 
-void SimBackend::observe_reuse(std::span<std::byte> block, const NativeEvent& event) {
+void SimBackend::observe_reuse(std::span<std::byte> block, const runtime::NativeEvent& event) {
   if (!options_.check) return;
   const Scheduler::Lock lock = scheduler_->lock();
   checker_.forget(to_interval(block), &static_cast<const SimEvent&>(event).clock);
@@ -333,10 +345,10 @@ void SimBackend::check_host(std::string_view op, const Accesses& accesses) {
   if (!options_.check || Scheduler::is_inside_function()) return;
   const std::vector<Access> boxes = accesses_of(accesses);
   const Scheduler::Lock lock = scheduler_->lock();
-  checker_.host_access({std::string(op), CallScope::current()}, boxes);
+  checker_.host_access({std::string(op), runtime::CallScope::current()}, boxes);
 }
 
-void SimBackend::observe_host(const Launch& launch) { check_host(launch.op, launch); }
+void SimBackend::observe_host(const runtime::Launch& launch) { check_host(launch.op, launch); }
 
 void SimBackend::observe_host(const LaunchOptions& accesses) {
   check_host(accesses.name, accesses);

@@ -1,5 +1,7 @@
 #pragma once
 
+// The simulator's backend: it passes each call to the checker, and its work to the scheduler.
+
 #include <deque>
 #include <memory>
 #include <optional>
@@ -8,13 +10,13 @@
 #include "backends/sim/scheduler.h"
 #include "backends/sim/trace.h"
 #include "restride/runtime/simulate.h"
-#include "runtime/backend.h"
+#include "runtime/device/observer.h"
 
 namespace restride::sim {
 
 /// Devices whose memory is the host's and whose kernels are the CPU's. The scheduler's lock guards
 /// all of its state.
-class SimBackend final : public Backend {
+class SimBackend final : public runtime::Backend, public runtime::Observer {
  public:
   /// The options are valid.
   explicit SimBackend(const SimulateOptions& options);
@@ -28,22 +30,23 @@ class SimBackend final : public Backend {
   bool has_fp64(int /*device*/) const override { return options_.has_fp64; }
   bool can_access_peer(int device, int peer) const override;
 
-  std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override;
-  std::unique_ptr<const Program> compile(const Plan& plan) override;
-  Queue& make_queue(const QueueSpec& spec) override;
+  std::shared_ptr<runtime::Storage> allocate(int device, int64_t size_bytes) override;
+  std::unique_ptr<const runtime::Program> compile(const plan::Plan& plan) override;
+  runtime::Queue& make_queue(const runtime::QueueSpec& spec) override;
   void synchronize(int device) override;
 
-  std::shared_ptr<void> lease(const Storage& segment, std::span<std::byte> block,
-                              Queue& stream) override;
-  void observe_reuse(std::span<std::byte> block, const NativeEvent& event) override;
+  runtime::Observer* observer() override { return this; }
+  std::shared_ptr<void> lease(const runtime::Storage& segment, std::span<std::byte> block,
+                              runtime::Queue& stream) override;
+  void observe_reuse(std::span<std::byte> block, const runtime::NativeEvent& event) override;
   void observe_pinned(std::span<std::byte> bytes) override { poison(bytes); }
-  void observe_host(const Launch& launch) override;
+  void observe_host(const runtime::Launch& launch) override;
   void observe_host(const LaunchOptions& accesses) override;
 
   /// For a kernel that the caller is about to run on its own thread, as the queue's next work. It
   /// is checked as such, and all that comes before it has run on return. That is no
   /// synchronization: the checker does not count it as a wait of the host.
-  void take_turn(Queue& queue, const LaunchOptions& accesses);
+  void take_turn(runtime::Queue& queue, const LaunchOptions& accesses);
   /// Whether nothing has been allocated or enqueued so far, so that there are no threads either.
   bool is_untouched();
 
@@ -63,7 +66,7 @@ class SimBackend final : public Backend {
   class SimEvent;
 
   Scheduler::Lock enter(std::string_view op);
-  void enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Work> work,
+  void enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Action> action,
                std::vector<Access> accesses, int64_t host_bytes);
   void check_devices(const SimQueue& queue, const Operation& operation,
                      std::span<const Access> accesses);
@@ -71,7 +74,7 @@ class SimBackend final : public Backend {
   void check_host(std::string_view op, const Accesses& accesses);
   std::optional<std::string> wait_for(std::span<const SimEvent* const> events);
   std::optional<std::string> wait_for_queues(std::optional<int> device);
-  void release(const Storage& segment);
+  void release(const runtime::Storage& segment);
 
   SimulateOptions options_;
   std::unique_ptr<Trace> trace_;

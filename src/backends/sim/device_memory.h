@@ -1,5 +1,7 @@
 #pragma once
 
+// Simulated device memory. A lease is one allocation's use of a block; stale bytes are poisoned.
+
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -36,7 +38,7 @@ class Lease {
 
   /// Never 0, and never repeated.
   uint64_t id() const { return id_; }
-  /// The lane to which the block belongs.
+  /// The timeline to which the block belongs.
   int stream() const { return stream_; }
 
  private:

@@ -1,18 +1,20 @@
 #pragma once
 
+// The name and source line of a piece of work, for reports and traces.
+
 #include <string>
 
-#include "runtime/call_site.h"
+#include "runtime/device/call_site.h"
 
 namespace restride::sim {
 
 /// Something that the program asked for.
 struct Operation {
   std::string name;
-  CallSite site;
+  runtime::CallSite site;
 };
 
 /// "train.py:12".
-std::string to_string(CallSite site);
+std::string to_string(runtime::CallSite site);
 
 }  // namespace restride::sim

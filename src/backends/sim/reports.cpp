@@ -21,7 +21,7 @@ std::string describe(const Party& party) {
 
 }  // namespace
 
-std::string to_string(CallSite site) {
+std::string to_string(runtime::CallSite site) {
   if (site.file == nullptr) return "an unknown line";
   return fmt::format("{}:{}", escape(site.file), site.line);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// The text of race reports.
+
 #include <functional>
 #include <set>
 #include <string>

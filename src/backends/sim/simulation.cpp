@@ -5,8 +5,8 @@
 #include "core/check.h"
 #include "core/text.h"
 #include "restride/runtime/simulate.h"
-#include "runtime/runtime.h"
-#include "runtime/wiring.h"
+#include "runtime/device/runtime.h"
+#include "runtime/device/wiring.h"
 
 namespace restride {
 namespace {
@@ -23,7 +23,7 @@ void check(const SimulateOptions& options) {
 }
 
 [[noreturn]] void refuse_second() {
-  if (const std::shared_ptr<Runtime> running = Runtime::find(DeviceType::kSim)) {
+  if (const std::shared_ptr<runtime::Runtime> running = runtime::Runtime::find(DeviceType::kSim)) {
     running->checked("simulate");
   }
   fail<DeviceError>("simulate: a simulation is running already; one runs at a time");
@@ -32,25 +32,25 @@ void check(const SimulateOptions& options) {
 }  // namespace
 
 PeerAccess parse_peer_access(std::string_view name) {
-  return parse_choice<PeerAccess>("simulate: peer_access", name, kPeerAccessNames);
+  return parse_choice<PeerAccess>("simulate: peer_access", name, runtime::kPeerAccessNames);
 }
 
 std::string_view to_string(PeerAccess access) {
-  return kPeerAccessNames.at(static_cast<size_t>(access));
+  return runtime::kPeerAccessNames.at(static_cast<size_t>(access));
 }
 
 struct Simulation::State {
   std::shared_ptr<sim::SimBackend> backend;
-  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<runtime::Runtime> runtime;
   ForkDetector fork{};
 };
 
 Simulation::Simulation(const SimulateOptions& options) : state_(std::make_unique<State>()) {
   check(options);
   // Before the backend opens its trace, which may have the running one's path.
-  if (Runtime::find(DeviceType::kSim)) refuse_second();
+  if (runtime::Runtime::find(DeviceType::kSim)) refuse_second();
   state_->backend = std::make_shared<sim::SimBackend>(options);
-  state_->runtime = std::make_shared<Runtime>(DeviceType::kSim, state_->backend);
+  state_->runtime = std::make_shared<runtime::Runtime>(DeviceType::kSim, state_->backend);
   if (!state_->runtime->install()) refuse_second();
 }
 
@@ -78,19 +78,24 @@ void Simulation::finish() {
     abandon();
     throw;
   }
+  std::exception_ptr failure;
+  try {
+    state_->runtime->after_wait();
+  } catch (...) {
+    failure = std::current_exception();
+  }
   state_->backend->stop();
   state_->runtime->close();
-  std::exception_ptr unsaved;
   try {
     state_->backend->save_trace();
   } catch (const OSError&) {
-    unsaved = std::current_exception();
+    if (!failure) failure = std::current_exception();
   }
   if (const sim::Reports reports = state_->backend->reports(); !reports.all().empty()) {
     throw RaceError(reports.summary());
   }
   if (error) throw DeviceError(*error);
-  if (unsaved) std::rethrow_exception(unsaved);
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Simulation::abandon() {

@@ -51,28 +51,29 @@ double Trace::microseconds(Time time) const {
 
 // Perfetto gives number 0 a meaning of its own, so processes and threads count from 1.
 
-void Trace::add_lane(const Lane& lane, int device) {
+void Trace::add_timeline(const Timeline& timeline, int device) {
   devices_.push_back(device + 1);
   file_ << fmt::format(
       ",\n"
       R"({{"ph":"M","pid":{0},"name":"process_name","args":{{"name":"sim:{1}"}}}},)"
       "\n"
       R"({{"ph":"M","pid":{0},"tid":{2},"name":"thread_name","args":{{"name":{3}}}}})",
-      device + 1, device, lane.number + 1, to_json(lane.name));
+      device + 1, device, timeline.number + 1, to_json(timeline.name));
 }
 
-void Trace::add_task(const Lane& lane, const Task& task, Time began) {
-  if (task.awaited.lane == nullptr && !task.operation) return;
+void Trace::add_task(const Timeline& timeline, const Command& command, Time began) {
+  if (command.awaited.timeline == nullptr && !command.operation) return;
   file_ << ",\n"
-        << fmt::format(R"({{"pid":{},"tid":{},"ts":{:.3f},)", devices_[lane.number],
-                       lane.number + 1, microseconds(began));
-  if (task.operation) {
+        << fmt::format(R"({{"pid":{},"tid":{},"ts":{:.3f},)", devices_[timeline.number],
+                       timeline.number + 1, microseconds(began));
+  if (command.operation) {
     file_ << fmt::format(R"("ph":"X","dur":{:.3f},"name":{},"args":{{"source":{}}}}})",
                          microseconds(std::chrono::steady_clock::now()) - microseconds(began),
-                         to_json(task.operation->name), to_json(to_string(task.operation->site)));
+                         to_json(command.operation->name),
+                         to_json(to_string(command.operation->site)));
   } else {
     file_ << fmt::format(R"("ph":"i","s":"t","name":{}}})",
-                         to_json("waited for " + task.awaited.lane->name));
+                         to_json("waited for " + command.awaited.timeline->name));
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The timeline that `simulate(trace=...)` writes.
+
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -19,8 +21,8 @@ class Trace {
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
-  void add_lane(const Lane& lane, int device);
-  void add_task(const Lane& lane, const Task& task, Time began);
+  void add_timeline(const Timeline& timeline, int device);
+  void add_task(const Timeline& timeline, const Command& command, Time began);
   void add_race(const std::string& report);
   /// Throws OSError.
   void finish();
@@ -31,7 +33,7 @@ class Trace {
   std::filesystem::path path_;
   std::filesystem::path temporary_;
   std::ofstream file_;
-  std::vector<int> devices_;  // by lane
+  std::vector<int> devices_;  // by timeline
   Time start_ = std::chrono::steady_clock::now();
 };
 

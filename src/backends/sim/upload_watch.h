@@ -1,5 +1,7 @@
 #pragma once
 
+// Checks that pinned memory does not change under an upload.
+
 #include <list>
 #include <memory>
 #include <vector>
@@ -14,7 +16,7 @@ namespace restride::sim {
 /// over. It follows the first MiB of each of the latest 256 reads.
 class UploadWatch {
  public:
-  using Storages = std::vector<std::shared_ptr<Storage>>;
+  using Storages = std::vector<std::shared_ptr<runtime::Storage>>;
 
   /// No write to the box is in flight.
   void begin(int stream, const Record& read);

@@ -4,13 +4,12 @@
 
 #include "backends/sycl/program.h"
 #include "backends/sycl/queue.h"
-#include "core/fork.h"
-#include "core/settings.h"
-#include "core/shared_library.h"
-#include "runtime/wiring.h"
+#include "core/system/fork.h"
+#include "core/system/settings.h"
+#include "core/system/shared_library.h"
+#include "runtime/device/wiring.h"
 
-namespace restride {
-namespace xpu {
+namespace restride::xpu {
 namespace {
 
 gpu::Options options_for(const RootDevice& device) {
@@ -21,7 +20,7 @@ gpu::Options options_for(const RootDevice& device) {
   return options;
 }
 
-class SyclBackend final : public Backend {
+class SyclBackend final : public runtime::Backend {
  public:
   explicit SyclBackend(const BackendOptions& options)
       : peer_access_(options.peer_access),
@@ -65,34 +64,35 @@ class SyclBackend final : public Backend {
   }
 
   bool can_access_peer(int device, int peer) const override {
-    if (!are_wired(peer_access_, device_count_, device, peer)) return false;
+    if (!runtime::are_wired(peer_access_, device_count_, device, peer)) return false;
     return hardware_device(device) == hardware_device(peer) ||
            platform_->enable_peer_access(hardware_device(device), hardware_device(peer));
   }
 
   /// SYCL cannot say who reaches another library's virtual memory, so that stays with its root.
-  bool is_open_to(std::span<const int> devices, const Storage& storage) override {
+  bool is_open_to(std::span<const int> devices, const runtime::Storage& storage) override {
     return storage.is_own() || std::ranges::all_of(devices, [&](int device) {
              return hardware_device(device) == hardware_device(storage.device.index);
            });
   }
 
-  std::shared_ptr<Storage> allocate(int device, int64_t size_bytes) override {
+  std::shared_ptr<runtime::Storage> allocate(int device, int64_t size_bytes) override {
     void* const data = attempt("allocate device memory", [&] {
       return platform_->allocate(hardware_device(device), size_bytes);
     });
     if (data == nullptr)
       fail<MemoryError>("cannot allocate {} bytes of device memory: out of memory", size_bytes);
-    return std::make_shared<Storage>(Storage{.data = static_cast<std::byte*>(data),
-                                             .size_bytes = size_bytes,
-                                             .device = {DeviceType::kXpu, device},
-                                             .kind = Storage::Kind::kPlain,
-                                             .owner = std::shared_ptr<void>(data, releaser())});
+    return std::make_shared<runtime::Storage>(
+        runtime::Storage{.data = static_cast<std::byte*>(data),
+                         .size_bytes = size_bytes,
+                         .device = {DeviceType::kXpu, device},
+                         .kind = runtime::Storage::Kind::kPlain,
+                         .owner = std::shared_ptr<void>(data, releaser())});
   }
-  std::shared_ptr<Storage> allocate_locked(int64_t size_bytes) override {
+  std::shared_ptr<runtime::Storage> allocate_locked(int64_t size_bytes) override {
     return pinned_->allocate(std::max<int64_t>(size_bytes, 1));
   }
-  bool is_locked(const Storage& storage) override {
+  bool is_locked(const runtime::Storage& storage) override {
     return attempt("ask about host memory", [&] {
       return platform_->is_on_host(storage.data) &&
              platform_->is_on_host(storage.data + std::max<int64_t>(storage.size_bytes - 1, 0));
@@ -100,12 +100,14 @@ class SyclBackend final : public Backend {
   }
   void empty_cache() override { pinned_->empty_cache(); }
 
-  std::unique_ptr<const Program> compile(const Plan& plan) override {
+  std::unique_ptr<const runtime::Program> compile(const plan::Plan& plan) override {
     return std::make_unique<SyclProgram>(plan, kernels_);
   }
 
-  Queue& make_queue(const QueueSpec& spec) override { return add_queue(spec, nullptr); }
-  Queue* wrap_queue(const QueueSpec& spec, uintptr_t handle) override {
+  runtime::Queue& make_queue(const runtime::QueueSpec& spec) override {
+    return add_queue(spec, nullptr);
+  }
+  runtime::Queue* wrap_queue(const runtime::QueueSpec& spec, uintptr_t handle) override {
     // A small number, such as a stream's id, would be followed as a pointer.
     if (handle < 64 * kKiB || handle % alignof(void*) != 0) return nullptr;
     auto outside = attempt("use the queue", [&] {
@@ -146,7 +148,7 @@ class SyclBackend final : public Backend {
     };
   }
 
-  Queue& add_queue(const QueueSpec& spec, std::unique_ptr<NativeQueue> outside) {
+  runtime::Queue& add_queue(const runtime::QueueSpec& spec, std::unique_ptr<NativeQueue> outside) {
     const std::scoped_lock lock(mutex_);
     return queues_.emplace_back(
         QueueHome{*platform_, *pinned_, *failures_, hardware_device(spec.device)}, spec,
@@ -184,24 +186,22 @@ BackendOptions BackendOptions::load(const std::string& path) {
   return {.open = open,
           .wants_cpu = chosen.xpu_is_cpu,
           .devices = static_cast<int>(chosen.xpu_devices),
-          .peer_access = parse_wiring("RESTRIDE_XPU_PEER_ACCESS", chosen.xpu_peer_access)};
+          .peer_access = runtime::parse_wiring("RESTRIDE_XPU_PEER_ACCESS", chosen.xpu_peer_access)};
 }
 
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+std::unique_ptr<runtime::Backend> make_backend(const BackendOptions& options) {
   auto backend = std::make_unique<SyclBackend>(options);
   gpu::HostCall::abandon_at_exit();
   return backend;
 }
 
-}  // namespace xpu
-
-std::unique_ptr<Backend> make_xpu_backend() {
+std::unique_ptr<runtime::Backend> start_backend() {
   // The module lies beside the file that holds this code.
   Dl_info own{};
-  dladdr(reinterpret_cast<void*>(&make_xpu_backend), &own);
+  dladdr(reinterpret_cast<void*>(&start_backend), &own);
   const std::filesystem::path path = own.dli_fname != nullptr ? own.dli_fname : "";
-  return xpu::make_backend(
-      xpu::BackendOptions::load(path.parent_path() / "librestride-sycl-" RESTRIDE_VERSION ".so"));
+  return make_backend(
+      BackendOptions::load(path.parent_path() / "librestride-sycl-" RESTRIDE_VERSION ".so"));
 }
 
-}  // namespace restride
+}  // namespace restride::xpu

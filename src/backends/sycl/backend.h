@@ -1,9 +1,11 @@
 #pragma once
 
+// How to start the XPU backend.
+
 #include "backends/gpu/options.h"
 #include "backends/sycl/platform.h"
 #include "restride/runtime/simulate.h"
-#include "runtime/backend.h"
+#include "runtime/device/backend.h"
 
 namespace restride::xpu {
 
@@ -23,6 +25,8 @@ struct BackendOptions {
 };
 
 /// Throws DeviceError, saying what is missing.
-std::unique_ptr<Backend> make_backend(const BackendOptions& options);
+std::unique_ptr<runtime::Backend> make_backend(const BackendOptions& options);
+/// With the options for this machine.
+std::unique_ptr<runtime::Backend> start_backend();
 
 }  // namespace restride::xpu

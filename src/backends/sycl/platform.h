@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/gpu/steps.h"
+#include "backends/gpu/formulas/micro_ops.h"
 #include "restride/runtime/device.h"
 
 namespace restride::tasks {

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "backends/sycl/program.h"
-#include "core/fork.h"
-#include "plan/vector_width.h"
+#include "core/system/fork.h"
+#include "plan/move/vector_width.h"
 #include "tasks/messages.h"
 #include "tasks/task.h"
 
@@ -18,7 +18,7 @@ constexpr int64_t kLeastTableBytes = 16 * kKiB;
 /// A program that only waits through another library would otherwise never hear of bad data.
 constexpr int kMostTasksUnchecked = 64;
 
-class SyclEvent final : public NativeEvent {
+class SyclEvent final : public runtime::NativeEvent {
  public:
   explicit SyclEvent(std::shared_ptr<Marker> marker) : marker_(std::move(marker)) {}
   ~SyclEvent() override {
@@ -44,7 +44,7 @@ class SyclEvent final : public NativeEvent {
   void synchronize() override {
     attempt("finish the device's work", [&] { marker_->wait(); });
   }
-  double milliseconds_to(const NativeEvent& end) const override {
+  double milliseconds_to(const runtime::NativeEvent& end) const override {
     return attempt("time the events", [&] {
       const uint64_t later = static_cast<const SyclEvent&>(end).marker().nanoseconds();
       return static_cast<double>(static_cast<int64_t>(later - marker_->nanoseconds())) / 1e6;
@@ -57,16 +57,17 @@ class SyclEvent final : public NativeEvent {
 };
 
 /// The queue's own copy leaves the compute units free, and needs no kernel compiled.
-bool is_one_run(const Plan& plan) {
-  const Move& move = plan.moves().front();
+bool is_one_run(const plan::Plan& plan) {
+  const plan::Move& move = plan.moves().front();
   return plan.moves().size() == 1 && move.is_plain_copy() && move.shape.size() == 1 &&
-         inner_access(move.shape, move.dst) == InnerAccess::kConsecutive &&
-         inner_access(move.shape, move.sources[0]) == InnerAccess::kConsecutive;
+         plan::inner_access(move.shape, move.dst) == plan::InnerAccess::kConsecutive &&
+         plan::inner_access(move.shape, move.sources[0]) == plan::InnerAccess::kConsecutive;
 }
 
 }  // namespace
 
-SyclQueue::SyclQueue(QueueHome home, const QueueSpec& spec, std::unique_ptr<NativeQueue> outside)
+SyclQueue::SyclQueue(QueueHome home, const runtime::QueueSpec& spec,
+                     std::unique_ptr<NativeQueue> outside)
     : home_(home), spec_(spec), native_(std::move(outside)) {}
 
 SyclQueue::~SyclQueue() {
@@ -94,7 +95,7 @@ std::byte* SyclQueue::allocate(int64_t size_bytes) {
 }
 
 void SyclQueue::upload(std::byte* to, const void* from, int64_t size_bytes) {
-  const std::shared_ptr<Storage> staged = home_.pinned.allocate(size_bytes);
+  const std::shared_ptr<runtime::Storage> staged = home_.pinned.allocate(size_bytes);
   std::memcpy(staged->data, from, size_bytes);
   attempt("upload a table", [&] {
     while (!uploads_.empty() && uploads_.front().first->has_passed()) uploads_.pop_front();
@@ -102,14 +103,14 @@ void SyclQueue::upload(std::byte* to, const void* from, int64_t size_bytes) {
   });
 }
 
-void SyclQueue::launch(const Launch& launch) {
-  const Plan& plan = launch.compiled->plan;
+void SyclQueue::launch(const runtime::Launch& launch) {
+  const plan::Plan& plan = launch.compiled->plan;
   if (plan.moves().empty()) return;
   if (is_one_run(plan)) {
-    const auto start = [&](const Operand& o) {
+    const auto start = [&](const plan::Operand& o) {
       return launch.addresses[o.buffer] + o.offset_bytes;
     };
-    const Move& move = plan.moves().front();
+    const plan::Move& move = plan.moves().front();
     const std::scoped_lock lock(mutex_);
     attempt("start a copy",
             [&] { native().copy(start(move.dst), start(move.sources[0]), plan.bytes_written()); });
@@ -117,22 +118,22 @@ void SyclQueue::launch(const Launch& launch) {
   }
   const auto& program = static_cast<const SyclProgram&>(*launch.compiled->program);
   const auto prepared = program.prepare(launch.addresses);
-  const gpu::Schedule& schedule = prepared->fixed.schedule;
-  std::vector<int64_t> words(schedule.table.size());
-  schedule.bind(launch.addresses, words.data());
+  const gpu::LaunchTable& launch_table = prepared->fixed.launch_table;
+  std::vector<int64_t> words(launch_table.table.size());
+  launch_table.bind(launch.addresses, words.data());
   const std::scoped_lock lock(mutex_);
   if (words != table_words_) {
     table_words_.clear();
-    if (schedule.table_bytes() > table_capacity_) {
-      const int64_t capacity = std::max(2 * schedule.table_bytes(), kLeastTableBytes);
+    if (launch_table.table_bytes() > table_capacity_) {
+      const int64_t capacity = std::max(2 * launch_table.table_bytes(), kLeastTableBytes);
       table_ = allocate(capacity);
       table_capacity_ = capacity;
     }
-    upload(table_, words.data(), schedule.table_bytes());
+    upload(table_, words.data(), launch_table.table_bytes());
     table_words_ = std::move(words);
   }
   attempt("launch a kernel", [&] {
-    native().move({prepared->fixed.kernel, table_, schedule.blocks, schedule.shared_bytes});
+    native().move({prepared->fixed.kernel, table_, launch_table.blocks, launch_table.shared_bytes});
   });
 }
 
@@ -187,14 +188,14 @@ void SyclQueue::report_findings() {
   tasks::fail_late(found.error, to_string(Device{DeviceType::kXpu, spec_.device}));
 }
 
-std::shared_ptr<NativeEvent> SyclQueue::record(bool timed) {
+std::shared_ptr<runtime::NativeEvent> SyclQueue::record(bool timed) {
   const std::scoped_lock lock(mutex_);
   fetch_findings();
   return std::make_shared<SyclEvent>(
       attempt("record an event", [&] { return native().mark(timed); }));
 }
 
-void SyclQueue::wait(const NativeEvent& event) {
+void SyclQueue::wait(const runtime::NativeEvent& event) {
   const std::scoped_lock lock(mutex_);
   attempt("wait for an event",
           [&] { native().wait_for(static_cast<const SyclEvent&>(event).marker()); });

@@ -1,5 +1,7 @@
 #pragma once
 
+// A SYCL queue, ours or another library's, as the runtime's Queue.
+
 #include <deque>
 #include <mutex>
 
@@ -8,7 +10,7 @@
 #include "backends/sycl/platform.h"
 #include "core/check.h"
 #include "core/text.h"
-#include "runtime/backend.h"
+#include "runtime/device/backend.h"
 #include "tasks/findings.h"
 
 namespace restride::xpu {
@@ -31,18 +33,18 @@ struct QueueHome {
   int root;
 };
 
-class SyclQueue final : public Queue {
+class SyclQueue final : public runtime::Queue {
  public:
-  SyclQueue(QueueHome home, const QueueSpec& spec, std::unique_ptr<NativeQueue> outside);
+  SyclQueue(QueueHome home, const runtime::QueueSpec& spec, std::unique_ptr<NativeQueue> outside);
   ~SyclQueue() override;
   SyclQueue(const SyclQueue&) = delete;
   SyclQueue& operator=(const SyclQueue&) = delete;
 
-  void launch(const Launch& launch) override;
+  void launch(const runtime::Launch& launch) override;
   void call(StreamFunction function, const LaunchOptions& options) override;
   void run(const tasks::Task& task, const LaunchOptions& accesses) override;
-  std::shared_ptr<NativeEvent> record(bool timed) override;
-  void wait(const NativeEvent& event) override;
+  std::shared_ptr<runtime::NativeEvent> record(bool timed) override;
+  void wait(const runtime::NativeEvent& event) override;
   uintptr_t handle() const override;
 
   int root() const { return home_.root; }
@@ -59,7 +61,7 @@ class SyclQueue final : public Queue {
   void fetch_findings();
 
   QueueHome home_;
-  QueueSpec spec_;
+  runtime::QueueSpec spec_;
   mutable std::mutex mutex_;
   /// Ours is made when it is first needed.
   mutable std::unique_ptr<NativeQueue> native_;
@@ -69,10 +71,10 @@ class SyclQueue final : public Queue {
   std::byte* table_ = nullptr;
   int64_t table_capacity_ = 0;
   std::vector<int64_t> table_words_;
-  std::deque<std::pair<std::shared_ptr<Marker>, std::shared_ptr<Storage>>> uploads_;
+  std::deque<std::pair<std::shared_ptr<Marker>, std::shared_ptr<runtime::Storage>>> uploads_;
   /// Not every device can count atomically in the host's memory, so a copy precedes each marker.
   std::byte* findings_ = nullptr;
-  std::shared_ptr<Storage> findings_on_host_;
+  std::shared_ptr<runtime::Storage> findings_on_host_;
   std::shared_ptr<Marker> findings_copied_;
   int tasks_since_copy_ = 0;
 };

@@ -5,7 +5,7 @@
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/models/shapes.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 bool is_entry(const std::string& name) {
@@ -125,4 +125,4 @@ Component open_component(const WeightFiles& files, Path folder,
   return component;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// The parts of a model's folder that hold weights.
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,7 +10,7 @@
 #include "checkpoint/formats/weight_files.h"
 #include "checkpoint/models/config.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// One set of tensors in a model's folder: the model's own, a pooling head's, an adapter's, or one
 /// network of a pipeline.
@@ -51,4 +53,4 @@ struct ComponentOptions {
 Component open_component(const WeightFiles& files, Path folder,
                          std::shared_ptr<const ModelConfig> config, ComponentOptions options);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -6,7 +6,7 @@
 
 #include "checkpoint/formats/file_names.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 std::optional<Omission> omit_anywhere(const std::string& name) {
@@ -167,4 +167,4 @@ bool is_companion(const std::string& name) {
                             "tokenization_*.py", "*processing_*.py"});
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -11,7 +11,7 @@
 #include <string>
 #include <string_view>
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Why something is left behind.
 enum class Omission : uint8_t {
@@ -44,4 +44,4 @@ bool is_loader_file(const std::string& name);
 /// Those, and the rest that follow a lone file of weights, which may lie among anything.
 bool is_companion(const std::string& name);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

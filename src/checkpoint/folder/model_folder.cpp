@@ -5,7 +5,7 @@
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/verify.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -214,4 +214,4 @@ Catalog open_weights(const Path& source) {
   return std::move(first.catalog);
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,12 +1,14 @@
 #pragma once
 
+// Opens a model's folder, and accounts for every file in it.
+
 #include <vector>
 
 #include "checkpoint/folder/component.h"
 #include "checkpoint/folder/file_kinds.h"
 #include "checkpoint/workers.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A whole model. Each file under `root` is in a component, is a side file, or is left behind.
 struct ModelFolder {
@@ -33,4 +35,4 @@ ModelFolder open_model(const Path& source, const OpenOptions& options = {});
 /// The model's own tensors alone.
 Catalog open_weights(const Path& source);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -4,7 +4,7 @@
 
 #include "checkpoint/formats/shard_metadata.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -136,4 +136,4 @@ std::vector<std::string> files_to_replace(const Path& destination, const ModelFo
   return std::move(inventory.own);
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -8,7 +8,7 @@
 
 #include "checkpoint/folder/model_folder.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// What a later run needs to tell this model's output from a user's additions, for the header of
 /// the first component's first file. Empty where names alone will tell.
@@ -17,4 +17,4 @@ std::string make_manifest(const ModelFolder& model);
 /// Everything that is at `destination`. Refuses, with their names, what is no part of a checkpoint.
 std::vector<std::string> files_to_replace(const Path& destination, const ModelFolder& source);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

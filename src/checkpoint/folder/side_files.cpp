@@ -6,7 +6,7 @@
 #include "checkpoint/formats/json.h"
 #include "core/arithmetic.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// Edits the text rather than a parsed document, which keeps everything else as it was written.
@@ -75,4 +75,4 @@ std::optional<Path> find_bad_copy(const ModelFolder& model, const Path& output,
   return std::nullopt;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,11 +1,13 @@
 #pragma once
 
+// The files that go with the weights, such as configs and tokenizers.
+
 #include <optional>
 
 #include "checkpoint/folder/model_folder.h"
 #include "restride/core/dtype.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 int64_t side_file_bytes(const ModelFolder& model);
 
@@ -19,4 +21,4 @@ void copy_side_files(const ModelFolder& model, const Path& output, std::optional
 std::optional<Path> find_bad_copy(const ModelFolder& model, const Path& output,
                                   std::optional<DType> dtype, const ProgressFn& progress);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

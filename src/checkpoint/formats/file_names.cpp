@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 constexpr std::string_view kExtension = ".safetensors";
@@ -71,4 +71,4 @@ std::optional<std::string> stem_of(const Path& path) {
   return name ? name->stem : parse_index_name(path);
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

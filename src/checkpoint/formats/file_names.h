@@ -10,7 +10,7 @@
 
 #include "checkpoint/stores/file.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 inline constexpr const char* kDefaultStem = "model";
 inline constexpr const char* kConfigFileName = "config.json";
@@ -40,4 +40,4 @@ inline std::string_view without_variant(std::string_view stem) {
   return stem.substr(0, stem.find('.'));
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "core/process_wide.h"
+#include "core/system/process_wide.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
@@ -165,4 +165,4 @@ std::string excerpt(const Json& value) {
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

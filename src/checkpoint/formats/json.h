@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads JSON that nobody has vouched for, within limits.
+
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -8,7 +10,7 @@
 #include "checkpoint/stores/file.h"
 #include "restride/core/dims.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 using Json = nlohmann::json;
 
@@ -39,4 +41,4 @@ Json to_json(const Dims& dims);
 /// For messages: safe in a terminal, and cut if long.
 std::string excerpt(const Json& value);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -4,9 +4,9 @@
 
 #include "checkpoint/formats/shard_metadata.h"
 #include "core/shape.h"
-#include "plan/cover.h"
+#include "plan/move/cover.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 enum class Kind : uint8_t { kWhole, kDcp, kOurs };
@@ -60,8 +60,9 @@ class CatalogReader {
     if (run || kind == Kind::kOurs) add_run(run ? run.mapped() : "", index);
     for (size_t i = 0; i < header.tensors.size(); ++i) {
       const StoredTensor& stored = header.tensors[i];
-      ShardInfo shard = sharding ? std::move(sharding->shards[i])
-                                 : ShardInfo{to_region(Box::whole(stored.shape)), stored.shape};
+      ShardInfo shard = sharding
+                            ? std::move(sharding->shards[i])
+                            : ShardInfo{plan::to_region(Box::whole(stored.shape)), stored.shape};
       add_piece(stored, std::move(shard), index, header.data_start);
     }
   }
@@ -148,24 +149,24 @@ class CatalogReader {
   }
 
   void check_coverage() const {
-    std::set<std::pair<std::vector<const Region*>, std::string>> checked;
+    std::set<std::pair<std::vector<const plan::Region*>, std::string>> checked;
     for (const auto& [name, tensor] : catalog_.tensors) {
-      const std::vector<const Region*> regions = tensor.regions();
+      const std::vector<const plan::Region*> regions = tensor.regions();
       if (!checked.emplace(regions, to_string(tensor.shape)).second) continue;
-      const Cover cover = find_cover(tensor.shape, regions);
+      const plan::Cover cover = plan::find_cover(tensor.shape, regions);
       const auto file_of = [&](size_t shard) { return tensor.pieces[shard].file; };
       if (cover.gap && catalog_.absent_shard) {
         bad_file(*catalog_.absent_shard, "is missing, and so is {} of tensor {}",
-                 to_string(to_region(*cover.gap)), quote(name));
+                 to_string(plan::to_region(*cover.gap)), quote(name));
       }
       if (cover.gap) {
         bad_file(path_of(file_of(regions.size() - 1)),
                  "tensor {} of shape {} has a gap: neither this shard nor any other holds {}",
-                 quote(name), to_string(tensor.shape), to_string(to_region(*cover.gap)));
+                 quote(name), to_string(tensor.shape), to_string(plan::to_region(*cover.gap)));
       }
       if (cover.too_fragmented) {
         bad_file(path_of(0), "the shards of tensor {} cut it into more than {} boxes", quote(name),
-                 Cover::kMaxCells);
+                 plan::Cover::kMaxCells);
       }
       // Our fused tensors share replicated heads; DCP writes nothing of the kind.
       if (cover.partial_overlap && kind_ == Kind::kDcp) {
@@ -189,4 +190,4 @@ class CatalogReader {
 
 Catalog read_catalog(const WeightFiles& files) { return CatalogReader(files).read(); }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

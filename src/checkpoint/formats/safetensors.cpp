@@ -6,23 +6,17 @@
 
 #include "checkpoint/formats/json.h"
 #include "core/arithmetic.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/typed_elements.h"
 #include "core/shape.h"
-#include "core/typed_elements.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLengthBytes = 8;
 constexpr const char* kMetadataKey = "__metadata__";
-
-/// By DType.
-constexpr std::array<std::string_view, kNumDTypes> kNames = {
-    "BOOL", "I8",      "I16",         "I32",     "I64",         "U8",      "U16", "U32",
-    "U64",  "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0", "F16", "BF16",
-    "F32",  "F64",     "C64",         ""};
 
 int64_t size_bytes(const StoredTensor& tensor) {
   return product(tensor.shape) * itemsize(tensor.dtype);
@@ -44,8 +38,10 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
              rule);
   };
   const auto* dtype_name = member(json, "dtype").get_ptr<const std::string*>();
-  const auto* dtype = dtype_name == nullptr ? kNames.end() : std::ranges::find(kNames, *dtype_name);
-  if (dtype == kNames.end() || dtype->empty())
+  const auto* dtype = dtype_name == nullptr
+                          ? kDTypes.end()
+                          : std::ranges::find(kDTypes, *dtype_name, &DTypeTraits::safetensors);
+  if (dtype == kDTypes.end() || dtype_name->empty())
     refuse("dtype", "that is not one that restride reads");
   const Dims shape = as_dims(member(json, "shape")).value_or(Dims{-1});
   if (!try_numel(shape)) {
@@ -53,7 +49,7 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
   }
   const Dims range = as_dims(member(json, "data_offsets")).value_or(Dims());
   if (range.size() != 2) refuse("data_offsets", "they must be two byte offsets");
-  StoredTensor tensor{name, static_cast<DType>(dtype - kNames.begin()), shape, range[0]};
+  StoredTensor tensor{name, dtype->dtype, shape, range[0]};
   if (range[1] - range[0] != size_bytes(tensor)) {
     refuse("data_offsets", fmt::format("its dtype and shape need {} bytes", size_bytes(tensor)));
   }
@@ -84,7 +80,7 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
 
 }  // namespace
 
-std::string_view safetensors_name(DType dtype) { return kNames[static_cast<size_t>(dtype)]; }
+std::string_view safetensors_name(DType dtype) { return traits_of(dtype).safetensors; }
 
 Header parse_header(std::string_view json, int64_t data_bytes, const Path& path) {
   const Json root = parse_json(json, path, "the header");
@@ -150,4 +146,4 @@ std::string encode_header(const Header& header, const Path& path) {
   return text;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

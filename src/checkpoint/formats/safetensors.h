@@ -13,7 +13,7 @@
 #include "restride/core/dims.h"
 #include "restride/core/dtype.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 using Metadata = std::map<std::string, std::string>;
 
@@ -41,4 +41,4 @@ std::string encode_header(const Header& header, const Path& path);
 /// Empty for a dtype that the format lacks.
 std::string_view safetensors_name(DType dtype);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

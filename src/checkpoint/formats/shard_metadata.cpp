@@ -3,16 +3,16 @@
 #include "checkpoint/formats/json.h"
 #include "core/shape.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 constexpr const char* kOurKey = "restride";
 constexpr const char* kDcpKey = "DCP_SHARDING_INFO";
 constexpr const char* kDcpVersionKey = "DCP_VERSION";
 
-std::optional<IndexSet> parse_ranges(const Json& json, int64_t extent) {
+std::optional<plan::IndexSet> parse_ranges(const Json& json, int64_t extent) {
   if (!json.is_array()) return std::nullopt;
-  IndexSet indices;
+  plan::IndexSet indices;
   int64_t end = 0;
   for (const Json& pair : json) {
     const Dims range = as_dims(pair).value_or(Dims());
@@ -28,13 +28,13 @@ ShardInfo parse_our_shard(const StoredTensor& tensor, const Json& json, const Pa
   const Dims shape = as_dims(member(json, "shape")).value_or(Dims{-1});
   const Json& ranges = member(json, "ranges");
   bool valid = try_numel(shape) && ranges.is_array() && std::ssize(ranges) == shape.size();
-  Region region;
+  plan::Region region;
   for (int d = 0; valid && d < shape.size(); ++d) {
-    std::optional<IndexSet> indices = parse_ranges(ranges[d], shape[d]);
+    std::optional<plan::IndexSet> indices = parse_ranges(ranges[d], shape[d]);
     valid = indices.has_value();
     if (indices) region.push_back(std::move(*indices));
   }
-  if (!valid || local_shape(region) != tensor.shape) {
+  if (!valid || plan::local_shape(region) != tensor.shape) {
     bad_file(path,
              "tensor {} of shape {} has the shard record {}; its ranges must rise, lie within the "
              "global shape and add up to the tensor's",
@@ -90,7 +90,7 @@ ShardMetadata parse_dcp(const Header& header, std::string_view text, const Path&
     }
     Dims corner = *start;
     for (int d = 0; d < corner.size(); ++d) corner[d] += tensor.shape[d];
-    result.shards.push_back({to_region({*start, tensor.shape}), corner});
+    result.shards.push_back({plan::to_region({*start, tensor.shape}), corner});
   }
   return result;
 }
@@ -99,17 +99,17 @@ ShardMetadata parse_dcp(const Header& header, std::string_view text, const Path&
 /// find, and never makes the tensor look larger.
 Dims dcp_offsets(const ShardToWrite& shard) {
   Dims offsets = *shard.global_shape;
-  const bool empty = product(local_shape(*shard.region)) == 0;
+  const bool empty = product(plan::local_shape(*shard.region)) == 0;
   for (int d = 0; d < offsets.size(); ++d) {
-    const IndexSet& indices = (*shard.region)[d];
+    const plan::IndexSet& indices = (*shard.region)[d];
     offsets[d] = empty ? offsets[d] - indices.size() : indices.intervals().front().begin;
   }
   return offsets;
 }
 
-Json ranges_json(const Region& region) {
+Json ranges_json(const plan::Region& region) {
   Json ranges = Json::array();
-  for (const IndexSet& indices : region) {
+  for (const plan::IndexSet& indices : region) {
     Json& of_dim = ranges.emplace_back(Json::array());
     for (const Interval interval : indices.intervals())
       of_dim.push_back(to_json({interval.begin, interval.end}));
@@ -155,4 +155,4 @@ void add_shard_metadata(Header& header, const RankInfo& rank,
   header.metadata[kDcpVersionKey] = "1.0";
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "checkpoint/formats/safetensors.h"
-#include "plan/region.h"
+#include "plan/sharding/region.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 inline constexpr int64_t kFormatVersion = 1;
 /// Keys of a header's metadata. The files that one run writes for a set of tensors share its id,
@@ -29,7 +29,7 @@ struct RankInfo {
 };
 
 struct ShardInfo {
-  Region region;
+  plan::Region region;
   /// DCP does not store it. There it is the shard's far corner, and the furthest one counts.
   Dims global_shape;
 };
@@ -48,7 +48,7 @@ bool has_shard_metadata(const Header& header);
 std::optional<ShardMetadata> take_shard_metadata(Header& header, const Path& path);
 
 struct ShardToWrite {
-  const Region* region;
+  const plan::Region* region;
   const Dims* global_shape;
   /// False if offsets alone would misdescribe this tensor, on any rank.
   bool dcp_can_read;
@@ -58,4 +58,4 @@ struct ShardToWrite {
 void add_shard_metadata(Header& header, const RankInfo& rank,
                         const std::vector<ShardToWrite>& shards);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

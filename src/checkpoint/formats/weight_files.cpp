@@ -6,7 +6,7 @@
 #include "checkpoint/formats/json.h"
 #include "checkpoint/formats/shard_metadata.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// What one folder has under one stem.
@@ -201,4 +201,4 @@ std::optional<Path> check_numbering(const WeightFiles& files) {
   return std::nullopt;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

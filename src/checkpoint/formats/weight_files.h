@@ -1,5 +1,7 @@
 #pragma once
 
+// Decides which of a folder's files belong together.
+
 #include <map>
 #include <optional>
 #include <span>
@@ -8,7 +10,7 @@
 
 #include "checkpoint/formats/file_names.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 struct WeightIndex {
   Path path;
@@ -43,4 +45,4 @@ WeightFiles weight_files_of(const Path& file, std::span<const Path> files);
 /// may be no fault: a rank of DCP's that has nothing to save writes no file.
 std::optional<Path> check_numbering(const WeightFiles& files);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -6,11 +6,11 @@
 #include "checkpoint/models/families.h"
 #include "checkpoint/models/quantized.h"
 #include "checkpoint/models/tensor_name.h"
-#include "core/dtype_traits.h"
-#include "core/element.h"
-#include "core/typed_elements.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/element.h"
+#include "core/numbers/typed_elements.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// bfloat16 counts only to 256, and float16 to 2,048.
@@ -86,4 +86,4 @@ void refuse_overflow(const std::string& tensor, std::span<const std::byte> eleme
   }
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// What `--dtype` does to each tensor.
+
 #include <map>
 #include <span>
 #include <string>
@@ -8,7 +10,7 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/models/config.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// The new dtype of each tensor that gets one.
 using Casts = std::map<std::string, DType>;
@@ -24,4 +26,4 @@ bool has_infinity(std::span<const std::byte> elements, DType dtype);
 void refuse_overflow(const std::string& tensor, std::span<const std::byte> elements, DType from,
                      DType to);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

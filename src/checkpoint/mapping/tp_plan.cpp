@@ -7,9 +7,9 @@
 #include "checkpoint/models/quantized.h"
 #include "checkpoint/models/tensor_name.h"
 #include "core/arithmetic.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 using Adapter = TensorName::Adapter;
@@ -222,8 +222,8 @@ class SplitPlanner {
     const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(block)));
     if (ceil_div(fine.extent(), rounded) == coarse.extent()) block = rounded;
     for (int64_t rank = 0; rank < tp_; ++rank) {
-      const IndexSet blocks = coarse.indices(tp_, rank);
-      IndexSet covered;
+      const plan::IndexSet blocks = coarse.indices(tp_, rank);
+      plan::IndexSet covered;
       for (const Interval run : blocks.intervals()) {
         covered.append({run.begin * block, std::min(run.end * block, fine.extent())});
       }
@@ -334,4 +334,4 @@ TpSplits plan_builtin_splits(const Catalog& source, const ModelConfig& config, i
                   : "as docs/checkpoints.md describes ('restride inspect' lists the tensors)");
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -6,7 +6,7 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/mapping/tp_rules.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 TpSplits plan_splits(const Catalog& source, const ModelConfig& config, const TpRules& rules,
                      int64_t tp);
@@ -14,4 +14,4 @@ TpSplits plan_splits(const Catalog& source, const ModelConfig& config, const TpR
 /// By the built-in rules. For a model that has none, the error offers those of a family that fits.
 TpSplits plan_builtin_splits(const Catalog& source, const ModelConfig& config, int64_t tp);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -6,7 +6,7 @@
 
 #include "checkpoint/models/tensor_name.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 constexpr int64_t kMaxSegments = 4096;
@@ -188,4 +188,4 @@ std::optional<TpSplit> TpRules::split_of(size_t number, int64_t dim, const std::
   return result;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// Rules that say, by a tensor's name, how tensor parallelism cuts it.
+
 #include <optional>
 #include <set>
 #include <string>
@@ -8,7 +10,7 @@
 #include "checkpoint/mapping/tp_split.h"
 #include "checkpoint/models/config.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A list of rules in the format of docs/checkpoints.md. A rule is known by its position.
 class TpRules {
@@ -46,4 +48,4 @@ class TpRules {
   std::vector<Rule> rules_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -2,7 +2,7 @@
 
 #include "core/arithmetic.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 Interval heads_of(const TpSplit::Segment& segment, int64_t ranks, int64_t rank) {
@@ -29,8 +29,8 @@ int64_t TpSplit::heads() const {
   return total;
 }
 
-IndexSet TpSplit::indices(int64_t ranks, int64_t rank) const {
-  IndexSet result;
+plan::IndexSet TpSplit::indices(int64_t ranks, int64_t rank) const {
+  plan::IndexSet result;
   int64_t first_head = 0;
   for (const Segment& segment : segments) {
     const Interval heads = heads_of(segment, ranks, rank);
@@ -40,4 +40,4 @@ IndexSet TpSplit::indices(int64_t ranks, int64_t rank) const {
   return result;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

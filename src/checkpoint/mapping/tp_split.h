@@ -1,12 +1,14 @@
 #pragma once
 
+// What the tensor-parallel rules decide for each tensor.
+
 #include <map>
 #include <string>
 #include <vector>
 
-#include "plan/region.h"
+#include "plan/sharding/region.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// How one tensor is cut among tensor-parallel ranks.
 struct TpSplit {
@@ -26,10 +28,10 @@ struct TpSplit {
   int64_t heads() const;
   int64_t extent() const { return heads() * head_size; }
   /// The indices of `dim` that `rank` holds: its share of each segment.
-  IndexSet indices(int64_t ranks, int64_t rank) const;
+  plan::IndexSet indices(int64_t ranks, int64_t rank) const;
 };
 
 /// By name, for the tensors that are cut.
 using TpSplits = std::map<std::string, TpSplit>;
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,6 +1,6 @@
 #include "checkpoint/models/config.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 ModelConfig::ModelConfig(Path path) : path_(std::move(path)) {
   if (!path_exists(path_)) return;
@@ -34,4 +34,4 @@ std::optional<int64_t> ModelConfig::head_size() const {
   return *hidden_size() / *heads();
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// What a model's config says, such as its number of heads.
+
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -7,7 +9,7 @@
 
 #include "checkpoint/formats/json.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A folder's config.json. One that is absent answers nothing.
 class ModelConfig {
@@ -34,4 +36,4 @@ class ModelConfig {
   Json json_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/process_wide.h"
+#include "core/system/process_wide.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 std::vector<Json> parse_all(std::initializer_list<const char*> texts) {
@@ -57,4 +57,4 @@ std::vector<std::string> kept_in_float32(const ModelConfig& config, DType dtype)
   return parts;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -8,7 +8,7 @@
 #include "checkpoint/models/config.h"
 #include "restride/core/dtype.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Each has "model_types", and tensor-parallel "rules" in the format of --rules.
 const std::vector<Json>& rule_families();
@@ -19,4 +19,4 @@ const Json* rule_family_of(const ModelConfig& config);
 /// float32 when it is loaded as `dtype`.
 std::vector<std::string> kept_in_float32(const ModelConfig& config, DType dtype);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,9 +1,9 @@
 #include "checkpoint/models/quantized.h"
 
 #include "checkpoint/models/tensor_name.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 std::optional<std::string> find_quantized(const Catalog& catalog, const ModelConfig& config) {
   std::optional<std::string> codes;
@@ -35,4 +35,4 @@ std::optional<Path> find_declared_quantization(const ModelConfig& config) {
   return std::nullopt;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

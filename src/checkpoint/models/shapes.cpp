@@ -5,9 +5,9 @@
 
 #include "checkpoint/models/families.h"
 #include "checkpoint/models/tensor_name.h"
-#include "core/dtype_traits.h"
+#include "core/numbers/dtype_traits.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 enum class Size : uint8_t { kVocabulary, kHidden, kQueries, kKeys, kIntermediate };
@@ -181,4 +181,4 @@ bool is_whole_model(const Catalog& catalog, const ModelConfig& config) {
          (!needs_head || others.contains("lm_head.weight") || others.contains("embed_out.weight"));
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -5,7 +5,7 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/models/config.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Refuses a tensor whose shape the config contradicts. Tensors may be absent.
 void check_shapes(const Catalog& catalog, const ModelConfig& config);
@@ -14,4 +14,4 @@ void check_shapes(const Catalog& catalog, const ModelConfig& config);
 /// are there, and so is every layer and expert, each as complete as the others.
 bool is_whole_model(const Catalog& catalog, const ModelConfig& config);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -4,7 +4,7 @@
 
 #include "core/text.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 bool is_state(std::string_view word, std::string_view before) {
@@ -78,4 +78,4 @@ std::string without_numbers(std::string_view name) {
   return result;
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

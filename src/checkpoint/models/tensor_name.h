@@ -1,11 +1,13 @@
 #pragma once
 
+// Finds the parameter behind the wrappers and suffixes that trainers add to its name.
+
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A tensor's name as a trainer saves it, taken apart.
 /// "optim.state._orig_mod.layers.0.q_proj.lora_A.default.weight.exp_avg" is the state "exp_avg" of
@@ -35,4 +37,4 @@ std::string_view layer_of(std::string_view name);
 /// "layers.*.mlp.up_proj.weight".
 std::string without_numbers(std::string_view name);
 
-}  // namespace restride
+}  // namespace restride::checkpoint

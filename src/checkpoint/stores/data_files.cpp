@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/pages.h"
+#include "core/system/pages.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 /// MADV_POPULATE_WRITE (Linux 5.14) and MADV_COLLAPSE (6.1), which older C libraries do not name.
@@ -112,4 +112,4 @@ void DataFiles::close() {
   for (OpenFile& open : open_) open.file.close();
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

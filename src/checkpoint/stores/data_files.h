@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads and writes byte ranges of a checkpoint's files.
+
 #include <atomic>
 #include <deque>
 #include <optional>
@@ -9,7 +11,7 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/workers.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// A catalog's files, for reading or writing from many threads. Only the first few hundred stay
 /// open, so that any number of ranks fits in the process's limit.
@@ -41,4 +43,4 @@ class DataFiles {
   std::deque<OpenFile> open_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -10,7 +10,7 @@
 
 #include "core/arithmetic.h"
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 int open_flags(File::Mode mode) {
@@ -147,4 +147,4 @@ void File::close() {
   if (::close(std::exchange(fd_, -1)) != 0 && errno != EINTR) system_failure(path_, "write", errno);
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -1,5 +1,7 @@
 #pragma once
 
+// Files and folders, with errors that name the path and the cause.
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -12,7 +14,7 @@
 #include "core/check.h"
 #include "core/text.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 using Path = std::filesystem::path;
 
@@ -74,4 +76,4 @@ class File {
   int fd_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -12,7 +12,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-namespace restride {
+namespace restride::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -216,4 +216,4 @@ void StagingFolder::swap_in() {
   }
 }
 
-}  // namespace restride
+}  // namespace restride::checkpoint

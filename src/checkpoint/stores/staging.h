@@ -1,12 +1,14 @@
 #pragma once
 
+// Makes an output appear whole or not at all.
+
 #include <optional>
 #include <vector>
 
 #include "checkpoint/stores/file.h"
 #include "core/function_ref.h"
 
-namespace restride {
+namespace restride::checkpoint {
 
 /// Where an output will go, checked. Links are resolved, so the output lands where they point.
 struct Destination {
@@ -51,4 +53,4 @@ class StagingFolder {
   std::optional<File> lock_;
 };
 
-}  // namespace restride
+}  // namespace restride::checkpoint

@@ -7,7 +7,7 @@
 
 #include <functional>
 
-#include "core/number_cast.h"
+#include "core/numbers/number_cast.h"
 #include "tasks/all.h"
 
 namespace restride::tasks {

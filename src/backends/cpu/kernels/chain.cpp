@@ -263,7 +263,7 @@ HWY_INLINE BoundLink bind(const Link& link, const Chain& chain, const Area& area
 }
 
 template <size_t kLanes, int kDown, int kAcross>
-HWY_NOINLINE void interpret(const Chain& chain, const Area& area, Pump& pump) {
+HWY_NOINLINE void interpret(const Chain& chain, const Area& area, PrefetchPipeline& pipeline) {
   using Group = Accumulator<kLanes, kDown, kAcross>;
   constexpr int kNumCodes = Link::code_of(Op::kStore, Form::kSaved) + 1;
   alignas(kLineBytes) std::array<std::array<std::byte, sizeof(Group)>, kSavedSlots>
@@ -282,7 +282,7 @@ HWY_NOINLINE void interpret(const Chain& chain, const Area& area, Pump& pump) {
   for (int64_t row = 0; row < rows; row += kDown) {
     for (int64_t column = 0; column < columns; column += kAcross * Group::kWidth) {
       Threaded<Group>::start(links, row, column);
-      pump.advance(Group::kPairs * Group::kWidth);
+      pipeline.advance(Group::kPairs * Group::kWidth);
     }
   }
 }
@@ -290,7 +290,7 @@ HWY_NOINLINE void interpret(const Chain& chain, const Area& area, Pump& pump) {
 /// a*b ± c*d, the core of every rotation, blend and complex product, has so few vector instructions
 /// that choosing its ops would double its time.
 template <size_t kLanes, Form kForm, Op kSecond>
-HWY_NOINLINE void add_products(const Chain& chain, const Area& area, Pump& pump) {
+HWY_NOINLINE void add_products(const Chain& chain, const Area& area, PrefetchPipeline& pipeline) {
   using Group = Accumulator<kLanes, 1, 1>;
   constexpr int64_t kElementsPerAdvance = 256;
   const std::array links = {bind(chain.links[0], chain, area), bind(chain.links[1], chain, area),
@@ -302,7 +302,7 @@ HWY_NOINLINE void add_products(const Chain& chain, const Area& area, Pump& pump)
     for (int64_t left = 0; left < columns; left += kElementsPerAdvance) {
       const int64_t bottom = std::min(top + band, rows);
       const int64_t right = std::min(left + kElementsPerAdvance, columns);
-      pump.advance((bottom - top) * (right - left));
+      pipeline.advance((bottom - top) * (right - left));
       for (int64_t row = top; row < bottom; ++row) {
         for (int64_t column = left; column < right; column += Group::kWidth) {
           Group sum;
@@ -315,7 +315,7 @@ HWY_NOINLINE void add_products(const Chain& chain, const Area& area, Pump& pump)
   }
 }
 
-using AreaFn = void (*)(const Chain&, const Area&, Pump&);
+using AreaFn = void (*)(const Chain&, const Area&, PrefetchPipeline&);
 
 template <size_t kLanes, Form kForm>
 AreaFn add_products_for(Op second) {
@@ -339,12 +339,13 @@ AreaFn find_add_products(std::span<const Link> links) {
 
 /// `area` counts single pairs.
 template <size_t kLanes>
-void run_area(const Chain& chain, Area area, Pump& pump) {
+void run_area(const Chain& chain, Area area, PrefetchPipeline& pipeline) {
   constexpr int64_t kWidth = 2 * kLanes;
-  if (const AreaFn loop = find_add_products<kLanes>(chain.links)) return loop(chain, area, pump);
+  if (const AreaFn loop = find_add_products<kLanes>(chain.links))
+    return loop(chain, area, pipeline);
   if (const int64_t across = area.groups_across / kGroup; across > 0) {
     interpret<kLanes, 1, kGroup>(chain, {area.row, area.column, area.groups_down, across, area.out},
-                                 pump);
+                                 pipeline);
     area.column += across * kGroup * kWidth;
     area.out.data += across * kGroup * kWidth * chain.result_element_bytes;
     area.groups_across %= kGroup;
@@ -352,20 +353,20 @@ void run_area(const Chain& chain, Area area, Pump& pump) {
   if (area.groups_across == 0) return;
   if (const int64_t down = area.groups_down / kGroup; down > 0) {
     interpret<kLanes, kGroup, 1>(chain, {area.row, area.column, down, area.groups_across, area.out},
-                                 pump);
+                                 pipeline);
     area.row += down * kGroup;
     area.out.data += down * kGroup * area.out.pitch_bytes;
     area.groups_down %= kGroup;
   }
-  if (area.groups_down > 0) interpret<kLanes, 1, 1>(chain, area, pump);
+  if (area.groups_down > 0) interpret<kLanes, 1, 1>(chain, area, pipeline);
 }
 
 template <size_t kLanes>
-void run_rows(const Chain& chain, int64_t rows, int64_t columns, Pump& pump) {
+void run_rows(const Chain& chain, int64_t rows, int64_t columns, PrefetchPipeline& pipeline) {
   constexpr int64_t kWidth = 2 * kLanes;
   Rows out = chain.arrays[0];
   if (columns % kWidth == 0) {
-    return run_area<kLanes>(chain, {0, 0, rows, columns / kWidth, out}, pump);
+    return run_area<kLanes>(chain, {0, 0, rows, columns / kWidth, out}, pipeline);
   }
   // A row's last pair overlaps the one before, whose result may overwrite what it has to read. So
   // it is computed first, and stored last.
@@ -373,8 +374,9 @@ void run_rows(const Chain& chain, int64_t rows, int64_t columns, Pump& pump) {
   std::array<std::array<std::byte, 4 * kWidth>, kBand> lasts;  // NOLINT(*-member-init)
   for (int64_t row = 0; row < rows; row += kBand) {
     const int64_t count = std::min(kBand, rows - row);
-    run_area<kLanes>(chain, {row, columns - kWidth, count, 1, {lasts[0].data(), 4 * kWidth}}, pump);
-    run_area<kLanes>(chain, {row, 0, count, columns / kWidth, out}, pump);
+    run_area<kLanes>(chain, {row, columns - kWidth, count, 1, {lasts[0].data(), 4 * kWidth}},
+                     pipeline);
+    run_area<kLanes>(chain, {row, 0, count, columns / kWidth, out}, pipeline);
     for (int64_t i = 0; i < count; ++i, out.data += out.pitch_bytes) {
       std::byte* const to = out.data + (columns - kWidth) * chain.result_element_bytes;
       std::memcpy(to, lasts[i].data(), 2 * kWidth);
@@ -384,10 +386,11 @@ void run_rows(const Chain& chain, int64_t rows, int64_t columns, Pump& pump) {
   }
 }
 
-void run_chain(const Chain& chain, int64_t rows, int64_t columns, Pump& pump) {
+void run_chain(const Chain& chain, int64_t rows, int64_t columns, PrefetchPipeline& pipeline) {
   constexpr size_t kLanes = HWY_MAX_BYTES / 4;
-  (columns >= 2 * int64_t{kLanes} ? run_rows<kLanes>
-                                  : run_rows<kLeastChainColumns / 2>)(chain, rows, columns, pump);
+  (columns >= 2 * int64_t{kLanes}
+       ? run_rows<kLanes>
+       : run_rows<kLeastChainColumns / 2>)(chain, rows, columns, pipeline);
 }
 
 void add_kernels(Kernels& kernels) { kernels.run_chain = run_chain; }

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/cpu/kernels/pump.h"
+#include "backends/cpu/kernels/prefetch_pipeline.h"
 
 namespace restride::cpu {
 
@@ -65,7 +65,8 @@ struct Chain {
   int64_t result_element_bytes;
 };
 
-/// Gives the bits of the single ops, and advances the pump by 1 for each element.
-using ChainFn = void (*)(const Chain& chain, int64_t rows, int64_t columns, Pump& pump);
+/// Gives the bits of the single ops, and advances the pipeline by 1 for each element.
+using ChainFn = void (*)(const Chain& chain, int64_t rows, int64_t columns,
+                         PrefetchPipeline& pipeline);
 
 }  // namespace restride::cpu

@@ -62,7 +62,7 @@ HWY_INLINE void move_under_a_line(std::byte* dst, const std::byte* src, int64_t 
 
 template <int64_t kBytes, bool kExact>
 HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Runs& runs,
-                                  Pump& pump) {
+                                  PrefetchPipeline& pipeline) {
   // Locals, because a store of bytes could change anything that the compiler sees by reference.
   const int64_t bytes = runs.bytes;
   const int64_t count = runs.count;
@@ -73,7 +73,7 @@ HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Ru
     int64_t to = origin.dst;
     for (int64_t left = count; left > 0; left -= kBatch) {
       const int64_t batch = left < kBatch ? left : kBatch;
-      pump.advance(batch * bytes);
+      pipeline.advance(batch * bytes);
       HWY_UNROLL(4)
       for (int64_t i = 0; i < batch; ++i, from += step.src, to += step.dst) {
         if constexpr (kExact) {
@@ -86,7 +86,7 @@ HWY_NOINLINE void copy_short_runs(std::byte* dst, const std::byte* src, const Ru
   }
 }
 
-HWY_INLINE void stream_line(std::byte* dst, const std::byte* src) {
+HWY_INLINE void store_line_nt(std::byte* dst, const std::byte* src) {
 #if HWY_TARGET == HWY_SCALAR
   std::memcpy(dst, src, kLineBytes);
 #else
@@ -98,20 +98,20 @@ HWY_INLINE void stream_line(std::byte* dst, const std::byte* src) {
 #endif
 }
 
-template <bool kStream>
+template <bool kNonTemporal>
 HWY_INLINE void move_line(std::byte* dst, const std::byte* src) {
-  if constexpr (kStream) {
-    stream_line(dst, src);
+  if constexpr (kNonTemporal) {
+    store_line_nt(dst, src);
   } else {
     move_fixed<kLineBytes>(dst, src);
   }
 }
 
-/// Runs of a line or more. The body's stores are aligned; a line is either streamed whole or not
-/// at all, because mixing the two kinds of store flushes it.
-template <bool kStream>
+/// Runs of a line or more. The body's stores are aligned; a line is either stored past the cache
+/// whole, or not at all, because mixing the two kinds of store flushes it.
+template <bool kNonTemporal>
 HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Runs& runs,
-                                 Pump& pump) {
+                                 PrefetchPipeline& pipeline) {
   const int64_t bytes = runs.bytes;
   const int64_t count = runs.count;
   const Offsets step = runs.step;
@@ -120,19 +120,20 @@ HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Run
       const std::byte* from = src + origin.src + i * step.src;
       std::byte* to = dst + origin.dst + i * step.dst;
       auto done = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLineBytes);
-      if (done > 0) kStream ? move_under_a_line(to, from, done) : move_fixed<kLineBytes>(to, from);
+      if (done > 0)
+        kNonTemporal ? move_under_a_line(to, from, done) : move_fixed<kLineBytes>(to, from);
       int64_t paced = 0;
       for (; done + kPaceBytes <= bytes; done += kPaceBytes, paced += kPaceBytes) {
-        pump.advance(kPaceBytes);
+        pipeline.advance(kPaceBytes);
         for (int64_t j = 0; j < kPaceBytes; j += kLineBytes) {
-          move_line<kStream>(to + done + j, from + done + j);
+          move_line<kNonTemporal>(to + done + j, from + done + j);
         }
       }
-      pump.advance(bytes - paced);
+      pipeline.advance(bytes - paced);
       for (; done + kLineBytes <= bytes; done += kLineBytes)
-        move_line<kStream>(to + done, from + done);
+        move_line<kNonTemporal>(to + done, from + done);
       if (done == bytes) continue;
-      if constexpr (kStream) {
+      if constexpr (kNonTemporal) {
         move_under_a_line(to + done, from + done, bytes - done);
       } else {
         move_fixed<kLineBytes>(to + bytes - kLineBytes, from + bytes - kLineBytes);
@@ -142,23 +143,24 @@ HWY_NOINLINE void move_long_runs(std::byte* dst, const std::byte* src, const Run
 }
 
 template <int64_t kBytes = 1>
-void copy_runs(std::byte* dst, const std::byte* src, const Runs& runs, Pump& pump) {
+void copy_runs(std::byte* dst, const std::byte* src, const Runs& runs, PrefetchPipeline& pipeline) {
   if constexpr (kBytes > kLineBytes) {
-    move_long_runs<false>(dst, src, runs, pump);
+    move_long_runs<false>(dst, src, runs, pipeline);
   } else if (runs.bytes == kBytes) {
-    copy_short_runs<kBytes, true>(dst, src, runs, pump);
+    copy_short_runs<kBytes, true>(dst, src, runs, pipeline);
   } else if (runs.bytes < 2 * kBytes) {
-    copy_short_runs<kBytes, false>(dst, src, runs, pump);
+    copy_short_runs<kBytes, false>(dst, src, runs, pipeline);
   } else {
-    copy_runs<2 * kBytes>(dst, src, runs, pump);
+    copy_runs<2 * kBytes>(dst, src, runs, pipeline);
   }
 }
 
-void stream_runs(std::byte* dst, const std::byte* src, const Runs& runs, Pump& pump) {
+void copy_runs_nt(std::byte* dst, const std::byte* src, const Runs& runs,
+                  PrefetchPipeline& pipeline) {
   if (runs.bytes < 2 * kLineBytes) {
-    copy_runs(dst, src, runs, pump);
+    copy_runs(dst, src, runs, pipeline);
   } else {
-    move_long_runs<true>(dst, src, runs, pump);
+    move_long_runs<true>(dst, src, runs, pipeline);
   }
 }
 
@@ -175,11 +177,11 @@ HWY_INLINE void fetch_lines(LineFetch fetch) {
   for (; i < fetch.lines; ++i) prefetch(fetch.address + fetch.offsets[i]);
 }
 
-HWY_INLINE void stream_lines(LineRun run) {
-  if (run.lines % 2 != 0) stream_line(run.to, run.from);
+HWY_INLINE void store_lines_nt(LineRun run) {
+  if (run.lines % 2 != 0) store_line_nt(run.to, run.from);
   for (int64_t i = (run.lines & 1) * kLineBytes; i < run.lines * kLineBytes; i += 2 * kLineBytes) {
-    stream_line(run.to + i, run.from + i);
-    stream_line(run.to + i + kLineBytes, run.from + i + kLineBytes);
+    store_line_nt(run.to + i, run.from + i);
+    store_line_nt(run.to + i + kLineBytes, run.from + i + kLineBytes);
   }
 }
 
@@ -205,13 +207,13 @@ HWY_INLINE void work_off(LineQueue<Item>& queue) {
   queue.due = due;
 }
 
-void stroke(Pump& pump) {
-  work_off<fetch_lines>(pump.fetches);
-  work_off<stream_lines>(pump.writes);
+void stroke(PrefetchPipeline& pipeline) {
+  work_off<fetch_lines>(pipeline.fetches);
+  work_off<store_lines_nt>(pipeline.writes);
 }
 
-void stream_whole_lines(std::byte* dst, const std::byte* src, int64_t src_step, int64_t lines) {
-  for (int64_t i = 0; i < lines; ++i) stream_line(dst + i * kLineBytes, src + i * src_step);
+void store_whole_lines_nt(std::byte* dst, const std::byte* src, int64_t src_step, int64_t lines) {
+  for (int64_t i = 0; i < lines; ++i) store_line_nt(dst + i * kLineBytes, src + i * src_step);
 }
 
 void fence() { hwy::FlushStream(); }
@@ -219,8 +221,8 @@ void fence() { hwy::FlushStream(); }
 void add_kernels(Kernels& kernels) {
   kernels.vector_bytes = kVectorBytes;
   kernels.copy_runs = copy_runs<>;
-  kernels.stream_runs = stream_runs;
-  kernels.stream_whole_lines = stream_whole_lines;
+  kernels.copy_runs_nt = copy_runs_nt;
+  kernels.store_whole_lines_nt = store_whole_lines_nt;
   kernels.stroke = stroke;
   kernels.fence = fence;
 }

@@ -11,7 +11,7 @@
 
 #include <cstring>
 
-#include "core/number_cast.h"
+#include "core/numbers/number_cast.h"
 #include "tasks/rows.h"
 
 // Elsewhere Highway's float16 conversions do not round to nearest even or keep infinities, or its

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/kernels/targets.h"
 #include "core/check.h"
-#include "core/process_wide.h"
+#include "core/system/process_wide.h"
 #include "core/text.h"
 
 namespace restride::cpu {

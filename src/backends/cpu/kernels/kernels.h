@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "backends/cpu/kernels/chain.h"
-#include "backends/cpu/kernels/pump.h"
-#include "core/pointwise_traits.h"
+#include "backends/cpu/kernels/prefetch_pipeline.h"
+#include "core/numbers/pointwise_traits.h"
 #include "restride/core/dtype.h"
 #include "restride/core/reduce_op.h"
 
@@ -89,7 +89,8 @@ using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, 
 using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
 
 template <class Table>
-using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table, Pump&);
+using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table,
+                        PrefetchPipeline&);
 
 struct Kernels {
   std::string name;
@@ -97,11 +98,11 @@ struct Kernels {
   int64_t vector_bytes = 0;
   MoveFn<Runs> copy_runs = nullptr;
   /// Writes whole cache lines past the cache. Call `fence` before another thread may read them.
-  MoveFn<Runs> stream_runs = nullptr;
+  MoveFn<Runs> copy_runs_nt = nullptr;
   /// Whole lines of `dst`. Their sources are `src_step` apart.
-  void (*stream_whole_lines)(std::byte* dst, const std::byte* src, int64_t src_step,
-                             int64_t lines) = nullptr;
-  void (*stroke)(Pump&) = nullptr;
+  void (*store_whole_lines_nt)(std::byte* dst, const std::byte* src, int64_t src_step,
+                               int64_t lines) = nullptr;
+  void (*stroke)(PrefetchPipeline&) = nullptr;
   void (*fence)() = nullptr;
   MoveFn<Transpose> transpose = nullptr;
   MoveFn<Shuffle> shuffle = nullptr;

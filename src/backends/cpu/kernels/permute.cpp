@@ -137,7 +137,7 @@ HWY_INLINE void transpose_half_window(D d, const std::byte* src, const int64_t* 
 
 template <class T, size_t kWindowBytes, size_t kStoreBytes>
 HWY_NOINLINE void transpose_windows(std::byte* dst, const std::byte* src, const Transpose& table,
-                                    Pump& pump) {
+                                    PrefetchPipeline& pipeline) {
   constexpr size_t kRows = kStoreBytes / sizeof(T);
   constexpr size_t kColumns = kWindowBytes / sizeof(T);
   // Blocks of a line's worth of rows and 64 columns finish their cache lines on both sides while
@@ -154,7 +154,7 @@ HWY_NOINLINE void transpose_windows(std::byte* dst, const std::byte* src, const 
         // The last group steps back to stay whole, and writes a few units again.
         const size_t first = std::min(next, rows.size() - kRows);
         for (size_t w = window; w < end_window; ++w) {
-          pump.advance(kRows * kWindowBytes);
+          pipeline.advance(kRows * kWindowBytes);
           const hn::CappedTag<T, kColumns> d;
           std::byte* const out = dst + first * sizeof(T);
           if constexpr (kStoreBytes == kHalfBlockBytes) {
@@ -170,25 +170,27 @@ HWY_NOINLINE void transpose_windows(std::byte* dst, const std::byte* src, const 
 }
 
 template <class T, size_t kWindowBytes = HWY_MAX_BYTES>
-void transpose_units(std::byte* dst, const std::byte* src, const Transpose& table, Pump& pump) {
+void transpose_units(std::byte* dst, const std::byte* src, const Transpose& table,
+                     PrefetchPipeline& pipeline) {
   if (table.window_bytes != kWindowBytes) {
     if constexpr (kWindowBytes > kBlockBytes)
-      transpose_units<T, kWindowBytes / 2>(dst, src, table, pump);
+      transpose_units<T, kWindowBytes / 2>(dst, src, table, pipeline);
   } else if (table.store_bytes == kHalfBlockBytes) {
     if constexpr (sizeof(T) <= 2)
-      transpose_windows<T, kWindowBytes, kHalfBlockBytes>(dst, src, table, pump);
+      transpose_windows<T, kWindowBytes, kHalfBlockBytes>(dst, src, table, pipeline);
   } else if (table.store_bytes == kBlockBytes) {
-    transpose_windows<T, kWindowBytes, kBlockBytes>(dst, src, table, pump);
+    transpose_windows<T, kWindowBytes, kBlockBytes>(dst, src, table, pipeline);
   } else {
-    transpose_windows<T, kWindowBytes, kWindowBytes>(dst, src, table, pump);
+    transpose_windows<T, kWindowBytes, kWindowBytes>(dst, src, table, pipeline);
   }
 }
 
-void transpose(std::byte* dst, const std::byte* src, const Transpose& table, Pump& pump) {
+void transpose(std::byte* dst, const std::byte* src, const Transpose& table,
+               PrefetchPipeline& pipeline) {
   constexpr std::array<MoveFn<Transpose>, 4> kByUnit = {
       transpose_units<uint8_t>, transpose_units<uint16_t>, transpose_units<uint32_t>,
       transpose_units<uint64_t>};
-  kByUnit[std::countr_zero(static_cast<uint64_t>(table.unit_bytes))](dst, src, table, pump);
+  kByUnit[std::countr_zero(static_cast<uint64_t>(table.unit_bytes))](dst, src, table, pipeline);
 }
 
 /// Blocks that lie `step` apart, in one vector.
@@ -240,7 +242,8 @@ HWY_INLINE void shuffle_vectors(D d, std::byte* dst, const std::byte* src, const
 }
 
 template <size_t kTerms, bool kKeeps>
-void shuffle_terms(std::byte* dst, const std::byte* src, const Shuffle& table, Pump& pump) {
+void shuffle_terms(std::byte* dst, const std::byte* src, const Shuffle& table,
+                   PrefetchPipeline& pipeline) {
   using Wide = hn::CappedTag<uint8_t, 32>;  // each further block is one more insert
   constexpr auto kBlocks = static_cast<int64_t>(kBlocksIn<Wide>);
   constexpr int64_t kBatch = 64;
@@ -249,7 +252,7 @@ void shuffle_terms(std::byte* dst, const std::byte* src, const Shuffle& table, P
       const int64_t batch = std::min(kBatch, series.count - done);
       std::byte* to = dst + series.origin.dst + done * table.step.dst;
       const std::byte* from = src + series.origin.src + done * table.step.src;
-      pump.advance(batch * kBlockBytes);
+      pipeline.advance(batch * kBlockBytes);
       shuffle_vectors<kTerms, kKeeps>(Wide(), to, from, table, batch / kBlocks);
       if (batch % kBlocks == 0) continue;
       shuffle_vectors<kTerms, kKeeps>(BlockTag(), to + (batch - 1) * table.step.dst,
@@ -264,10 +267,11 @@ constexpr auto shuffle_table(std::index_sequence<kIndex...> /*indices*/) {
       shuffle_terms<kIndex / 2 + 1, kIndex % 2 == 1>...};
 }
 
-void shuffle(std::byte* dst, const std::byte* src, const Shuffle& table, Pump& pump) {
+void shuffle(std::byte* dst, const std::byte* src, const Shuffle& table,
+             PrefetchPipeline& pipeline) {
   static constexpr auto kByTerms = shuffle_table(std::make_index_sequence<2 * kBlockBytes>());
   const size_t keeps = table.keep == Shuffle::Mask{} ? 0 : 1;
-  kByTerms[2 * (table.terms.size() - 1) + keeps](dst, src, table, pump);
+  kByTerms[2 * (table.terms.size() - 1) + keeps](dst, src, table, pipeline);
 }
 
 void add_kernels(Kernels& kernels) {

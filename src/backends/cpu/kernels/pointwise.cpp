@@ -4,12 +4,13 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
-#include "core/dtype_traits.h"
-#include "core/scalar_ops.h"
-#include "core/typed_elements.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/scalar_ops.h"
+#include "core/numbers/typed_elements.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/pointwise.cpp"
@@ -33,9 +34,13 @@ void map(std::byte* out, const std::byte* const* in, int64_t count) {
   const std::byte* const a = in[0];
   const std::byte* const b = in[arity(kOp) - 1];
   for (int64_t i = 0; i < count; ++i) {
-    const auto result =
-        apply<kOp>(load_unaligned<T>(a + i * sizeof(T)), load_unaligned<T>(b + i * sizeof(T)));
-    store_unaligned(out + i * sizeof(result), result);
+    const auto x = load_unaligned<T>(a + i * sizeof(T));
+    if constexpr (traits_of(kOp).is_transcendental) {
+      store_unaligned(out + i * sizeof(T), by_libm<kOp>(x));
+    } else {
+      const auto result = apply<kOp>(x, load_unaligned<T>(b + i * sizeof(T)));
+      store_unaligned(out + i * sizeof(result), result);
+    }
   }
 }
 
@@ -51,17 +56,31 @@ void pick(std::byte* out, const std::byte* const* in, int64_t count) {
   }
 }
 
-/// Highway's functions hold only within a range; `is_covered` says where.
+/// The normal distribution's tail beyond `a`, for float32 in [0, 12]. It is exp(-a * a / 2) times a
+/// polynomial in 1 / (1 + 0.3 a), which is fitted to a relative error of 1.2e-7.
+template <class D, class V = hn::Vec<D>>
+HWY_INLINE V normal_tail(D d, V a) {
+  const V t = hn::Div(hn::Set(d, 1), hn::MulAdd(a, hn::Set(d, 0.3F), hn::Set(d, 1)));
+  V sum = hn::Set(d, 0.0370576903F);
+  for (const float coefficient : {-0.162935853F, 0.216194645F, -0.0627245978F, 0.133347675F,
+                                  0.0984576344F, 0.12098904F, 0.119613774F}) {
+    sum = hn::MulAdd(sum, t, hn::Set(d, coefficient));
+  }
+  return hn::Mul(hn::Mul(sum, t), hn::Exp(d, hn::Mul(hn::Mul(a, a), hn::Set(d, -0.5F))));
+}
+
+/// The vector form of an op, if it has one. Highway's functions hold only within a range;
+/// `is_covered` says where.
 template <Pointwise kOp, class D, class V = hn::Vec<D>>
-HWY_INLINE V by_highway(D d, V x, hn::Mask<D>& is_covered) {
+HWY_INLINE auto by_highway(D d, [[maybe_unused]] V x, hn::Mask<D>& is_covered) {
   using T = hn::TFromD<D>;
   const V one = hn::Set(d, 1);
-  const auto within = [&](V value, T low, T high) HWY_ATTR {
+  [[maybe_unused]] const auto within = [&](V value, T low, T high) HWY_ATTR {
     is_covered = hn::And(hn::Ge(value, hn::Set(d, low)), hn::Le(value, hn::Set(d, high)));
     return hn::IfThenElse(is_covered, x, one);
   };
-  constexpr T kLeast = std::numeric_limits<T>::min();
-  constexpr T kMost = std::numeric_limits<T>::max();
+  [[maybe_unused]] constexpr T kLeast = std::numeric_limits<T>::min();
+  [[maybe_unused]] constexpr T kMost = std::numeric_limits<T>::max();
   if constexpr (kOp == kSqrt || kOp == kRsqrt) {
     is_covered = hn::Eq(one, one);
     return kOp == kSqrt ? hn::Sqrt(x) : hn::Div(one, hn::Sqrt(x));
@@ -73,11 +92,16 @@ HWY_INLINE V by_highway(D d, V x, hn::Mask<D>& is_covered) {
   if constexpr (kOp == kTanh) return hn::Tanh(d, within(x, -kMost, kMost));
   if constexpr (kOp == kSigmoid)
     return hn::Div(one, hn::Add(one, hn::Exp(d, hn::Neg(within(x, -80, 80)))));
+  if constexpr (kOp == kGelu && std::is_same_v<T, float>) {
+    const V y = within(x, -12, kMost);
+    const V tail = normal_tail(d, hn::Min(hn::Abs(y), hn::Set(d, 12)));
+    return hn::Mul(y, hn::IfThenElse(hn::Lt(y, hn::Zero(d)), tail, hn::Sub(one, tail)));
+  }
 }
 
 /// An element's result does not depend on its neighbours or its position.
 template <Pointwise kOp, class T>
-void transcendental(std::byte* out, const std::byte* const* in, int64_t count) {
+void map_vectors(std::byte* out, const std::byte* const* in, int64_t count) {
   const hn::ScalableTag<T> d;
   constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
   const auto one_vector = [&](std::byte* to, const std::byte* from) HWY_ATTR {
@@ -105,18 +129,33 @@ void transcendental(std::byte* out, const std::byte* const* in, int64_t count) {
   if (whole < size) std::memcpy(out + whole, last.data(), size - whole);
 }
 
-template <class T, Pointwise... kOps>
-MapFn among(Pointwise op) {
-  MapFn found = nullptr;
-  const auto consider = [&]<Pointwise kOp> {
-    if constexpr (needs_floats(kOp) && kOp != kDiv) {
-      if (op == kOp) found = transcendental<kOp, T>;
+template <Pointwise kOp, class T>
+MapFn kernel_of() {
+  constexpr bool kIsComplex = requires(T x) { x.imag; };
+  if constexpr (!has_body(kOp, std::is_integral_v<T>, kIsComplex)) {
+    return nullptr;
+  } else if constexpr (traits_of(kOp).is_transcendental) {
+    using D = hn::ScalableTag<T>;
+    using Result = decltype(by_highway<kOp>(D(), hn::Zero(D()), std::declval<hn::Mask<D>&>()));
+    if constexpr (std::is_void_v<Result>) {
+      return map<kOp, T>;
     } else {
-      if (op == kOp) found = map<kOp, T>;
+      return map_vectors<kOp, T>;
     }
-  };
-  (consider.template operator()<kOps>(), ...);
-  return found;
+  } else if constexpr (std::is_integral_v<T> && (kOp == kNeg || kOp == kAdd || kOp == kSub ||
+                                                 kOp == kMul || kOp == kEq || kOp == kNe)) {
+    // These give the same bits whatever the sign, so signed and unsigned integers share a kernel.
+    return map<kOp, std::make_unsigned_t<T>>;
+  } else {
+    return map<kOp, T>;
+  }
+}
+
+template <class T>
+MapFn kernel_for(Pointwise op) {
+  return [op]<size_t... kOps>(std::index_sequence<kOps...>) {
+    return std::array{kernel_of<Pointwise{kOps}, T>()...}[static_cast<size_t>(op)];
+  }(std::make_index_sequence<kNumPointwise>());
 }
 
 MapFn find_pick(int64_t element_bytes) {
@@ -127,20 +166,9 @@ MapFn find_pick(int64_t element_bytes) {
 
 MapFn find_map(Pointwise op, DType dtype) {
   if (op == kWhere) return find_pick(itemsize(dtype));
-  if (dtype == DType::kComplex64)
-    return among<Complex<float>, kNeg, kAbs, kAdd, kSub, kMul, kDiv, kEq, kNe>(op);
-  if (dtype == DType::kComplex128)
-    return among<Complex<double>, kNeg, kAbs, kAdd, kSub, kMul, kDiv, kEq, kNe>(op);
-  return visit_native(dtype, [&]<class T>(T) -> MapFn {
-    if (const MapFn ordering = among<T, kAbs, kMinimum, kMaximum, kLt, kLe>(op)) return ordering;
-    if constexpr (std::is_integral_v<T>) {
-      return among<std::make_unsigned_t<T>, kNeg, kAdd, kSub, kMul, kEq, kNe>(
-          op);  // blind to the sign
-    } else {
-      return among<T, kNeg, kAdd, kSub, kMul, kDiv, kEq, kNe, kExp, kLog, kSqrt, kRsqrt, kSin, kCos,
-                   kTanh, kSigmoid>(op);
-    }
-  });
+  if (dtype == DType::kComplex64) return kernel_for<Complex<float>>(op);
+  if (dtype == DType::kComplex128) return kernel_for<Complex<double>>(op);
+  return visit_native(dtype, [&]<class T>(T) { return kernel_for<T>(op); });
 }
 
 void add_kernels(Kernels& kernels) { kernels.find_map = find_map; }

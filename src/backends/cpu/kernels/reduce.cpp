@@ -5,8 +5,8 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
-#include "core/dtype_traits.h"
-#include "core/typed_elements.h"
+#include "core/numbers/dtype_traits.h"
+#include "core/numbers/typed_elements.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/reduce.cpp"

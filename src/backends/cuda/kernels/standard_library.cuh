@@ -54,10 +54,15 @@ using conditional_t = typename conditional<kCondition, A, B>::type;
 
 using ::abs;
 using ::cos;
+using ::erf;
+using ::erfc;
 using ::exp;
+using ::expm1;
 using ::fma;
 using ::hypot;
 using ::log;
+using ::log1p;
+using ::pow;
 using ::sin;
 using ::sqrt;
 using ::tanh;

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "core/number_cast.h"
+// The place where a GPU's own float conversions replace the portable ones.
+
+#include "core/numbers/number_cast.h"
 
 namespace restride::gpu {
 

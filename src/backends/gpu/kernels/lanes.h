@@ -8,7 +8,7 @@
 
 #include "backends/gpu/kernels/codecs.h"
 #include "backends/gpu/kernels/vectors.h"
-#include "core/scalar_ops.h"
+#include "core/numbers/scalar_ops.h"
 
 namespace restride::gpu {
 
@@ -94,8 +94,8 @@ T constant(const uint8_t* constants, uint32_t index) {
 
 template <Pointwise kOp, class T>
 auto compute(T a, T b) {
-  if constexpr (kOp >= Pointwise::kEq) return Bool{scalar::apply<kOp>(a, b)};
-  if constexpr (kOp < Pointwise::kEq) return scalar::apply<kOp>(a, b);
+  if constexpr (traits_of(kOp).compares) return Bool{scalar::apply<kOp>(a, b)};
+  if constexpr (!traits_of(kOp).compares) return scalar::apply<kOp>(a, b);
 }
 
 /// A copy of these for each lane would take seconds to compile.
@@ -106,9 +106,9 @@ RESTRIDE_OUT_OF_LINE T long_function(T x) {
 
 template <Pointwise kOp, class T>
 auto compute(T x) {
-  if constexpr (kOp <= Pointwise::kAbs) {
+  if constexpr (!traits_of(kOp).is_transcendental) {
     return scalar::apply<kOp>(x, x);
-  } else if constexpr (kOp == Pointwise::kSin || kOp == Pointwise::kCos || sizeof(T) == 8) {
+  } else if constexpr (traits_of(kOp).is_long || sizeof(T) == 8) {
     return long_function<kOp>(x);
   } else {
     return scalar::by_libm<kOp>(x);

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "backends/gpu/kernels/table.h"
-#include "core/extremes.h"
+#include "core/numbers/extremes.h"
 #include "gpu_platform.h"
 
 namespace restride::gpu {

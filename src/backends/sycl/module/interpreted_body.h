@@ -1,11 +1,13 @@
 #pragma once
 
+// The body that serves every formula, since SYCL kernels are compiled ahead of time.
+
 #include "backends/gpu/kernels/kernel.h"
 #include "backends/sycl/module/registers.h"
 
 namespace restride::gpu {
 
-/// Runs the steps that a job has in place of constants.
+/// Runs the micro-ops that a job has in place of constants.
 template <bool kHasFp64, bool kTiled, int kLaneCount>
 struct InterpretedBody {
   static constexpr bool kIsTiled = kTiled;
@@ -17,23 +19,24 @@ struct InterpretedBody {
   using Register = RegisterOf<kInterpretedLanes * kInterpretedUnroll>;
 
   static uint32_t elements_in(uint32_t bytes, const uint8_t* constants) {
-    return bytes >> sycl::ctz(uint32_t{reinterpret_cast<const Step*>(constants)->size_bytes});
+    return bytes >> sycl::ctz(uint32_t{reinterpret_cast<const MicroOp*>(constants)->size_bytes});
   }
 
   template <class Io>
   static void run(Io& io) {
-    const auto* const steps = reinterpret_cast<const Step*>(io.constants());
+    const auto* const micro_ops = reinterpret_cast<const MicroOp*>(io.constants());
     std::array<Register, kNumRegisters> registers;  // NOLINT(*-member-init)
     do {
       run_steps<kHasFp64>(
-          steps, io.num_operands(), registers,
-          [&](const Step& step, uint32_t operand, Register& result) {
+          micro_ops, io.num_operands(), registers,
+          [&](const MicroOp& micro_op, uint32_t operand, Register& result) {
             const Cursor from = io.locate(operand);
             for_size<kWidestBytes>(
-                step, [&]<int kSize>() { load<kSize>(io, from, step.access, result); });
+                micro_op, [&]<int kSize>() { load<kSize>(io, from, micro_op.access, result); });
           },
-          [&](const Step& step, const Register& value) {
-            for_size<kWidestBytes>(step, [&]<int kSize>() { store<kSize>(io, step, value); });
+          [&](const MicroOp& micro_op, const Register& value) {
+            for_size<kWidestBytes>(micro_op,
+                                   [&]<int kSize>() { store<kSize>(io, micro_op, value); });
           });
     } while (io.advance());
   }
@@ -62,7 +65,7 @@ struct InterpretedBody {
   }
 
   template <int kSize, class Io>
-  static void store(Io& io, const Step& step, const Register& value) {
+  static void store(Io& io, const MicroOp& micro_op, const Register& value) {
     Batch<kSize * kLanes, kUnroll> batch{};
     RESTRIDE_UNROLL
     for (int i = 0; i < kUnroll * kLanes; ++i) {
@@ -71,11 +74,11 @@ struct InterpretedBody {
       batch[i / kLanes].set(i % kLanes, element);
     }
     if constexpr (kLanes > 1 || kIsTiled) {
-      io.template store<Access::kShifted>(step.index, batch);
-    } else if (kSize > 1 && step.access == Access::kUnaligned) {
-      io.template store<Access::kUnaligned>(step.index, batch);
+      io.template store<Access::kShifted>(micro_op.index, batch);
+    } else if (kSize > 1 && micro_op.access == Access::kUnaligned) {
+      io.template store<Access::kUnaligned>(micro_op.index, batch);
     } else {
-      io.template store<Access::kStrided>(step.index, batch);
+      io.template store<Access::kStrided>(micro_op.index, batch);
     }
   }
 };

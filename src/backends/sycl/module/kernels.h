@@ -1,5 +1,7 @@
 #pragma once
 
+// The module's kernels, each launched from its own file so that they compile apart.
+
 #include <sycl/sycl.hpp>
 
 #include "backends/sycl/platform.h"

@@ -27,8 +27,8 @@ template <int kSize, class Locator>
 
 /// `source` is a load or a constant.
 template <class Lines>
-void copy_lines(const Lines& lines, const Step& source) {
-  const bool fills = source.kind == Step::Kind::kConstant;
+void copy_lines(const Lines& lines, const MicroOp& source) {
+  const bool fills = source.kind == MicroOp::Kind::kConstant;
   const Strip constant{reinterpret_cast<uint64_t>(&source.value), 0};
   const auto to = lines.locate(0);
   const auto from = lines.locate(fills ? 0 : 1);
@@ -49,8 +49,8 @@ void copy_lines(const Lines& lines, const Step& source) {
 }
 
 template <class Register>
-int values_in(const Step* steps) {
-  for (; steps->kind != Step::Kind::kEnd; ++steps) {
+int values_in(const MicroOp* steps) {
+  for (; steps->kind != MicroOp::Kind::kEnd; ++steps) {
     if (steps->size_bytes > 4) return Register::kWords / 4;
   }
   return Register::kWords;
@@ -58,7 +58,7 @@ int values_in(const Step* steps) {
 
 /// A register takes a piece of one long line, or several short ones.
 template <bool kHasFp64, class Lines>
-void interpret_lines(const Lines& lines, const Step* steps) {
+void interpret_lines(const Lines& lines, const MicroOp* steps) {
   using Register = RegisterOf<256>;
   const int values = values_in<Register>(steps);
   const int width = smaller(lines.longest(), values);
@@ -67,7 +67,7 @@ void interpret_lines(const Lines& lines, const Step* steps) {
   std::array<Register, kNumRegisters> registers;  // NOLINT(*-member-init)
   for (int first = 0; first < count; first += together) {
     for (int column = 0; column < lines.longest(); column += width) {
-      const auto for_strips = [&](const Step& step, uint32_t operand, const auto& visit) {
+      const auto for_strips = [&](const MicroOp& step, uint32_t operand, const auto& visit) {
         const auto strip_of = lines.locate(operand);
         for_size(step, [&]<int kSize>() {
           for (int line = first; line < smaller(first + together, count); ++line) {
@@ -80,12 +80,12 @@ void interpret_lines(const Lines& lines, const Step* steps) {
       };
       run_steps<kHasFp64>(
           steps, lines.arguments().num_operands, registers,
-          [&](const Step& step, uint32_t operand, Register& result) {
+          [&](const MicroOp& step, uint32_t operand, Register& result) {
             for_strips(step, operand, [&]<int kSize>(Strip from, int word, int length) {
               load_strip<kSize>(&result.words[word], from, length);
             });
           },
-          [&](const Step& step, const Register& value) {
+          [&](const MicroOp& step, const Register& value) {
             for_strips(step, step.index, [&]<int kSize>(Strip to, int word, int length) {
               store_strip<kSize>(to, &value.words[word], length);
             });

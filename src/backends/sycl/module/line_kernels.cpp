@@ -29,8 +29,8 @@ class LineKernel : public Block {
  private:
   template <class Lines>
   void run(const Lines& lines) const {
-    const Step* const steps = table().template at<Step>(lines.arguments().constants_at);
-    if (steps[2].kind == Step::Kind::kStore && steps[3].kind == Step::Kind::kEnd) {
+    const MicroOp* const steps = table().template at<MicroOp>(lines.arguments().constants_at);
+    if (steps[2].kind == MicroOp::Kind::kStore && steps[3].kind == MicroOp::Kind::kEnd) {
       copy_lines(lines, steps[1]);
     } else if constexpr (kComputes) {
       interpret_lines<kHasFp64>(lines, steps);

@@ -1,5 +1,7 @@
 #pragma once
 
+// The SYCL entry point of the move kernels in backends/gpu/kernels.
+
 #include "backends/gpu/kernels/kernel.h"
 #include "backends/sycl/module/kernels.h"
 

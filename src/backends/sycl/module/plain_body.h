@@ -1,7 +1,9 @@
 #pragma once
 
+// The bodies that only copy or fill, which are too common to leave to the interpreter.
+
+#include "backends/gpu/formulas/plain_forms.h"
 #include "backends/gpu/kernels/kernel.h"
-#include "backends/gpu/plain_forms.h"
 
 namespace restride::gpu {
 

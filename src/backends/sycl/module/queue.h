@@ -1,5 +1,7 @@
 #pragma once
 
+// A sycl::queue behind the interface of backends/sycl/platform.h.
+
 #include <sycl/sycl.hpp>
 
 #include "backends/sycl/platform.h"

@@ -1,10 +1,11 @@
 #pragma once
 
-// The arithmetic of interpreted steps. It is that of the generated kernels, in loops over
+// The arithmetic of interpreted micro-ops. It is that of the generated kernels, in loops over
 // registers.
 
+#include "backends/gpu/formulas/micro_ops.h"
 #include "backends/gpu/kernels/lanes.h"
-#include "backends/gpu/steps.h"
+#include "core/numbers/dtype_traits.h"
 
 namespace restride::gpu {
 
@@ -46,73 +47,58 @@ struct alignas(kWordCount > 16 ? 64 : 16) RegisterOf {
   }
 };
 
-/// Calls `visit.template operator()<kSize>()` with the size of a step's elements.
+/// Calls `visit.template operator()<kSize>()` with the size of a micro-op's elements.
 template <int kWidestBytes = 16, class Visit>
-[[gnu::always_inline]] inline void for_size(const Step& step, const Visit& visit) {
-  if (step.size_bytes == 1) visit.template operator()<1>();
-  if (step.size_bytes == 2) visit.template operator()<2>();
-  if (step.size_bytes == 4) visit.template operator()<4>();
+[[gnu::always_inline]] inline void for_size(const MicroOp& micro_op, const Visit& visit) {
+  if (micro_op.size_bytes == 1) visit.template operator()<1>();
+  if (micro_op.size_bytes == 2) visit.template operator()<2>();
+  if (micro_op.size_bytes == 4) visit.template operator()<4>();
   if constexpr (kWidestBytes > 4) {
-    if (step.size_bytes == 8) visit.template operator()<8>();
-    if (step.size_bytes == 16) visit.template operator()<16>();
+    if (micro_op.size_bytes == 8) visit.template operator()<8>();
+    if (micro_op.size_bytes == 16) visit.template operator()<16>();
   }
 }
 
-/// Calls `visit.template operator()<T>()`. A kernel that so much as mentions a double cannot be
-/// started on a device without fp64.
+/// The type that kernels hold a dtype in, given its row's kind and C++ type.
+template <NumberKind kKind, class T>
+auto element_of() {
+  if constexpr (kKind == NumberKind::kBool) {
+    return Bool{};
+  } else if constexpr (kKind == NumberKind::kMinifloat) {
+    return Mini<T>{};
+  } else if constexpr (kKind == NumberKind::kComplex) {
+    return Complex<T>{};
+  } else {
+    return T{};
+  }
+}
+
+/// Calls `visit.template operator()<T>()`, for bools and minifloats only if `kVisitsAll`. A kernel
+/// that so much as mentions a double cannot be started on a device without fp64.
+template <bool kHasFp64, bool kVisitsAll, class Visit>
+void visit_dtype(DType dtype, const Visit& visit) {
+  using enum NumberKind;
+  // NOLINTBEGIN(bugprone-macro-parentheses, bugprone-branch-clone, misc-redundant-expression)
+#define RESTRIDE_VISIT(enumerator, kind, type, ...)                        \
+  case DType::enumerator:                                                  \
+    if constexpr ((kHasFp64 || !std::is_same_v<type, double>) &&           \
+                  (kVisitsAll || (kind != kBool && kind != kMinifloat))) { \
+      visit.template operator()<decltype(element_of<kind, type>())>();     \
+    }                                                                      \
+    break;
+  switch (dtype) { RESTRIDE_DTYPES(RESTRIDE_VISIT) }
+#undef RESTRIDE_VISIT
+  // NOLINTEND(bugprone-macro-parentheses, bugprone-branch-clone, misc-redundant-expression)
+}
+
 template <bool kHasFp64, class Visit>
 void visit_native(DType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DType::kInt8:
-      return visit.template operator()<int8_t>();
-    case DType::kInt16:
-      return visit.template operator()<int16_t>();
-    case DType::kInt32:
-      return visit.template operator()<int32_t>();
-    case DType::kInt64:
-      return visit.template operator()<int64_t>();
-    case DType::kUInt8:
-      return visit.template operator()<uint8_t>();
-    case DType::kUInt16:
-      return visit.template operator()<uint16_t>();
-    case DType::kUInt32:
-      return visit.template operator()<uint32_t>();
-    case DType::kUInt64:
-      return visit.template operator()<uint64_t>();
-    case DType::kComplex64:
-      return visit.template operator()<Complex<float>>();
-    default:
-      break;
-  }
-  if constexpr (kHasFp64) {
-    if (dtype == DType::kFloat64) return visit.template operator()<double>();
-    if (dtype == DType::kComplex128) return visit.template operator()<Complex<double>>();
-  }
-  return visit.template operator()<float>();
+  visit_dtype<kHasFp64, false>(dtype, visit);
 }
 
 template <bool kHasFp64, class Visit>
 void visit_any(DType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DType::kBool:
-      return visit.template operator()<Bool>();
-    case DType::kFloat8E4M3FN:
-      return visit.template operator()<Mini<Float8E4M3FN>>();
-    case DType::kFloat8E4M3FNUZ:
-      return visit.template operator()<Mini<Float8E4M3FNUZ>>();
-    case DType::kFloat8E5M2:
-      return visit.template operator()<Mini<Float8E5M2>>();
-    case DType::kFloat8E5M2FNUZ:
-      return visit.template operator()<Mini<Float8E5M2FNUZ>>();
-    case DType::kFloat8E8M0FNU:
-      return visit.template operator()<Mini<Float8E8M0>>();
-    case DType::kFloat16:
-      return visit.template operator()<Mini<Float16>>();
-    case DType::kBFloat16:
-      return visit.template operator()<Mini<BFloat16>>();
-    default:
-      return visit_native<kHasFp64>(dtype, visit);
-  }
+  visit_dtype<kHasFp64, true>(dtype, visit);
 }
 
 template <class To, class From, class Register>
@@ -141,12 +127,9 @@ void cast(const Register& x, DType from, DType to, Register& result) {
 
 template <class T, Pointwise kOp, class Register>
 void compute_all(const Register& a, const Register& b, Register& result) {
-  constexpr bool kIsTranscendental = kOp >= Pointwise::kExp && kOp <= Pointwise::kSigmoid;
-  constexpr bool kOrders =
-      kOp == Pointwise::kMinimum || kOp == Pointwise::kMaximum || kOp >= Pointwise::kLt;
-  if constexpr ((kIsTranscendental && !std::is_floating_point_v<T>) || (kOrders && IsComplex<T>)) {
+  if constexpr (!has_body(kOp, std::is_integral_v<T>, IsComplex<T>)) {
     return;
-  } else if constexpr (kOp < Pointwise::kAdd) {
+  } else if constexpr (arity(kOp) == 1) {
     result.template assign<T>([&](int i) { return compute<kOp>(a.template get<T>(i)); });
   } else {
     result.template assign<T>(
@@ -155,69 +138,71 @@ void compute_all(const Register& a, const Register& b, Register& result) {
 }
 
 template <class T, class Register>
-void pointwise(const Step& step, const Register& a, const Register& b, Register& result) {
+void pointwise(const MicroOp& micro_op, const Register& a, const Register& b, Register& result) {
   using enum Pointwise;
   if constexpr (IsComplex<T>) {
-    if (step.kind == Step::Kind::kScale) {
+    if (micro_op.kind == MicroOp::Kind::kScale) {
       result.template assign<T>([&](int i) {
         const auto x = a.template get<T>(i);
         const auto by = b.template get<decltype(T::real)>(i);
-        return step.op == kMul ? scale<kMul>(x, by) : scale<kDiv>(x, by);
+        return micro_op.op == kMul ? scale<kMul>(x, by) : scale<kDiv>(x, by);
       });
       return;
     }
   }
-  [&, op = step.op]<size_t... kOps>(std::index_sequence<kOps...>) {
+  [&, op = micro_op.op]<size_t... kOps>(std::index_sequence<kOps...>) {
     ((op == Pointwise{kOps} ? compute_all<T, Pointwise{kOps}>(a, b, result) : void()), ...);
-  }(std::make_index_sequence<static_cast<size_t>(kLe) + 1>());
+  }(std::make_index_sequence<kNumPointwise>());
 }
 
-/// What a step gives that neither touches memory nor jumps.
+/// What a micro-op gives that neither touches memory nor jumps.
 template <bool kHasFp64, class Register>
-RESTRIDE_OUT_OF_LINE void evaluate(const Step& step,
+RESTRIDE_OUT_OF_LINE void evaluate(const MicroOp& micro_op,
                                    std::array<Register, kNumRegisters>& registers) {
-  using Kind = Step::Kind;
-  const Register& a = registers[step.operands[0]];
-  const Register& b = registers[step.operands[1]];
-  const Register& c = registers[step.operands[2]];
-  Register& result = registers[step.result];
-  const int pitch_bits = step.size_bytes <= 4 ? 0 : 2;
+  using Kind = MicroOp::Kind;
+  const Register& a = registers[micro_op.operands[0]];
+  const Register& b = registers[micro_op.operands[1]];
+  const Register& c = registers[micro_op.operands[2]];
+  Register& result = registers[micro_op.result];
+  const int pitch_bits = micro_op.size_bytes <= 4 ? 0 : 2;
   const auto by_words = [&](const auto& word) { result.template assign<uint32_t>(word); };
-  if (step.kind == Kind::kCast) {
-    cast<kHasFp64>(a, step.dtype, step.cast_to, result);
-  } else if (step.kind == Kind::kConstant) {
-    by_words([&](int w) { return step.value[w & ((1 << pitch_bits) - 1)]; });
-  } else if (step.kind >= Kind::kAnd) {
+  if (micro_op.kind == Kind::kCast) {
+    cast<kHasFp64>(a, micro_op.dtype, micro_op.cast_to, result);
+  } else if (micro_op.kind == Kind::kConstant) {
+    by_words([&](int w) { return micro_op.value[w & ((1 << pitch_bits) - 1)]; });
+  } else if (micro_op.kind >= Kind::kAnd) {
     by_words([&](int w) {
       const uint32_t x = a.words[w];
       const uint32_t y = b.words[w];
-      return step.kind == Kind::kAnd ? x & y : (step.kind == Kind::kOr ? x | y : x ^ y);
+      return micro_op.kind == Kind::kAnd ? x & y : (micro_op.kind == Kind::kOr ? x | y : x ^ y);
     });
-  } else if (step.op == Pointwise::kWhere) {
+  } else if (micro_op.op == Pointwise::kWhere) {
     by_words([&](int w) {
       return where(a.template get<Bool>(w >> pitch_bits), b.words[w], c.words[w]);
     });
   } else {
-    visit_native<kHasFp64>(step.dtype, [&]<class T>() { pointwise<T>(step, a, b, result); });
+    visit_native<kHasFp64>(micro_op.dtype,
+                           [&]<class T>() { pointwise<T>(micro_op, a, b, result); });
   }
 }
 
-/// Runs a job's steps once. `load(step, operand, result)` and `store(step, value)` reach memory.
+/// Runs a job's micro-ops once. `load(micro-op, operand, result)` and `store(micro-op, value)`
+/// reach memory.
 template <bool kHasFp64, class Register, class Load, class Store>
-void run_steps(const Step* steps, uint32_t num_operands,
+void run_steps(const MicroOp* micro_ops, uint32_t num_operands,
                std::array<Register, kNumRegisters>& registers, const Load& load,
                const Store& store) {
   uint32_t source = 1;
-  for (const Step* step = steps + 1; step->kind != Step::Kind::kEnd; ++step) {
-    if (step->kind == Step::Kind::kLoad) {
-      load(*step, step->index == Step::kCurrentSource ? source : step->index,
-           registers[step->result]);
-    } else if (step->kind == Step::Kind::kStore) {
-      store(*step, registers[step->operands[0]]);
-    } else if (step->kind > Step::Kind::kEnd) {
-      evaluate<kHasFp64>(*step, registers);
-    } else if (step->kind == Step::Kind::kJump || ++source == num_operands) {
-      step = steps + step->index - 1;
+  for (const MicroOp* micro_op = micro_ops + 1; micro_op->kind != MicroOp::Kind::kEnd; ++micro_op) {
+    if (micro_op->kind == MicroOp::Kind::kLoad) {
+      load(*micro_op, micro_op->index == MicroOp::kCurrentSource ? source : micro_op->index,
+           registers[micro_op->result]);
+    } else if (micro_op->kind == MicroOp::Kind::kStore) {
+      store(*micro_op, registers[micro_op->operands[0]]);
+    } else if (micro_op->kind > MicroOp::Kind::kEnd) {
+      evaluate<kHasFp64>(*micro_op, registers);
+    } else if (micro_op->kind == MicroOp::Kind::kJump || ++source == num_operands) {
+      micro_op = micro_ops + micro_op->index - 1;
     }
   }
 }

@@ -1,0 +1,34 @@
+#pragma once
+
+// PyTorch goes through DLPack's C table, which takes a fraction of the time of __dlpack__. That
+// table knows nothing of autograd or of lazy conjugation, so those are checked here.
+
+#include <array>
+#include <optional>
+
+#include "binding/runtime/interop/interop.h"
+
+namespace restride::python {
+
+/// Does not import PyTorch.
+bool is_torch(nb::handle object);
+/// False also while PyTorch has not been imported.
+bool torch_records_gradients();
+/// For CUDA or XPU.
+bool torch_has(DeviceType type);
+Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep);
+nb::object to_torch(const Tensor& tensor);
+
+/// Which elements a PyTorch tensor stands for.
+struct TorchPlace {
+  void* data = nullptr;
+  std::array<int32_t, 3> device_and_dtype{};
+  Dims shape;
+  Dims strides;
+
+  bool operator==(const TorchPlace&) const = default;
+};
+/// Nothing for a tensor without memory.
+std::optional<TorchPlace> place_of(nb::handle tensor);
+
+}  // namespace restride::python

@@ -1,0 +1,1 @@
+"""The simulated devices as PyTorch's `sim` device."""

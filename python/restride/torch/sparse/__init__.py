@@ -1,0 +1,1 @@
+"""The sparse ops as PyTorch ops, under our names and FBGEMM's."""

@@ -1,0 +1,271 @@
+#include "backends/cpu/formulas/formula_tile.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/small_buffer.h"
+#include "plan/fusion/hoisting.h"
+#include "plan/move/vector_width.h"
+
+namespace restride::cpu {
+namespace {
+
+using Array = KernelCalls::Array;
+
+/// Of a register: enough to hide the calls, few enough to keep the pipeline's strokes evenly
+/// spread.
+constexpr int64_t kRegisterBytes = 2 * kKiB;
+constexpr size_t kUsualArrays = 80;
+
+/// A copy, a cast or a fill may lie beside a formula in one sweep.
+plan::Formula formula_of(const plan::Sweep::Part& part, DType dtype) {
+  if (part.expr.formula) return *part.expr.formula;
+  plan::FormulaBuilder builder;
+  return builder.finish(part.sources.empty()
+                            ? builder.constant(part.expr.value, dtype)
+                            : builder.cast(builder.load(0, part.sources[0].dtype), dtype));
+}
+
+plan::Operand dense(const Dims& shape, DType dtype) {
+  return plan::Operand::of(0, dtype, Layout::contiguous(shape));
+}
+
+plan::Move canonical(plan::Move move) {
+  plan::canonicalize(move);
+  return move;
+}
+
+}  // namespace
+
+FormulaTile::FormulaTile(const plan::Sweep::Part& part, const Shape& result, const Kernels& kernels,
+                         bool search)
+    : FormulaTile(formula_of(part, result.dtype), part.sources, result, kernels, search) {}
+
+FormulaTile::FormulaTile(plan::Formula formula, std::span<const plan::Operand> sources,
+                         const Shape& result, const Kernels& kernels, bool search)
+    : kernels_(&kernels),
+      num_sources_(sources.size()),
+      next_offset_(result.scratch_offset),
+      scratch_end_(result.scratch_offset) {
+  plan::Move move{result.shape,
+                  {0, result.dtype, 0, result.strides_bytes},
+                  plan_inputs(formula, sources, result.shape, search),
+                  plan::Expr()};
+  plan_staging(move, search);
+  plan::canonicalize(move);
+  calls_ = plan_calls(formula, kernels, /*uses_chains=*/move.shape.back() >= kLeastChainColumns);
+  plan_blocks(std::move(move));
+  registers_offset_ = next_offset_;
+  scratch_end_ = std::max(scratch_end_, registers_offset_ + calls_.num_registers * register_bytes_);
+  work_bytes_ += product(result.shape) * std::ssize(calls_.calls);
+}
+
+int64_t FormulaTile::take_scratch(const Dims& shape, DType dtype) {
+  const int64_t bytes = round_up(product(shape) * itemsize(dtype), kLineBytes);
+  return std::exchange(next_offset_, next_offset_ + bytes);
+}
+
+/// Has each load name its input, and gives their strides.
+std::vector<plan::Operand> FormulaTile::plan_inputs(plan::Formula& formula,
+                                                    std::span<const plan::Operand> sources,
+                                                    const Dims& shape, bool search) {
+  std::vector<plan::Hoisted> hoisted;
+  if (search) hoisted = plan::hoist(formula, shape, sources);
+  std::vector<plan::Operand> operands;
+  for (plan::Instruction& load : formula) {
+    if (load.kind != plan::Instruction::Kind::kLoad) continue;
+    const int source = std::exchange(load.args[0], static_cast<int>(inputs_.size()));
+    Input& input = inputs_.emplace_back();
+    if (source < std::ssize(sources)) {
+      input.source = source;
+      operands.push_back({0, load.dtype, 0, sources[source].strides_bytes});
+      continue;
+    }
+    plan::Hoisted& value = hoisted[source - sources.size()];
+    Dims& strides = operands.emplace_back(dense(value.shape, load.dtype)).strides_bytes;
+    input.hoisted_offset = take_scratch(value.shape, load.dtype);
+    input.hoisted_bytes = product(value.shape) * itemsize(load.dtype);
+    input.hoisted = std::make_unique<FormulaTile>(
+        std::move(value.formula), sources, Shape{value.shape, load.dtype, strides, next_offset_},
+        *kernels_, search);
+    scratch_end_ = std::max(scratch_end_, input.hoisted->scratch_end());
+    work_bytes_ += input.hoisted->work_bytes();
+    for (int d = 0; d < shape.size(); ++d) strides[d] *= value.shape[d] > 1 ? 1 : 0;
+  }
+  return operands;
+}
+
+/// Gives every operand consecutive rows, in scratch memory if it has none.
+void FormulaTile::plan_staging(plan::Move& move, bool search) {
+  const Dims& shape = move.shape;
+  const plan::Move merged = canonical(move);
+  const bool flattens =
+      plan::inner_access(merged.shape, merged.dst) != plan::InnerAccess::kConsecutive ||
+      (merged.shape.size() > 1 && merged.shape.back() < kLeastChainColumns);
+  for (size_t i = 0; i < move.sources.size(); ++i) {
+    if (!flattens &&
+        plan::inner_access(merged.shape, merged.sources[i]) == plan::InnerAccess::kConsecutive)
+      continue;
+    plan::Operand& source = move.sources[i];
+    const plan::Operand packed = dense(shape, source.dtype);
+    const TileMove gathering(shape, source.strides_bytes, packed.strides_bytes,
+                             itemsize(source.dtype));
+    source = packed;
+    if (gathering.axes.empty()) continue;
+    // What follows is still free, and serves as the gather's spare row.
+    Input& input = inputs_[i];
+    input.gathered_offset = take_scratch(shape, source.dtype);
+    input.gather = std::make_unique<Gather>(
+        gathering, ScratchPlace{input.gathered_offset, next_offset_, false}, *kernels_, search);
+    scratch_end_ = std::max(scratch_end_, 2 * next_offset_ - input.gathered_offset);
+    work_bytes_ += input.gather->work_bytes();
+  }
+  if (!flattens) return;
+  const plan::Operand result = std::exchange(move.dst, dense(shape, move.dst.dtype));
+  const TileMove spreading(shape, move.dst.strides_bytes, result.strides_bytes,
+                           itemsize(result.dtype));
+  if (spreading.axes.empty()) return;
+  spread_ = plan_runs(spreading, /*follow_source=*/false);
+  dense_offset_ = take_scratch(shape, result.dtype);
+  work_bytes_ += product(shape) * itemsize(result.dtype);
+}
+
+void FormulaTile::plan_blocks(plan::Move move) {
+  std::vector<plan::Operand> operands = std::move(move.sources);
+  operands.insert(operands.begin(), move.dst);
+  Dims shape = move.shape;
+  const int last = shape.size() - 1;
+  const int rows_dim =
+      last == 0
+          ? -1
+          : static_cast<int>(std::max_element(shape.begin(), shape.end() - 1) - shape.begin());
+  // A lone chain needs no register, and works the pipeline itself.
+  const bool is_one_chain = calls_.calls.size() == 1 && !calls_.calls[0].chain.empty();
+  const int64_t most = is_one_chain
+                           ? product(shape)
+                           : kRegisterBytes / std::max<int64_t>(calls_.widest_element_bytes, 4);
+
+  Dims block = Dims::filled(shape.size(), 1);
+  block[last] = std::min(shape[last], most);
+  if (rows_dim >= 0) block[rows_dim] = std::min(shape[rows_dim], most / block[last]);
+  Dims grid = shape;
+  for (int d = 0; d <= last; ++d) grid[d] = ceil_div(shape[d], block[d]);
+  // Columns too few for a chain join the block before them.
+  const int64_t extra =
+      shape[last] % block[last] < kLeastChainColumns ? shape[last] % block[last] : 0;
+  if (extra > 0) --grid[last];
+  Dims index = Dims::filled(shape.size(), 0);
+  do {
+    Dims start = index;
+    for (int d = 0; d <= last; ++d) start[d] *= block[d];
+    blocks_.push_back(
+        {rows_dim < 0 ? 1 : std::min(block[rows_dim], shape[rows_dim] - start[rows_dim]),
+         index[last] == grid[last] - 1 ? shape[last] - start[last] : block[last]});
+    for (const plan::Operand& operand : operands)
+      block_offsets_.push_back(dot(start, operand.strides_bytes));
+  } while (next_index(index, grid));
+  block[last] += extra;
+
+  for (const plan::Operand& operand : operands)
+    pitches_.push_back(rows_dim < 0 ? 0 : operand.strides_bytes[rows_dim]);
+  register_bytes_ = round_up(product(block) * calls_.widest_element_bytes, kLineBytes);
+  for (const auto& [value, element_bytes] : calls_.constants) {
+    constants_.push_back(repeat_value(value, element_bytes, product(block)));
+  }
+}
+
+void FormulaTile::run(std::byte* result, std::byte* scratch, std::span<const SourceCursor> sources,
+                      PrefetchPipeline& pipeline) const {
+  const size_t count = pitches_.size();
+  SmallBuffer<std::byte*, kUsualArrays> bases(count);
+  bases[0] = spread_ ? scratch + dense_offset_ : result;
+  for (const Input& input : inputs_) {
+    if (input.hoisted)
+      input.hoisted->run(scratch + input.hoisted_offset, scratch, sources, pipeline);
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Input& input = inputs_[i];
+    const auto [address, readable_bytes] =
+        input.hoisted ? SourceCursor{scratch + input.hoisted_offset, input.hoisted_bytes}
+                      : sources[input.source];
+    if (input.gather) input.gather->run(scratch, address, readable_bytes, pipeline);
+    bases[i + 1] = input.gather ? scratch + input.gathered_offset : const_cast<std::byte*>(address);
+  }
+  SmallBuffer<Rows, kUsualArrays> arrays(calls_.most_arrays);
+  SmallBuffer<Rows, kUsualArrays> operands(count);
+  const int64_t* offset = block_offsets_.data();
+  for (const Block block : blocks_) {
+    for (size_t i = 0; i < count; ++i) operands[i] = {bases[i] + *offset++, pitches_[i]};
+    run_block(block, operands.data(), arrays.data(), scratch + registers_offset_, pipeline);
+  }
+  if (spread_) kernels_->copy_runs(result, bases[0], *spread_, pipeline);
+}
+
+void FormulaTile::run_block(Block block, const Rows* operands, Rows* arrays, std::byte* registers,
+                            PrefetchPipeline& pipeline) const {
+  for (const KernelCalls::Call& call : calls_.calls) {
+    bool is_dense = true;
+    size_t count = 0;
+    for (const auto [kind, index, element_bytes] : call.arrays) {
+      Rows& rows = arrays[count++];
+      const int64_t row_bytes = block.columns * element_bytes;
+      if (kind == Array::Kind::kRegister) {
+        rows = {registers + index * register_bytes_, row_bytes};
+      } else if (kind == Array::Kind::kConstant) {
+        rows = {const_cast<std::byte*>(constants_[index].data()), 0};
+      } else {
+        rows = operands[kind == Array::Kind::kResult ? 0 : index + 1];
+        is_dense &= rows.pitch_bytes == row_bytes;
+      }
+    }
+    const auto [rows, columns] = is_dense ? Block{1, block.rows * block.columns} : block;
+    if (!call.chain.empty()) {
+      kernels_->run_chain({call.chain, arrays, call.arrays[0].element_bytes}, rows, columns,
+                          pipeline);
+      continue;
+    }
+    pipeline.advance(rows * columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::array<const std::byte*, 3> in{};
+      for (size_t i = 1; i < count; ++i) in[i - 1] = arrays[i].data + row * arrays[i].pitch_bytes;
+      std::byte* const out = arrays[0].data + row * arrays[0].pitch_bytes;
+      if (call.map != nullptr) {
+        call.map(out, in.data(), columns);
+      } else if (call.cast != nullptr) {
+        call.cast(out, in[0], columns);
+      } else {
+        std::memmove(out, in[0], columns * call.arrays[0].element_bytes);
+      }
+    }
+  }
+}
+
+std::string FormulaTile::describe() const {
+  std::string text;
+  for (const Input& input : inputs_) {
+    if (input.hoisted) text += "once {" + input.hoisted->describe() + "}, ";
+    if (input.gather) text += input.gather->describe() + ", ";
+  }
+  return text +
+         fmt::format("{} steps on {}x{}", calls_.calls.size(), blocks_[0].rows, blocks_[0].columns);
+}
+
+int64_t FormulaTile::size_bytes() const {
+  size_t own = sizeof(FormulaTile) + blocks_.size() * sizeof(Block) + 8 * block_offsets_.size() +
+               inputs_.size() * sizeof(Input);
+  for (const KernelCalls::Call& call : calls_.calls) {
+    own += sizeof(call) + call.chain.size() * sizeof(Link) + call.arrays.size() * sizeof(Array);
+  }
+  for (const std::vector<std::byte>& block : constants_) own += block.size();
+  auto bytes = static_cast<int64_t>(own);
+  for (const Input& input : inputs_) {
+    bytes += (input.hoisted ? input.hoisted->size_bytes() : 0) +
+             (input.gather ? input.gather->size_bytes() : 0);
+  }
+  return bytes + (spread_ ? cpu::size_bytes(*spread_) : 0);
+}
+
+}  // namespace restride::cpu
