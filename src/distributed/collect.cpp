@@ -40,6 +40,33 @@ int64_t distance_if_near(const Collective& call) {
   return distance == 0 || runtime::may_overlap(x, out) ? distance : INT64_MIN;
 }
 
+/// Each word shows in a small call's time, so the first says which defaults are left out.
+const runtime::PlanKey& key_of(const Collective& call, std::optional<Device> device,
+                               const std::vector<bool>& endangered) {
+  const std::optional<double> factor = call.op.factor();
+  const bool has_indices = call.root != 0 || call.split_dim != 0 || call.concat_dim != 0;
+  const bool has_sizes = !call.split_sizes.empty() || !call.concat_sizes.empty();
+  runtime::PlanKey& key = runtime::PlanKey::begin(runtime::PlanKind::kCollective);
+  key.add(static_cast<int>(call.kind) << 16 | static_cast<int>(call.form) << 12 |
+          static_cast<int>(call.op.op()) << 4 | (has_sizes ? 8 : 0) | (has_indices ? 4 : 0) |
+          (factor ? 2 : 0) | (device ? 1 : 0));
+  if (device) key.add(*device);
+  if (factor) key.add(std::bit_cast<int64_t>(*factor));
+  if (has_indices) key.add(call.root).add(call.split_dim).add(call.concat_dim);
+  if (has_sizes) {
+    for (const std::span<const int64_t> sizes : {call.split_sizes, call.concat_sizes}) {
+      key.add(std::ssize(sizes));
+      for (const int64_t size : sizes) key.add(size);
+    }
+  }
+  if (call.form == Form::kLists) key.add(endangered);
+  key.add(distance_if_near(call));
+  key.add(std::ssize(call.outputs));
+  for (const Tensor& out : call.outputs) key.add(out.layout(), out.dtype()).add(out.read_only());
+  for (const Tensor& x : call.inputs) key.add(x.layout(), x.dtype());
+  return key;
+}
+
 std::shared_ptr<const PreparedCall> prepared(Communicator& communicator, const Collective& call,
                                              std::optional<Device> device) {
   std::vector<bool> endangered;
@@ -49,20 +76,7 @@ std::shared_ptr<const PreparedCall> prepared(Communicator& communicator, const C
     endangered =
         runtime::find_hazards(call.name(), plan::Plan(), {tensors, call.outputs.size()}).endangered;
   }
-  runtime::PlanKey& key = runtime::PlanKey::begin(runtime::PlanKind::kCollective);
-  key.add(static_cast<int>(call.kind) << 16 | static_cast<int>(call.form) << 12 |
-          static_cast<int>(call.op.op()) << 4 | (call.op.factor() ? 2 : 0) | (device ? 1 : 0));
-  if (device) key.add(*device);
-  if (call.form == Form::kLists) key.add(endangered);
-  key.add(std::bit_cast<int64_t>(call.op.factor().value_or(1)));
-  key.add(call.root).add(call.split_dim).add(call.concat_dim).add(distance_if_near(call));
-  for (const std::span<const int64_t> sizes : {call.split_sizes, call.concat_sizes}) {
-    key.add(std::ssize(sizes));
-    for (const int64_t size : sizes) key.add(size);
-  }
-  key.add(std::ssize(call.outputs));
-  for (const Tensor& out : call.outputs) key.add(out.layout(), out.dtype()).add(out.read_only());
-  for (const Tensor& x : call.inputs) key.add(x.layout(), x.dtype());
+  const runtime::PlanKey& key = key_of(call, device, endangered);
   if (auto found = communicator.cache().find(key)) return found;
 
   CollectivePlan plan = plan_collective(call, communicator.peers(), device.has_value());

@@ -174,14 +174,14 @@ void Communicator::run_on_host(std::string_view op, const PreparedCall& call,
   std::ranges::transform(tensors, addresses.data(), [](const Tensor* tensor) {
     return static_cast<std::byte*>(tensor->data_ptr());
   });
-  std::optional<Tensor> scratch;
+  std::shared_ptr<runtime::Storage> scratch;
   if (const int64_t size_bytes = call.schedule.scratch[0].size_bytes; size_bytes > 0) {
     try {
-      scratch = empty({size_bytes}, DType::kUInt8);
+      scratch = empty({size_bytes}, DType::kUInt8).storage();
     } catch (...) {
       refuse(op, {}, /*is_on_device=*/false);
     }
-    addresses[tensors.size()] = static_cast<std::byte*>(scratch->data_ptr());
+    addresses[tensors.size()] = scratch->data;
   }
   if (!lockstep_.run(op, call.schedule, addresses.span(), scratch, call.digest)) {
     explain_mismatch(op, call.signature);

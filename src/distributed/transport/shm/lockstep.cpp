@@ -32,7 +32,7 @@ class Lockstep::Run {
   }
 
   bool run(const runtime::CompiledSchedule& schedule, std::span<std::byte* const> buffers,
-           const std::optional<Tensor>& scratch) {
+           const std::shared_ptr<runtime::Storage>& scratch) {
     schedule_ = &schedule;
     buffers_ = buffers;
     // A native phase has no rounds if this rank's piece is empty, but then it is not the first.
@@ -72,7 +72,7 @@ class Lockstep::Run {
     }
   }
 
-  bool run_native(const std::optional<Tensor>& scratch) {
+  bool run_native(const std::shared_ptr<runtime::Storage>& scratch) {
     if (is_first_ && !agree()) return false;
     for (const plan::RoundSteps& round : phase_->rounds) {
       std::unique_ptr<Transport::Summer>& summer = owner_.summers_[phase_->peers];
@@ -81,7 +81,7 @@ class Lockstep::Run {
       launch(round.begin, round.transfer);
       const Tensor values =
           Tensor::wrap(address_of(call.input.begin), {call.input.size_bytes / itemsize(call.dtype)},
-                       call.dtype, {.owner = scratch->storage()});
+                       call.dtype, {.owner = scratch});
       const std::unique_ptr<Transport::Request> request = summer->sum(values);
       for (Backoff backoff(peers_.timeout()); !peers_.wait(op_, *request, -1, kPollPeriod);) {
         if (is_late(backoff)) peers_.time_out(op_, phase_->peers, /*is_one_of=*/true);
@@ -335,8 +335,8 @@ Lockstep::Lockstep(Peers& peers, Mailbox& mailbox)
       remote_cells_(outboxes_.size()) {}
 
 bool Lockstep::run(std::string_view op, const runtime::CompiledSchedule& schedule,
-                   std::span<std::byte* const> buffers, const std::optional<Tensor>& scratch,
-                   Digest digest) {
+                   std::span<std::byte* const> buffers,
+                   const std::shared_ptr<runtime::Storage>& scratch, Digest digest) {
   peers_.check_usable(op);
   try {
     Run run(*this, op, digest);

@@ -27,7 +27,7 @@ class Lockstep {
   /// `buffers` are the rank's tensors and the scratch. False, on all ranks and before any tensor is
   /// written, if the digests disagree or one refuses.
   bool run(std::string_view op, const runtime::CompiledSchedule& schedule,
-           std::span<std::byte* const> buffers, const std::optional<Tensor>& scratch,
+           std::span<std::byte* const> buffers, const std::shared_ptr<runtime::Storage>& scratch,
            Digest digest);
   /// The same with no data.
   bool agree(std::string_view op, Digest digest);
