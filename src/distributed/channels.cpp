@@ -87,8 +87,11 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
       if (is_send_) announce(views[0]);
       if (!transport_) connect(job.device);
       const Device carrier = carrier_for(job.device);
-      carrier == job.device&& carrier != Device() ? enqueue(views[0], job)
-                                                  : carry_copy(views[0], carrier, job);
+      if (carrier == job.device && carrier != Device()) {
+        enqueue(views[0], job);
+      } else {
+        carry_copy(views[0], carrier, job);
+      }
     });
   }
 
@@ -108,7 +111,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
     key.add(device).add(tensor.layout(), tensor.dtype());
     std::shared_ptr<const PreparedCall> call = communicator_.cache().find(key);
     if (!call) {
-      const plan::Part whole{tensor.shape(), plan::Operand::of(0, tensor.dtype(), tensor.layout())};
+      const plan::Part whole = plan::Part::whole(0, tensor.dtype(), tensor.layout());
       const plan::Operand remote{plan::remote_buffer(peer_), tensor.dtype(), 0, {}};
       const plan::Phase phase =
           is_send_ ? plan::Phase{.sends = {{peer_, whole}}}
@@ -190,12 +193,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
     const std::array postings = {
         std::make_shared<Posting>(true, own, peer_, is_send_ ? 0 : 1, context(0)),
         std::make_shared<Posting>(false, other, peer_, is_send_ ? 1 : 0, context(0))};
-    Mailbox& mailbox = communicator_.mailbox();
-    for (const auto& posting : postings) mailbox.post(posting);
-    for (const auto& posting : postings) {
-      mailbox.wait(*posting, std::nullopt);
-      if (posting->error) std::rethrow_exception(posting->error);
-    }
+    communicator_.mailbox().exchange(postings);
     const auto* const answer = static_cast<const char*>(other.data_ptr());
     return {std::string(answer, kNcclIdBytes), answer[kNcclIdBytes] != 0};
   }

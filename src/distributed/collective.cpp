@@ -27,10 +27,6 @@ bool has_root(Kind kind) {
          kind == Kind::kScatter;
 }
 
-plan::Part part_of(size_t buffer, DType dtype, const Layout& layout) {
-  return {layout.shape(), plan::Operand::of(static_cast<int>(buffer), dtype, layout)};
-}
-
 int64_t total_of(std::string_view op, std::span<const int64_t> sizes, int ranks) {
   RESTRIDE_CHECK(std::ssize(sizes) == ranks, "{}: got {} sizes for {} ranks; give one per rank", op,
                  sizes.size(), ranks);
@@ -177,17 +173,19 @@ class CollectivePlanner {
   size_t first_input() const {
     return std::max<size_t>(call_.outputs.size(), gets_result_ ? 1 : 0);
   }
-  plan::Part input() const { return part_of(first_input(), dtype_, call_.inputs[0].layout()); }
-  plan::Part nothing() const { return part_of(0, dtype_, Layout::contiguous({0})); }
+  plan::Part input() const {
+    return plan::Part::whole(first_input(), dtype_, call_.inputs[0].layout());
+  }
+  plan::Part nothing() const { return plan::Part::whole(0, dtype_, Layout::contiguous({0})); }
 
   plan::Part output(const Dims& shape) {
     if (!call_.outputs.empty()) {
       check_out_shape(op_, call_.outputs[0].shape(), shape);
-      return part_of(0, dtype_, call_.outputs[0].layout());
+      return plan::Part::whole(0, dtype_, call_.outputs[0].layout());
     }
     checked_numel(op_, shape);
     plan_.new_result = shape;
-    return part_of(0, dtype_, Layout::contiguous(shape));
+    return plan::Part::whole(0, dtype_, Layout::contiguous(shape));
   }
 
   std::vector<plan::Part> listed(std::span<const Tensor> tensors, size_t first_buffer) const {
@@ -196,7 +194,7 @@ class CollectivePlanner {
                    tensors.size(), size_);
     std::vector<plan::Part> pieces;
     for (const Tensor& tensor : tensors) {
-      pieces.push_back(part_of(first_buffer + pieces.size(), dtype_, tensor.layout()));
+      pieces.push_back(plan::Part::whole(first_buffer + pieces.size(), dtype_, tensor.layout()));
     }
     return pieces;
   }
@@ -355,7 +353,7 @@ std::vector<plan::Part> split_input(const Collective& call, int size) {
                    "{}: the sizes add up to {}, but dimension {} of shape {} has {}", call.name(),
                    total, dim, to_string(x.shape()), x.shape()[dim]);
   }
-  return plan::cut_part(part_of(0, x.dtype(), x.layout()), dim, size, call.split_sizes);
+  return plan::cut_part(plan::Part::whole(0, x.dtype(), x.layout()), dim, size, call.split_sizes);
 }
 
 void check_rank(std::string_view op, std::string_view what, int64_t rank, int64_t size) {

@@ -301,7 +301,7 @@ std::vector<std::string> Communicator::share(std::string_view op, const std::str
   const std::vector<int> ranks = plan::all_ranks(peers_.size());
   const auto gather = [&](const Tensor& out, const Tensor& x, std::span<const int64_t> sizes) {
     const auto whole = [](int buffer, const Tensor& tensor) {
-      return plan::Part{tensor.shape(), plan::Operand::of(buffer, tensor.dtype(), tensor.layout())};
+      return plan::Part::whole(buffer, tensor.dtype(), tensor.layout());
     };
     const plan::RankParts own{
         peers_.rank(), {whole(1, x)}, plan::cut_part(whole(0, out), 0, peers_.size(), sizes)};

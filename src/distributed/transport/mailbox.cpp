@@ -308,6 +308,14 @@ void Mailbox::time_out(const Posting& posting) {
   }
 }
 
+void Mailbox::exchange(std::span<const std::shared_ptr<Posting>> postings) {
+  for (const auto& posting : postings) post(posting);
+  for (const auto& posting : postings) {
+    wait(*posting, std::nullopt);
+    if (posting->error) std::rethrow_exception(posting->error);
+  }
+}
+
 void Mailbox::withdraw(Posting& posting) {
   const std::scoped_lock lock(mutex_);
   if (posting.is_done) return;

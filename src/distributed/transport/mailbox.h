@@ -71,6 +71,8 @@ class Mailbox {
   /// False if the posting is not done after `timeout`. It fails if the group's timeout passes with
   /// nothing moving.
   bool wait(Posting& posting, std::optional<Seconds> timeout);
+  /// Posts all before it waits for any, and throws the first error.
+  void exchange(std::span<const std::shared_ptr<Posting>> postings);
   /// After this, the posting's tensor is not touched. If it was under way, the group is unusable.
   void withdraw(Posting& posting);
 

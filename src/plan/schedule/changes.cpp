@@ -150,7 +150,7 @@ class ChangePlanner {
       sharers.push_back(static_cast<int>(change.to.owners[sharer]));
     }
     const auto [buffer, layout] = change.to.locals[0];
-    const Part whole{layout->shape(), Operand::of(buffer, change.to.sharding->dtype(), *layout)};
+    const Part whole = Part::whole(buffer, change.to.sharding->dtype(), *layout);
     const Phase gather =
         gather_pieces(sharers, rank_, cut_part(whole, dim, static_cast<int>(sharers.size())));
     phase.peers = gather.peers;

@@ -98,7 +98,7 @@ Plan plan_local_collective(OpTensors tensors, std::optional<int> split_dim, int 
                            const std::optional<Expr>& reduction) {
   const int size = static_cast<int>(tensors.outputs.size());
   const auto whole = [](int buffer, TensorSpec tensor) {
-    return Part{tensor.layout->shape(), Operand::of(buffer, tensor.dtype, *tensor.layout)};
+    return Part::whole(buffer, tensor.dtype, *tensor.layout);
   };
   const std::vector<int> ranks = all_ranks(size);
   std::vector<RankParts> local;

@@ -20,6 +20,10 @@ constexpr int sender_of(int buffer) { return ~buffer; }
 
 /// A box of one of this process's tensors.
 struct Part {
+  static Part whole(size_t buffer, DType dtype, const Layout& layout) {
+    return {layout.shape(), Operand::of(static_cast<int>(buffer), dtype, layout)};
+  }
+
   Part slice(int dim, Interval range) const {
     Part part = *this;
     part.shape[dim] = range.size();

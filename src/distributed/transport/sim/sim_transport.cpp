@@ -121,11 +121,7 @@ class SimTransport final : public runtime::DeviceTransport,
   void exchange(std::span<const std::shared_ptr<Posting>> postings,
                 const std::function<void()>& finish) {
     try {
-      for (const auto& posting : postings) mailbox_.post(posting);
-      for (const auto& posting : postings) {
-        mailbox_.wait(*posting, std::nullopt);
-        if (posting->error) std::rethrow_exception(posting->error);
-      }
+      mailbox_.exchange(postings);
       if (finish) finish();
     } catch (...) {
       const std::scoped_lock lock(mutex_);
