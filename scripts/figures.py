@@ -87,7 +87,7 @@ def ratios(machine: str, suite: str, *notes: str) -> Table:
     for row in rows:
         cells = [cell(ratio(row, name) if name in row["timings"] else None) for name in names]
         table.append([row["case"], *cells, *(cell(row["notes"][note]) for note in notes)])
-    if suite in ("moves", "fusion", "lookup"):
+    if suite in ("moves", "fusion", "layers", "lookup"):
         means = [summed_up(geometric_mean, (ratio(row, name) for row in rows)) for name in names]
         table.append(["**Geometric mean**", *means, *[""] * len(notes)])
     return table

@@ -17,4 +17,6 @@ __version__ = _internal.version()
 # Type checkers cannot evaluate the list, and find the same names without it.
 if not TYPE_CHECKING:
     __all__ = [name for name in vars(_core) if not name.startswith("_")]
+    # `from restride import *` leaves these two of Python's own alone.
+    __all__ = [name for name in __all__ if name not in ("pow", "round")]
     __all__ += ["__version__", "fuse", "init", "sparse", "spawn"]

@@ -16,6 +16,9 @@ BENCH_SUITES = (
     "moves",
     "permutations",
     "fusion",
+    "layers",
+    "lengths",
+    "models",
     "calls",
     "redistribute",
     "devices",
@@ -30,7 +33,7 @@ BENCH_SUITES = (
 )
 SUITES_BY_DEVICE = {
     "cpu": BENCH_SUITES,
-    "cuda": ("moves", "permutations", "fusion", "devices", "lookup", "sparse", "nccl"),
+    "cuda": ("moves", "permutations", "fusion", "layers", "lengths", "models", "devices", "lookup", "sparse", "nccl"),
     "xpu": ("moves",),
 }
 

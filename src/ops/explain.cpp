@@ -28,6 +28,18 @@ int64_t bytes_moved(const plan::Plan& plan, std::span<const Tensor* const> buffe
   return bytes;
 }
 
+/// With the dimension last that kernels take their vectors along.
+plan::Move as_vectorized(plan::Move move) {
+  if (move.expr.reduced_dims == 0 || !plan::reduces_columns(move)) return move;
+  const auto rotate = [&](Dims& values) {
+    std::rotate(values.begin(), values.end() - move.expr.reduced_dims, values.end());
+  };
+  rotate(move.shape);
+  rotate(move.dst.strides_bytes);
+  for (plan::Operand& source : move.sources) rotate(source.strides_bytes);
+  return move;
+}
+
 std::vector<std::string> names_of(const Trace& trace, const TraceCall& call) {
   std::vector<std::string> names;
   const auto add = [&](std::string_view kind, size_t count) {
@@ -36,6 +48,7 @@ std::vector<std::string> names_of(const Trace& trace, const TraceCall& call) {
   add("input", call.inputs.size());
   add("captured", trace.captured.size());
   for (const int input : trace.written) names.push_back(fmt::format("input {}", input));
+  add("viewed value", trace.shared.size());
   add("result", trace.results.size());
   add("temporary", trace.temporaries.size());
   return names;
@@ -44,7 +57,10 @@ std::vector<std::string> names_of(const Trace& trace, const TraceCall& call) {
 std::string describe(const plan::Move& move, const plan::MoveWidths& widths,
                      FunctionRef<std::string(int buffer)> name_of) {
   std::string text = fmt::format("  {} over {}", plan::action_of(move), to_string(move.shape));
-  if (widths.head + widths.tail > 0) {
+  if (const int reduced = move.expr.reduced_dims; reduced > 0) {
+    text += fmt::format(", reducing the last {}",
+                        reduced == 1 ? "dimension" : fmt::format("{} dimensions", reduced));
+  } else if (widths.head + widths.tail > 0) {
     text += fmt::format(", peeling a head of {} and a tail of {}", widths.head, widths.tail);
   }
   for (size_t i = 0; i < widths.operands.size(); ++i) {
@@ -67,10 +83,11 @@ std::string describe(const plan::Move& move, const plan::MoveWidths& widths,
 Explanation explain_trace(const Trace& trace, const TraceCall& call) {
   // New tensors get aligned addresses that no memory has.
   uintptr_t next_address = uintptr_t{1} << 60;
-  const std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Dims& shape, DType dtype) {
+  const std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Layout& layout, DType dtype) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    Tensor tensor = Tensor::wrap(reinterpret_cast<void*>(next_address), shape, dtype);
-    next_address += round_up(tensor.nbytes(), 64);
+    Tensor tensor = Tensor::wrap(reinterpret_cast<void*>(next_address), layout.shape(), dtype, {.strides = layout.strides()});
+    if (tensor.numel() > 0)
+      next_address += round_up((layout.max_offset() + 1) * itemsize(dtype), 64);
     return tensor;
   });
   const std::vector<std::string> names = names_of(trace, call);
@@ -96,7 +113,7 @@ Explanation explain_trace(const Trace& trace, const TraceCall& call) {
     if (hazards.is_identity) continue;
     text += fmt::format("pass {}:\n", ++explanation.passes);
     for (const plan::Move& move : pass.plan.moves()) {
-      const plan::MoveWidths widths = plan::analyze_widths(move, addresses);
+      const plan::MoveWidths widths = plan::analyze_widths(as_vectorized(move), addresses);
       std::vector<int64_t>& elements = explanation.widths.emplace_back();
       for (const plan::OperandWidth width : widths.operands) elements.push_back(width.elements);
       if (++explanation.moves <= kMostMovesShown) {

@@ -11,7 +11,7 @@ struct Fused::State {
     return cache.get(runtime::PlanKey::begin(runtime::PlanKind::kTraced), call,
                      [&](const std::vector<Traced>& inputs) {
                        const std::vector<Traced> results = function(inputs);
-                       return ops::TracedResults{{results.begin(), results.end()}};
+                       return std::vector<Argument>(results.begin(), results.end());
                      });
   }
 

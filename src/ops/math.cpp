@@ -2,6 +2,7 @@
 
 #include "restride/ops/math.h"
 
+#include <bit>
 #include <cstring>
 
 #include "core/check.h"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr int64_t kMaxChunks = 1 << 20;
 
-enum class Eager : uint8_t { kApply, kApplyInPlace, kStack, kRoll, kRepeat, kSum };
+enum class Eager : uint8_t { kApply, kApplyInPlace, kStack, kRoll, kRepeat, kPad, kPixelShuffle, kSum, kMean, kAmax, kAmin, kVar };
 
 runtime::PlanKey& begin_key(Eager kind) {
   return runtime::PlanKey::begin(runtime::PlanKind::kTraced).add(static_cast<int64_t>(kind));
@@ -26,8 +27,16 @@ Tensor run_eagerly(std::string_view op, runtime::PlanKey& key, std::span<const T
   const ops::TraceCall call{op, inputs, {out, out != nullptr ? 1U : 0U}};
   ops::TraceCache& cache = process_wide([] { return ops::TraceCache(); });
   const std::shared_ptr<const ops::Trace> trace = cache.get(
-      key, call, [&](const std::vector<Traced>& xs) { return ops::TracedResults{{function(xs)}}; });
+      key, call, [&](const std::vector<Traced>& xs) { return std::vector<Argument>{function(xs)}; });
   return std::move(ops::run_trace(*trace, call)[0]);
+}
+
+Tensor reduce_eagerly(std::string_view op, Eager kind,
+                      Traced (*function)(const Traced&, const Dims&, bool), const Tensor& x,
+                      const Dims& dims, bool keepdim) {
+  return run_eagerly(
+      op, begin_key(kind).add(dims).add(keepdim ? 1 : 0), {&x, 1}, nullptr,
+      [&](const std::vector<Traced>& inputs) { return function(inputs[0], dims, keepdim); });
 }
 
 Traced result_for_first(Pointwise op, const std::vector<Argument>& operands) {
@@ -110,11 +119,51 @@ Tensor repeat(const Tensor& x, const Dims& times, Where where) {
                      [&](const std::vector<Traced>& inputs) { return repeat(inputs[0], times); });
 }
 
-Tensor sum(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
+Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, PadMode mode,
+           const OutOptions& options, Where where) {
+  const runtime::CallScope scope(where);
+  runtime::PlanKey& key =
+      begin_key(Eager::kPad).add(static_cast<int64_t>(mode)).add(std::ssize(amounts));
+  for (const int64_t amount : amounts) key.add(amount);
+  return run_eagerly("pad", key, {&x, 1}, options.out, [&](const std::vector<Traced>& inputs) {
+    return pad(inputs[0], amounts, mode);
+  });
+}
+
+Tensor pixel_shuffle(const Tensor& x, int64_t factor, Where where) {
   const runtime::CallScope scope(where);
   return run_eagerly(
-      "sum", begin_key(Eager::kSum).add(dims).add(keepdim ? 1 : 0), {&x, 1}, nullptr,
-      [&](const std::vector<Traced>& inputs) { return sum(inputs[0], dims, keepdim); });
+      "pixel_shuffle", begin_key(Eager::kPixelShuffle).add(factor), {&x, 1}, nullptr,
+      [&](const std::vector<Traced>& inputs) { return pixel_shuffle(inputs[0], factor); });
+}
+
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
+  const runtime::CallScope scope(where);
+  return reduce_eagerly("sum", Eager::kSum, sum, x, dims, keepdim);
+}
+
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
+  const runtime::CallScope scope(where);
+  return reduce_eagerly("mean", Eager::kMean, mean, x, dims, keepdim);
+}
+
+Tensor amax(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
+  const runtime::CallScope scope(where);
+  return reduce_eagerly("amax", Eager::kAmax, amax, x, dims, keepdim);
+}
+
+Tensor amin(const Tensor& x, const Dims& dims, bool keepdim, Where where) {
+  const runtime::CallScope scope(where);
+  return reduce_eagerly("amin", Eager::kAmin, amin, x, dims, keepdim);
+}
+
+Tensor var(const Tensor& x, const Dims& dims, bool keepdim, double correction, Where where) {
+  const runtime::CallScope scope(where);
+  return run_eagerly(
+      "var",
+      begin_key(Eager::kVar).add(dims).add(keepdim ? 1 : 0).add(std::bit_cast<int64_t>(correction)),
+      {&x, 1}, nullptr,
+      [&](const std::vector<Traced>& inputs) { return var(inputs[0], dims, keepdim, correction); });
 }
 
 std::vector<int64_t> detail::split_points(const Dims& shape, const std::vector<int64_t>& sizes,

@@ -8,7 +8,7 @@
 #include "core/check.h"
 #include "core/shape.h"
 #include "core/small_buffer.h"
-#include "ops/traced_state.h"
+#include "core/system/process_wide.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/hazards.h"
 #include "runtime/interop/framework.h"
@@ -21,6 +21,26 @@ constexpr int64_t kCacheBytes = 256 * kLeastTraceBytes;
 
 plan::BufferView whole_of(int buffer, const Tensor& tensor) {
   return {buffer, Layout(tensor.shape(), tensor.strides())};
+}
+
+struct PlanId {
+  int64_t value;
+
+  static int64_t size_bytes() { return 128; }
+};
+
+int64_t id_of(const plan::Plan& plan) {
+  static std::atomic<int64_t> last{0};
+  runtime::PlanKey key;
+  for (const plan::Move& move : plan.moves()) {
+    key.add(move.dst.buffer).add(move.dst.offset_bytes).add(std::ssize(move.sources));
+    for (const int64_t word : plan::value_key(move)) key.add(word);
+  }
+  auto& known = process_wide([] { return runtime::LruCache<PlanId>(4 * kMiB); });
+  if (const std::shared_ptr<const PlanId> id = known.find(key)) return id->value;
+  const auto id = std::make_shared<const PlanId>(PlanId{++last});
+  known.insert(std::move(key), id);
+  return id->value;
 }
 
 /// Gives the moves' tensors the numbers of a plan's buffers.
@@ -36,6 +56,7 @@ Trace::Pass make_pass(std::vector<plan::Move> moves) {
   pass.num_outputs = pass.tensors.size();
   for (plan::Move& move : moves) std::ranges::for_each(move.sources, renumber);
   pass.plan = plan::Plan(std::move(moves));
+  pass.id = id_of(pass.plan);
   return pass;
 }
 
@@ -60,57 +81,118 @@ void check_out(const TraceCall& call, const std::vector<Traced>& results) {
   }
 }
 
-Trace make_trace(const TraceCall& call, TraceFunction function) {
-  const int num_inputs = static_cast<int>(call.inputs.size());
-  const auto tracer = std::make_shared<Tracer>(Tracer{call.inputs[0].device(), num_inputs});
-  std::vector<Traced> inputs;
-  std::vector<plan::NodePtr> as_given;
-  as_given.reserve(num_inputs);
-  for (int i = 0; i < num_inputs; ++i) {
-    as_given.push_back(
-        inputs.emplace_back(make_traced_input(tracer, i, call.inputs[i])).state()->node);
+void check_devices(std::string_view op, Device device, std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    RESTRIDE_CHECK(tensor.device() == device,
+                   "{}: tensors are on {} and {}; they must share a device", op, to_string(device),
+                   to_string(tensor.device()));
   }
-  const TracedResults returned = function(inputs);
-  std::vector<Traced> results;
-  results.reserve(returned.values.size());
-  for (const Argument& value : returned.values) {
-    results.push_back(to_traced(call.op, tracer_of(call.op, {inputs[0], value}), value));
-  }
-  check_out(call, results);
+}
 
-  static std::atomic<int64_t> last_id{0};
-  Trace trace;
-  trace.id = ++last_id;
-  trace.packing = returned.packing;
-  trace.is_stale = returned.is_stale;
-  trace.captured = std::exchange(tracer->captured, {});
-  trace.kept_apart.assign(tracer->used_after_write.begin(), tracer->used_after_write.end());
-  const int first_written = num_inputs + static_cast<int>(trace.captured.size());
-  int next = first_written;
-  std::vector<plan::LoweringTarget> targets;
-  for (int i = 0; i < num_inputs; ++i) {
-    if (inputs[i].state()->node == as_given[i]) continue;
-    trace.written.push_back(i);
-    targets.push_back(
-        {inputs[i].state()->node, whole_of(next++, call.inputs[i]), inputs[i].dtype()});
+Traced::State& root_of(const Traced& value) {
+  Traced::State* state = value.state().get();
+  while (state->viewed) state = state->viewed.get();
+  return *state;
+}
+
+/// Adds the results to the trace and their targets to the list. `next` numbers their tensors.
+void place_results(const TraceCall& call, const std::vector<Traced>& results, int& next,
+                   Trace& trace, std::vector<plan::LoweringTarget>& targets) {
+  std::map<const Traced::State*, int> viewers;
+  std::map<const Traced::State*, int> numbers;
+  for (const Traced& result : results) {
+    Traced::State& root = root_of(result);
+    if (!call.out.empty() || root.input >= 0 || ++viewers[&root] != 2) continue;
+    trace.shared.push_back({root.layout, root.dtype});
+    targets.push_back({root.node, {numbers[&root] = next++, root.layout}, root.dtype, true});
   }
   for (size_t i = 0; i < results.size(); ++i) {
     Traced::State& result = *results[i].state();
     const int number = next++;
     trace.inner_extent = std::gcd(
         trace.inner_extent, result.current()->inner_extent.value_or(product(result.node->shape)));
+    const auto shared = numbers.find(&root_of(results[i]));
     if (!call.out.empty()) {
       // Rounded as a new result would be, and then cast.
       targets.push_back({plan::graph::cast(result.node, result.dtype, /*rounds=*/true),
                          whole_of(number, call.out[i]), call.out[i].dtype()});
       trace.results.emplace_back();
-    } else if (result.input >= 0) {
-      trace.results.push_back({result.layout, result.dtype, result.input});
+    } else if (result.input >= 0 || shared != numbers.end()) {
+      trace.results.push_back(
+          {result.layout, result.dtype, result.input >= 0 ? result.input : shared->second});
     } else {
-      trace.results.push_back({Layout::contiguous(result.node->shape), result.dtype});
-      targets.push_back({result.node, {number, trace.results.back().layout}, result.dtype});
+      trace.results.push_back(
+          {result.keeps_layout ? result.layout : Layout::contiguous(result.node->shape),
+           result.dtype});
+      targets.push_back({result.node, {number, trace.results.back().layout}, result.dtype, true});
     }
   }
+}
+
+Tensor view_in(const Tensor& whole, const Layout& layout, DType dtype) {
+  const int64_t start_bytes = whole.layout().offset() * itemsize(whole.dtype());
+  RESTRIDE_CHECK(start_bytes % itemsize(dtype) == 0,
+                 "view_as_complex: the offset is {}; it must be even", whole.layout().offset());
+  return {whole.storage(),
+          Layout(layout.shape(), layout.strides(), start_bytes / itemsize(dtype) + layout.offset()),
+          dtype};
+}
+
+void check_writes_show(std::string_view op, const Trace& trace, std::span<const Tensor> tensors) {
+  std::vector<int> numbers = trace.written;
+  for (int i = 0; i < std::ssize(trace.uses); ++i) {
+    if (trace.uses[i].first_write == INT64_MAX) numbers.push_back(i);
+  }
+  std::vector<const Tensor*> buffers;
+  buffers.reserve(numbers.size());
+  for (const int number : numbers) buffers.push_back(&tensors[number]);
+  runtime::find_overlaps({buffers, trace.written.size()}, [&](size_t written, size_t other) {
+    const TensorUse use = trace.uses[numbers[other]];
+    RESTRIDE_CHECK(
+        use.first_write == INT64_MAX && use.last_use < trace.uses[numbers[written]].first_write,
+        "{}: the function writes to input {} and then uses another tensor that shares its memory; "
+        "pass one tensor, and take the views inside the function",
+        op, numbers[written]);
+  });
+}
+
+}  // namespace
+
+Trace make_trace(const TraceCall& call, TraceFunction function) {
+  RESTRIDE_CHECK(!call.inputs.empty(), "{}: got no tensor; give at least one", call.op);
+  const Device device = call.inputs[0].device();
+  check_devices(call.op, device, call.inputs);
+  check_devices(call.op, device, call.out);
+  const int num_inputs = static_cast<int>(call.inputs.size());
+  const auto tracer = std::make_shared<Tracer>(Tracer{device, num_inputs});
+  std::vector<Traced> inputs;
+  inputs.reserve(num_inputs);
+  for (int i = 0; i < num_inputs; ++i)
+    inputs.push_back(make_traced_input(tracer, i, call.inputs[i]));
+  const std::vector<Argument> returned = function(inputs);
+  std::vector<Traced> results;
+  results.reserve(returned.size());
+  for (const Argument& value : returned)
+    results.push_back(to_traced(call.op, tracer_of(call.op, {inputs[0], value}), value));
+  check_out(call, results);
+  check_devices(call.op, device, tracer->captured);
+
+  Trace trace;
+  trace.captured = std::exchange(tracer->captured, {});
+  tracer->captured_at.clear();
+  trace.uses = tracer->uses;
+  const int first_written = num_inputs + static_cast<int>(trace.captured.size());
+  int next = first_written;
+  std::vector<plan::LoweringTarget> targets;
+  for (int i = 0; i < num_inputs; ++i) {
+    if (trace.uses[i].first_write == INT64_MAX) continue;
+    trace.written.push_back(i);
+    targets.push_back(
+        {inputs[i].state()->node, whole_of(next++, call.inputs[i]), inputs[i].dtype()});
+  }
+  place_results(call, results, next, trace, targets);
+  // Copying an input to `out` uses it, but viewing it does not.
+  if (!call.out.empty()) trace.uses = tracer->uses;
   plan::Lowered lowered = plan::lower(targets, next);
   drop_unchanged_parts(lowered.passes.back(), trace.written, first_written);
   for (std::vector<plan::Move>& moves : lowered.passes) {
@@ -122,16 +204,6 @@ Trace make_trace(const TraceCall& call, TraceFunction function) {
   return trace;
 }
 
-void check_devices(std::string_view op, Device device, std::span<const Tensor> tensors) {
-  for (const Tensor& tensor : tensors) {
-    RESTRIDE_CHECK(tensor.device() == device,
-                   "{}: tensors are on {} and {}; they must share a device", op, to_string(device),
-                   to_string(tensor.device()));
-  }
-}
-
-}  // namespace
-
 int64_t Trace::size_bytes() const {
   int64_t bytes = 0;
   for (const Pass& pass : passes) bytes += pass.plan.size_bytes();
@@ -142,68 +214,51 @@ TraceCache::TraceCache() : traces_(kCacheBytes) {}
 
 std::shared_ptr<const Trace> TraceCache::get(runtime::PlanKey& key, const TraceCall& call,
                                              TraceFunction function) {
-  RESTRIDE_CHECK(!call.inputs.empty(), "{}: got no tensor; give at least one", call.op);
-  const Device device = call.inputs[0].device();
-  key.add(static_cast<int64_t>(device.type)).add(device.index).add(std::ssize(call.inputs));
+  key.add(std::ssize(call.inputs));
   for (const std::span<const Tensor> tensors : {call.inputs, call.out}) {
-    check_devices(call.op, device, tensors);
-    for (const Tensor& tensor : tensors) key.add(tensor.layout(), tensor.dtype());
+    for (const Tensor& tensor : tensors)
+      key.add(tensor.layout(), tensor.dtype()).add(tensor.device());
   }
   // Captured tensors end with their simulation.
-  key.add(static_cast<int64_t>(call.inputs[0].storage()->runtime_id));
-  std::shared_ptr<const Trace> known = traces_.find(key);
-  if (known && !(known->is_stale && known->is_stale())) return known;
+  if (!call.inputs.empty()) key.add(static_cast<int64_t>(call.inputs[0].storage()->runtime_id));
+  if (std::shared_ptr<const Trace> known = traces_.find(key)) return known;
   runtime::PlanKey kept = key;  // the function may run ops, which reuse the thread's key
   auto trace = std::make_shared<const Trace>(make_trace(call, function));
-  check_devices(call.op, device, trace->captured);
   traces_.insert(std::move(kept), trace);
   return trace;
 }
 
 std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
-                               FunctionRef<Tensor(const Dims&, DType)> allocate) {
+                               FunctionRef<Tensor(const Layout&, DType)> allocate) {
   std::vector<Tensor> tensors;
-  tensors.reserve(call.inputs.size() + trace.captured.size() + trace.written.size() +
+  tensors.reserve(call.inputs.size() + trace.captured.size() + trace.written.size() + trace.shared.size() +
                   trace.results.size() + trace.temporaries.size());
   tensors.insert(tensors.end(), call.inputs.begin(), call.inputs.end());
   tensors.insert(tensors.end(), trace.captured.begin(), trace.captured.end());
   for (const int input : trace.written) tensors.push_back(call.inputs[input]);
+  for (const Trace::Result& value : trace.shared)
+    tensors.push_back(allocate(value.layout, value.dtype));
   tensors.insert(tensors.end(), call.out.begin(), call.out.end());
   for (size_t i = 0; i < trace.results.size() && call.out.empty(); ++i) {
     const auto& [layout, dtype, viewed] = trace.results[i];
-    if (viewed < 0) {
-      tensors.push_back(allocate(layout.shape(), dtype));
-      continue;
-    }
-    const Tensor& input = call.inputs[viewed];
-    tensors.emplace_back(
-        input.storage(),
-        Layout(layout.shape(), layout.strides(), input.layout().offset() + layout.offset()), dtype);
+    tensors.push_back(viewed < 0 ? allocate(layout, dtype) : view_in(tensors[viewed], layout, dtype));
   }
   for (const plan::Temporary& temporary : trace.temporaries) {
-    tensors.push_back(allocate(temporary.shape, temporary.dtype));
+    tensors.push_back(allocate(Layout::contiguous(temporary.shape), temporary.dtype));
   }
   return tensors;
 }
 
 std::vector<Tensor> run_trace(const Trace& trace, const TraceCall& call) {
-  std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Dims& shape, DType dtype) {
-    return runtime::new_result(call.op, shape, dtype, call.inputs[0].device(), call.inputs[0]);
+  std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Layout& layout, DType dtype) {
+    return runtime::new_strided_result(call.op, layout, dtype, call.inputs[0]);
   });
-  for (const auto& [written, used] : trace.kept_apart) {
-    RESTRIDE_CHECK(
-        !runtime::may_overlap(tensors[written], tensors[used]),
-        "{}: the function writes to input {} and then uses another tensor that shares its memory; "
-        "pass one tensor, and take the views inside the function",
-        call.op, written);
-  }
+  if (!trace.written.empty()) check_writes_show(call.op, trace, tensors);
   for (const Trace::Pass& pass : trace.passes) {
     SmallBuffer<const Tensor*> buffers(pass.tensors.size());
     for (size_t i = 0; i < pass.tensors.size(); ++i) buffers[i] = &tensors[pass.tensors[i]];
     runtime::execute({call.op, {buffers.span(), pass.num_outputs}},
-                     runtime::PlanKey::begin(runtime::PlanKind::kTraced)
-                         .add(trace.id)
-                         .add(&pass - trace.passes.data()),
+                     runtime::PlanKey::begin(runtime::PlanKind::kTraced).add(pass.id),
                      [&] { return pass.plan; });
   }
   tensors.erase(tensors.end() - std::ssize(trace.temporaries), tensors.end());

@@ -1,6 +1,7 @@
 // The ops that make new Traced values.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 #include "core/numbers/dtype_traits.h"
@@ -12,8 +13,6 @@
 
 namespace restride {
 namespace {
-
-constexpr int64_t kMaxSummed = 256;
 
 DType dtype_of_number(const Argument& number) {
   if (number.is_bool) return DType::kBool;
@@ -39,6 +38,35 @@ plan::NodePtr number_for(Pointwise op, const Scalar& number, DType dtype) {
   const plan::NodePtr node = plan::graph::constant(number, dtype);
   const PointwiseTraits traits = traits_of(op);
   return traits.selects || traits.compares ? plan::graph::cast(node, dtype, /*rounds=*/true) : node;
+}
+
+/// A kernel cannot raise, but a number can be looked at beforehand.
+void check_integer_number(Pointwise op, const Argument& last) {
+  const auto* number = std::get_if<Scalar>(&last.value);
+  const auto* value = number != nullptr ? std::get_if<int64_t>(&number->value) : nullptr;
+  if (value == nullptr) return;
+  const bool divides =
+      op == Pointwise::kFmod || op == Pointwise::kRemainder || op == Pointwise::kFloorDivide;
+  RESTRIDE_CHECK(!divides || *value != 0, "{}: an integer cannot be divided by 0", to_string(op));
+  RESTRIDE_CHECK(op != Pointwise::kPow || *value >= 0,
+                 "pow: the exponent is {}; that of an integer must be 0 or more", *value);
+}
+
+/// What goes before `x` along `dim`, or else after it.
+plan::NodePtr border_of(const plan::NodePtr& x, int dim, int64_t amount, bool is_before,
+                        PadMode mode) {
+  const int64_t size = x->shape[dim];
+  const int64_t most = mode == PadMode::kReflect ? size - 1 : size;
+  RESTRIDE_CHECK(size > 0 && (amount <= most || mode == PadMode::kReplicate),
+                 "pad: an amount is {}, but dimension {} of size {} has only {} elements to repeat",
+                 amount, dim, size, std::max<int64_t>(most, 0));
+  if (mode == PadMode::kReflect)
+    return plan::graph::slice(x, dim, is_before ? amount : size - 2, -1, amount);
+  if (mode == PadMode::kCircular)
+    return plan::graph::slice(x, dim, is_before ? size - amount : 0, 1, amount);
+  Dims shape = x->shape;
+  shape[dim] = amount;
+  return plan::graph::expand(plan::graph::slice(x, dim, is_before ? 0 : size - 1, 1, 1), shape);
 }
 
 std::vector<Traced> all_traced(std::string_view op, const std::vector<Argument>& arguments) {
@@ -81,13 +109,34 @@ Traced ops::to_traced(std::string_view op, const std::shared_ptr<ops::Tracer>& t
   const auto* tensor = std::get_if<Tensor>(&argument.value);
   RESTRIDE_CHECK(tensor != nullptr, "{}: got a number; it needs a tensor", op);
   std::vector<Tensor>& captured = tracer->captured;
-  auto found = std::ranges::find_if(captured, [&](const Tensor& other) {
-    return other.data_ptr() == tensor->data_ptr() && other.dtype() == tensor->dtype() &&
-           other.layout() == tensor->layout() && other.device() == tensor->device();
+  const auto [begin, end] = tracer->captured_at.equal_range(tensor->data_ptr());
+  auto found = std::find_if(begin, end, [&](const auto& entry) {
+    const Tensor& other = captured[entry.second];
+    return other.dtype() == tensor->dtype() && other.layout() == tensor->layout() &&
+           other.device() == tensor->device();
   });
-  if (found == captured.end()) found = captured.insert(found, *tensor);
-  const int buffer = tracer->num_inputs + static_cast<int>(found - captured.begin());
-  return ops::make_traced_input(tracer, buffer, *tensor).clone();
+  if (found == end) {
+    found = tracer->captured_at.emplace(tensor->data_ptr(), captured.size());
+    captured.push_back(*tensor);
+  }
+  return ops::make_traced_input(tracer, tracer->num_inputs + found->second, *tensor).clone();
+}
+
+Traced ops::promoted(const Traced& x, DType dtype) {
+  return make_traced(x.state()->tracer,
+                     plan::graph::cast(x.state()->current(), dtype, /*rounds=*/false));
+}
+
+Traced traced::full(const Traced& like, const Dims& shape, const Scalar& value, DType dtype) {
+  checked_numel("full", shape);
+  const ElementBytes bytes = encode_fill_value("full", dtype, value);
+  const plan::NodePtr number = plan::graph::constant(decode_element(dtype, bytes.data()), dtype);
+  return ops::make_traced(like.state()->tracer, plan::graph::expand(number, shape));
+}
+
+Traced traced::arange(const Traced& like, int64_t count) {
+  checked_numel("arange", {count});
+  return ops::make_traced(like.state()->tracer, plan::graph::iota(count));
 }
 
 Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
@@ -109,6 +158,7 @@ Traced traced::apply(Pointwise op, const std::vector<Argument>& operands) {
     shape = broadcast_shapes(name, shape, node.shape);
   }
   const PointwiseTypes inferred = infer_types(op, types);
+  if (!is_floating(inferred.common)) check_integer_number(op, operands.back());
   for (size_t i = 0; i < nodes.size(); ++i) {
     const DType dtype = op == Pointwise::kWhere && i == 0 ? DType::kBool : inferred.common;
     nodes[i] =
@@ -145,6 +195,47 @@ Traced pad(const Traced& x, const std::vector<int64_t>& amounts, const Scalar& v
                             padded.shape[d] - x.shape()[d] - padded.before[d], border);
   }
   return ops::make_traced(x.state()->tracer, std::move(node));
+}
+
+Traced pad(const Traced& x, const std::vector<int64_t>& amounts, PadMode mode) {
+  const ops::Padded padded = ops::check_pad(x.shape(), amounts);
+  plan::NodePtr node = x.state()->current();
+  for (int d = x.ndim() - 1; d >= 0; --d) {
+    const int64_t before = padded.before[d];
+    const int64_t after = padded.shape[d] - x.shape()[d] - before;
+    int64_t cropped = std::max<int64_t>(-before, 0);
+    // As in PyTorch, what wraps around is what a negative amount has left.
+    if (mode == PadMode::kCircular) {
+      const int64_t left = x.shape()[d] - cropped + std::min<int64_t>(after, 0);
+      node = plan::graph::slice(node, d, std::exchange(cropped, 0), 1, std::max<int64_t>(left, 0));
+    }
+    std::vector<plan::NodePtr> parts;
+    if (before > 0) parts.push_back(border_of(node, d, before, true, mode));
+    parts.push_back(node);
+    if (after > 0) parts.push_back(border_of(node, d, after, false, mode));
+    node = plan::graph::slice(plan::graph::cat(std::move(parts), d), d, cropped, 1, padded.shape[d]);
+  }
+  return ops::make_traced(x.state()->tracer, std::move(node));
+}
+
+Traced pixel_shuffle(const Traced& x, int64_t factor) {
+  const int c = x.ndim() - 3;
+  RESTRIDE_CHECK(
+      c >= 0 && factor > 0 && factor < INT32_MAX && x.shape()[c] % (factor * factor) == 0,
+      "pixel_shuffle: the factor is {} for shape {}; it must be positive, and its square divide "
+      "the third dimension from the end",
+      factor, to_string(x.shape()));
+  Dims shape = x.shape();
+  shape[c] /= factor * factor;
+  Dims split = shape;
+  split.insert(c + 1, factor);
+  split.insert(c + 1, factor);
+  Dims order;
+  for (int d = 0; d <= c; ++d) order.push_back(d);
+  for (const int d : {3, 1, 4, 2}) order.push_back(c + d);
+  shape[c + 1] *= factor;
+  shape[c + 2] *= factor;
+  return x.reshape(split).permute(order).reshape(shape).clone();
 }
 
 Traced roll(const Traced& x, const Dims& shifts, const Dims& dims) {
@@ -184,30 +275,6 @@ Traced repeat(const Traced& x, const Dims& times) {
     node = plan::graph::reshape(plan::graph::expand(node, copies), shape);
   }
   return ops::make_traced(x.state()->tracer, std::move(node));
-}
-
-Traced sum(const Traced& x, const Dims& dims, bool keepdim) {
-  std::vector<bool> is_summed(x.ndim(), dims.empty());
-  for (const int64_t dim : dims) {
-    const int d = wrap_dim("sum", dim, x.ndim());
-    RESTRIDE_CHECK(!is_summed[d], "sum: dimensions {} name one twice", to_string(dims));
-    is_summed[d] = true;
-  }
-  plan::NodePtr node =
-      x.to(is_floating(real_dtype(x.dtype())) ? x.dtype() : DType::kInt64).state()->current();
-  Dims kept;
-  int64_t terms = 1;
-  for (int d = x.ndim() - 1; d >= 0; --d) {
-    if (!is_summed[d] || keepdim) kept.insert(0, is_summed[d] ? 1 : x.shape()[d]);
-    if (!is_summed[d]) continue;
-    terms *= x.shape()[d];
-    node = plan::graph::sum(node, d);
-  }
-  RESTRIDE_CHECK(terms <= kMaxSummed,
-                 "sum: dimensions {} of shape {} have {} elements; only short sums, of up to {}, "
-                 "are supported",
-                 to_string(dims), to_string(x.shape()), terms, kMaxSummed);
-  return ops::make_traced(x.state()->tracer, plan::graph::reshape(node, kept));
 }
 
 }  // namespace restride

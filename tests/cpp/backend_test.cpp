@@ -53,6 +53,7 @@ std::vector<BackendUnderTest> all_backends() {
     tiny.min_tile_bytes = 512;
     tiny.max_tile_bytes = 4096;
     tiny.stretch_runs = 100;
+    tiny.band_elements = 200;
     for (const auto& [name, options] :
          {std::pair("usual", usual), {"streaming", streaming}, {"tiny", tiny}}) {
       all.push_back({"cpu_" + kernels.name + "_" + name, options});
@@ -346,6 +347,50 @@ TEST_P(BackendTest, Arithmetic) {
     move.expr = Expr::compute(builder.finish(builder.cast(value, dtype)));
     scenario.moves = {move};
     ASSERT_TRUE(scenario.matches_reference()) << "case " << i;
+  }
+}
+
+/// Totals alone, broadcast back, or both; of rows, columns and blocks; in up to three stages.
+TEST_P(BackendTest, FormulasWithReductions) {
+  using enum Pointwise;
+  for (int64_t i = 0; i < 240; ++i) {
+    if (leaves_out(i) && leaves_out(i + 38)) continue;
+    Scenario scenario(random_, bench_);
+    const auto dtype = random_.pick<DType>({DType::kFloat32, DType::kBFloat16, DType::kBFloat16,
+                                            DType::kFloat16, DType::kFloat64, DType::kInt8});
+    const DType wide = !is_floating(dtype) ? DType::kInt64
+                                           : (is_minifloat(dtype) ? DType::kFloat32 : dtype);
+    const int reduced = random_.one_in(4) ? 2 : 1;
+    const auto length = random_.pick<int64_t>(
+        {i + 2, 8 * random_.between(1, 40), i % 4 == 0 ? random_.between(1000, 9000) : 64});
+    Dims shape = random_shape(random_, (i % 8 == 0 ? 40'000 : 4000) / length + 1);
+    if (reduced == 2) shape.push_back(random_.between(1, 5));
+    shape.push_back(length);
+    Dims totals = shape;
+    std::fill(totals.end() - reduced, totals.end(), 1);
+    const int64_t outputs = random_.between(1, 3);  // as bits: the whole, and the totals
+    std::vector<Operand> results;
+    if ((outputs & 1) != 0) results.push_back(scenario.add(random_output(shape), dtype));
+    if ((outputs & 2) != 0) results.push_back(scenario.add(random_output(totals).expand(shape), wide));
+    const Layout weights = Layout::contiguous(random_.pick<Dims>({shape, {length}, totals}));
+    const std::vector<Operand> sources = {
+        scenario.add_small_numbers(
+            random_.one_in(2) ? Layout::contiguous(shape) : random_layout(random_, shape, true),
+            dtype),
+        scenario.add_small_numbers(weights.expand(shape), dtype)};
+
+    FormulaBuilder builder;
+    const int x = builder.cast(builder.load(0, dtype), wide);
+    const int w = builder.cast(builder.load(1, dtype), wide);
+    int term = random_.one_in(3) ? x : builder.apply(kMul, {x, w}, wide);
+    if (random_.one_in(3)) term = builder.apply(kSub, {term, builder.reduce(kMaximum, x)}, wide);
+    const int total = builder.reduce(random_.pick<Pointwise>({kAdd, kAdd, kMinimum, kMaximum}), term);
+    for (const Operand& result : results) {
+      const bool is_whole = (outputs & 1) != 0 && result.buffer == 0;
+      const int value = is_whole ? builder.cast(builder.apply(kSub, {term, total}, wide), dtype) : total;
+      scenario.moves.push_back({shape, result, sources, Expr::compute(builder.finish(value), reduced)});
+    }
+    ASSERT_TRUE(scenario.matches_reference(results.size())) << "case " << i;
   }
 }
 

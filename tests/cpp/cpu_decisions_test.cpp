@@ -33,13 +33,12 @@ class CpuDecisions : public testing::Test {
     std::vector<Tensor> inputs;
     inputs.reserve(shapes.size());
     for (const Dims& shape : shapes) inputs.push_back(empty(shape, DType::kBFloat16));
-    const auto trace = TraceCache().get(PlanKey::begin(PlanKind::kTraced), {"test", inputs},
-                                        [&](const std::vector<Traced>& in) {
-                                          const std::vector<Traced> results = function(in);
-                                          return TracedResults{{results.begin(), results.end()}};
-                                        });
-    EXPECT_EQ(trace->passes.size(), 1);
-    return describe(trace->passes[0].plan);
+    const ops::Trace trace = ops::make_trace({"test", inputs}, [&](const std::vector<Traced>& in) {
+      const std::vector<Traced> results = function(in);
+      return std::vector<Argument>(results.begin(), results.end());
+    });
+    EXPECT_EQ(trace.passes.size(), 1);
+    return describe(trace.passes[0].plan);
   }
 
   cpu::Options options_{.kernels = &cpu::find_kernels("")};

@@ -70,6 +70,47 @@ TEST(Fuse, TheSameOpsRunEagerlyOnAnyDevice) {
   simulation.finish();
 }
 
+TEST(Fuse, ReducesRowsOnceAndBroadcastsThemBack) {
+  const Fused centred = fuse([](const Inputs& in) -> Inputs {
+    return {in[0] - amax(in[0], {-1}, /*keepdim=*/true), sum(in[0], {-1})};
+  });
+  const std::vector<Tensor> results = centred({iota({2, 1000})});
+  EXPECT_EQ(values_of(results[0].slice(1, 998, 1000)), (Values{-1, 0, -1, 0}));
+  EXPECT_EQ(values_of(results[1].to(DType::kInt32)), (Values{499'500, 1'499'500}));
+  const Explanation explanation = centred.explain({iota({2, 1000})});
+  EXPECT_EQ(explanation.passes, 1);
+  EXPECT_EQ(explanation.bytes, 2 * 8000 + 16);
+}
+
+TEST(Fuse, HasWhatModelsAreMadeOf) {
+  const auto of = [](const std::function<Traced(const Traced&)>& function) {
+    const Fused fused = fuse([&](const Inputs& in) -> Inputs { return {function(in[0])}; });
+    return values_of(fused({iota({4})})[0].to(DType::kInt32));
+  };
+  EXPECT_EQ(of([](const Traced& x) { return pad(x, {2, 1}, PadMode::kReflect); }),
+            (Values{2, 1, 0, 1, 2, 3, 2}));
+  EXPECT_EQ(of([](const Traced& x) { return pad(x, {2, 1}, PadMode::kReplicate); }),
+            (Values{0, 0, 0, 1, 2, 3, 3}));
+  EXPECT_EQ(of([](const Traced& x) { return pad(x, {2, 1}, PadMode::kCircular); }),
+            (Values{2, 3, 0, 1, 2, 3, 0}));
+  EXPECT_EQ(of([](const Traced& x) {
+              return pixel_shuffle(traced::arange(x, 8).reshape({4, 1, 2}), 2);
+            }),
+            (Values{0, 2, 1, 3, 4, 6, 5, 7}));
+  EXPECT_EQ(of([](const Traced& x) { return masked_fill(clamp(x, 1, 2), eq(x, 1), 7); }),
+            (Values{1, 7, 2, 2}));
+  EXPECT_EQ(of([](const Traced& x) { return bitwise_xor(pow(relu(x - 1), 3), 1); }),
+            (Values{1, 1, 0, 9}));
+  EXPECT_EQ(of([](const Traced& x) { return (x * 2).as_strided({3, 2}, {1, 1}); }),
+            (Values{0, 2, 2, 4, 4, 6}));
+  EXPECT_EQ(of([](const Traced& x) {
+              const Traced pairs = view_as_complex(x.to(DType::kFloat32).reshape({2, 2}));
+              return view_as_real(pairs * pairs);
+            }),
+            (Values{-1, 0, -5, 12}));
+  EXPECT_EQ(of([](const Traced& x) { return var(x.to(DType::kFloat32) * 6, {0}); }), Values{60});
+}
+
 TEST(Fuse, SurvivesTheDeepestGraphAndRefusesADeeperOne) {
   const auto chain = [](int length) {
     return fuse([=](const Inputs& in) -> Inputs {

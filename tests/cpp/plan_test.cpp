@@ -42,7 +42,7 @@ TEST(Sweeps, NarrowNeighboursJoinAndWideOnesDoNot) {
     const Layout src = Layout::contiguous({100, width});
     const Layout dst = Layout::contiguous({100, 4 * width});
     const std::vector<TensorSpec> sources(4, {&src, kF32});
-    EXPECT_EQ(group_into_sweeps(plan_cat({&dst, kF32}, sources, 1), kLimits).size(), expected)
+    EXPECT_EQ(group_into_sweeps(plan_cat({&dst, kF32}, sources, 1).moves(), kLimits).size(), expected)
         << width;
   }
 }
@@ -51,7 +51,7 @@ TEST(Sweeps, FillsFollowTheRowsOfACroppedSource) {
   const Layout src = Layout::contiguous({2, 4, 5}).slice(1, 0, 3);
   const Layout dst = Layout::contiguous({2, 3, 13});
   const std::vector<Sweep> sweeps =
-      group_into_sweeps(plan_pad({&dst, kF32}, {&src, kF32}, {0, 0, 8}, {}), kLimits);
+      group_into_sweeps(plan_pad({&dst, kF32}, {&src, kF32}, {0, 0, 8}, {}).moves(), kLimits);
   ASSERT_EQ(sweeps.size(), 1);
   EXPECT_EQ(sweeps[0].shape, (Dims{2, 3, 13}));
 }
@@ -69,7 +69,7 @@ TEST(Sweeps, ReplicasShareOneRead) {
             [&](int64_t r) { return LocalBuffer{4 + static_cast<int>(r), &part}; },
             [](int64_t, int64_t) { return 0; }, moves);
   }
-  const std::vector<Sweep> sweeps = group_into_sweeps(Plan(moves), kLimits);
+  const std::vector<Sweep> sweeps = group_into_sweeps(Plan(moves).moves(), kLimits);
   ASSERT_EQ(sweeps.size(), 4);
   for (const Sweep& sweep : sweeps) EXPECT_EQ(sweep.targets.size(), 4);
 }

@@ -233,7 +233,9 @@ Real apply_exactly(Pointwise op, DType dtype, Real a, Real b) {
   }
 }
 
-ElementBytes evaluate(const Formula& formula, FunctionRef<const std::byte*(int source)> source) {
+/// A reduction's total is in its `value`.
+ElementBytes evaluate(std::span<const Instruction> formula,
+                      FunctionRef<const std::byte*(int source)> source) {
   using Kind = Instruction::Kind;
   std::vector<ElementBytes> values;
   for (const auto& [kind, op, dtype, args, constant] : formula) {
@@ -257,6 +259,29 @@ ElementBytes evaluate(const Formula& formula, FunctionRef<const std::byte*(int s
   return values.back();
 }
 
+/// For the row that begins at `index`.
+void find_totals(const Move& move, Dims index, std::span<std::byte* const> addresses,
+                 Formula& formula) {
+  const auto source = [&](int i) {
+    const Operand& o = move.sources[i];
+    return addresses[o.buffer] + o.offset_bytes + dot(index, o.strides_bytes);
+  };
+  const Dims first = index;
+  const int kept = move.shape.size() - move.expr.reduced_dims;
+  for (Instruction& reduction : formula) {
+    if (reduction.kind != Instruction::Kind::kReduce) continue;
+    std::optional<Real> total;
+    index = first;
+    do {
+      const ElementBytes bytes = evaluate(std::span(formula).first(reduction.args[0] + 1), source);
+      const Real term = load(reduction.dtype, bytes.data()).real;
+      total = total ? apply_exactly(reduction.op, reduction.dtype, *total, term) : term;
+    } while (next_index(index, move.shape) &&
+             std::equal(first.begin(), first.begin() + kept, index.begin()));
+    store(reduction.dtype, {*total}, !is_floating(reduction.dtype), reduction.value.data());
+  }
+}
+
 }  // namespace
 
 void run_reference(std::span<const Move> moves, std::span<std::byte* const> addresses) {
@@ -267,10 +292,14 @@ void run_reference(std::span<const Move> moves, std::span<std::byte* const> addr
       return addresses[o.buffer] + o.offset_bytes + dot(index, o.strides_bytes);
     };
     const DType to = move.dst.dtype;
+    Formula formula = move.expr.formula ? *move.expr.formula : Formula();
     do {
       if (move.expr.formula) {
+        const int reduced = move.expr.reduced_dims;
+        if (reduced > 0 && std::all_of(index.end() - reduced, index.end(), std::logical_not()))
+          find_totals(move, index, addresses, formula);
         const ElementBytes value =
-            evaluate(*move.expr.formula, [&](int i) { return at(move.sources[i]); });
+            evaluate(formula, [&](int i) { return at(move.sources[i]); });
         std::memcpy(at(move.dst), value.data(), itemsize(to));
         continue;
       }

@@ -44,6 +44,17 @@ class Scenario {
     return static_cast<std::byte*>(tensors_[operand.buffer].data_ptr());
   }
 
+  /// Whole numbers from 1 to 15, whose sums are exact in any order.
+  Operand add_small_numbers(const Layout& layout, DType dtype) {
+    Operand operand = add(layout, dtype);
+    Dims index = Dims::filled(layout.ndim(), 0);
+    do {
+      std::memcpy(address(operand) + dot(index, operand.strides_bytes),
+                  encode_element(dtype, random_.between(1, 15)).data(), itemsize(dtype));
+    } while (next_index(index, layout.shape()));
+    return operand;
+  }
+
   /// Compares every byte of every buffer, guard bytes and inputs included.
   testing::AssertionResult matches_reference(size_t num_outputs = 1) {
     Runtime& runtime = *bench_.runtime;

@@ -60,8 +60,8 @@ TEST(FixedKernels, ByLinesAnyCopyAvoidsTheInterpreterAndTakesTheLongWay) {
 /// Of (the sum of `count` terms) + (their product), where a term is a load or else its magnitude.
 std::vector<gpu::MicroOp> steps_for_shared_terms(int count, bool computes) {
   FormulaBuilder builder;
-  gpu::Assignment assignment{{8}, {Operand::of(0, kFloat32, Layout::contiguous({8}))}, {}, {}, {},
-                             {}};
+  gpu::Assignment assignment{
+      {.shape = {8}, .outputs = {Operand::of(0, kFloat32, Layout::contiguous({8}))}}};
   std::array<int, 2> totals{};
   for (int i = 0; i < count; ++i) {
     assignment.inputs.push_back(assignment.outputs[0]);

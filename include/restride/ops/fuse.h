@@ -1,6 +1,6 @@
 #pragma once
 
-// Fusion: a function of views, pads and pointwise ops, run without its intermediate tensors.
+// Fusion: a function of views, pads, pointwise ops and reductions, run without its intermediate tensors.
 
 #include <functional>
 #include <memory>
@@ -40,8 +40,9 @@ class RESTRIDE_API Fused {
  public:
   explicit Fused(TracedFunction function);
 
-  /// A result is new and row-major, unless it is only a view of an input. Floats below 32 bits are
-  /// computed in float32 and rounded once.
+  /// A result is new and row-major, unless it is a view of an input, shares elements with another
+  /// result, or comes from `with_strides`. Floats below 32 bits are computed in float32 and rounded
+  /// once.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs,
                                  const FusedOptions& options = {},
                                  Where where = Where::current()) const;

@@ -24,8 +24,19 @@ RESTRIDE_API Tensor stack(const std::vector<Tensor>& xs, int64_t dim = 0,
 RESTRIDE_API Tensor roll(const Tensor& x, const Dims& shifts, const Dims& dims = {},
                          Where where = Where::current());
 RESTRIDE_API Tensor repeat(const Tensor& x, const Dims& times, Where where = Where::current());
+RESTRIDE_API Tensor pad(const Tensor& x, const std::vector<int64_t>& amounts, PadMode mode,
+                        const OutOptions& options = {}, Where where = Where::current());
+RESTRIDE_API Tensor pixel_shuffle(const Tensor& x, int64_t factor, Where where = Where::current());
 RESTRIDE_API Tensor sum(const Tensor& x, const Dims& dims, bool keepdim = false,
                         Where where = Where::current());
+RESTRIDE_API Tensor mean(const Tensor& x, const Dims& dims, bool keepdim = false,
+                        Where where = Where::current());
+RESTRIDE_API Tensor amax(const Tensor& x, const Dims& dims, bool keepdim = false,
+                        Where where = Where::current());
+RESTRIDE_API Tensor amin(const Tensor& x, const Dims& dims, bool keepdim = false,
+                        Where where = Where::current());
+RESTRIDE_API Tensor var(const Tensor& x, const Dims& dims, bool keepdim = false,
+                        double correction = 1, Where where = Where::current());
 
 // Templates, so that `{}` means no Tensors.
 template <std::same_as<Traced> T = Traced>
@@ -135,6 +146,18 @@ template <TensorLike Condition, class A, class B>
   requires Operands<Condition, A, B>
 auto where(const Condition& condition, const A& a, const B& b, Where site = Where::current()) {
   return detail::dispatch(Pointwise::kWhere, site, condition, a, b);
+}
+
+/// The upper bound wins if it is the lower one. NaN stays.
+template <TensorLike T, class Low, class High>
+auto clamp(const T& x, const Low& low, const High& high, Where site = Where::current()) {
+  return minimum(maximum(x, low, site), high, site);
+}
+
+template <TensorLike T, TensorLike Mask>
+auto masked_fill(const T& x, const Mask& mask, const Scalar& value,
+                 Where site = Where::current()) {
+  return where(mask, value, x, site).to(x.dtype());
 }
 
 }  // namespace restride

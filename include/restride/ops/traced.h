@@ -23,6 +23,8 @@ class RESTRIDE_API Traced {
   explicit Traced(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   const Dims& shape() const;
+  /// Those that it would have in memory, which decide what its views are.
+  const Dims& strides() const;
   int ndim() const { return shape().size(); }
   DType dtype() const;
   Device device() const;
@@ -36,10 +38,14 @@ class RESTRIDE_API Traced {
   Traced expand(const Dims& shape) const;
   /// A view where the strides allow one, counting a computed value as row-major.
   Traced reshape(const Dims& shape) const;
-  /// A copy, as in PyTorch.
+  Traced view(const Dims& shape) const;
   Traced flip(const Dims& dims) const;
+  /// Any view that stays among this one's elements. `offset` counts from its first.
+  Traced as_strided(const Dims& shape, const Dims& strides, int64_t offset = 0) const;
 
   Traced clone() const;
+  /// A copy in a memory format, such as channels last. It has those strides as a result too.
+  Traced with_strides(const Dims& strides) const;
   /// Rounds, unless it has that dtype already.
   Traced to(DType dtype) const;
   /// `src` broadcasts, and is rounded to this dtype.
@@ -72,14 +78,41 @@ RESTRIDE_API Traced apply(Pointwise op, const std::vector<Argument>& operands);
 RESTRIDE_API Traced cat(const std::vector<Argument>& xs, int64_t dim = 0);
 RESTRIDE_API Traced stack(const std::vector<Argument>& xs, int64_t dim = 0);
 
+/// New values of the function that `like` belongs to.
+RESTRIDE_API Traced full(const Traced& like, const Dims& shape, const Scalar& value, DType dtype);
+/// 0, 1, 2 and so on, as int64.
+RESTRIDE_API Traced arange(const Traced& like, int64_t count);
+
 }  // namespace traced
 
+enum class PadMode : uint8_t {
+  kReflect,    // 1 2 3 becomes 3 2 | 1 2 3 | 2 1
+  kReplicate,  // 1 1 | 1 2 3 | 3 3
+  kCircular,   // 2 3 | 1 2 3 | 1 2
+};
+
+RESTRIDE_API Traced view_as_real(const Traced& x);
+RESTRIDE_API Traced view_as_complex(const Traced& x);
 RESTRIDE_API Traced pad(const Traced& x, const std::vector<int64_t>& amounts,
                         const Scalar& value = 0);
+RESTRIDE_API Traced pad(const Traced& x, const std::vector<int64_t>& amounts, PadMode mode);
+/// From (..., C * r * r, H, W) to (..., C, H * r, W * r).
+RESTRIDE_API Traced pixel_shuffle(const Traced& x, int64_t factor);
 /// Without `dims`, over the flattened tensor.
 RESTRIDE_API Traced roll(const Traced& x, const Dims& shifts, const Dims& dims = {});
 RESTRIDE_API Traced repeat(const Traced& x, const Dims& times);
-/// Adds in order, over at most 256 elements. Integers and bools give int64.
+
+// Reductions over `dims`, or without any over all. Only shapes and strides decide the order of a
+// sum's terms. For blocks, reshape so that a block has dimensions of its own.
+
+/// Integers and bools give int64.
 RESTRIDE_API Traced sum(const Traced& x, const Dims& dims, bool keepdim = false);
+RESTRIDE_API Traced mean(const Traced& x, const Dims& dims, bool keepdim = false);
+/// NaN if any element is.
+RESTRIDE_API Traced amax(const Traced& x, const Dims& dims, bool keepdim = false);
+RESTRIDE_API Traced amin(const Traced& x, const Dims& dims, bool keepdim = false);
+/// The squared distances from the mean, divided by their number less `correction`.
+RESTRIDE_API Traced var(const Traced& x, const Dims& dims, bool keepdim = false,
+                        double correction = 1);
 
 }  // namespace restride

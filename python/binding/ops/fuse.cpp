@@ -1,6 +1,6 @@
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
+#include <tuple>
 
 #include "binding/ops/math_ops.h"
 #include "binding/ops/views.h"
@@ -13,95 +13,113 @@ namespace {
 
 using nb::literals::operator""_a;
 
-enum Packing : uint8_t { kAlone, kTuple, kList, kNothing };
-
-bool is_sequence(nb::handle value) {
-  return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
-}
-
-nb::tuple unpacked(nb::handle value) {
-  if (value.is_none()) return {};
-  return is_sequence(value) ? nb::tuple(value) : nb::make_tuple(value);
-}
-
-ops::TracedResults to_results(nb::handle returned) {
-  const nb::tuple items = unpacked(returned);
-  for (const nb::handle item : items) {
-    if (!is_traced(item) && !is_tensor(item))
-      wrong_type("fuse", "a result", item, "a tensor; return one, or a flat tuple or list");
-  }
-  Packing packing = returned.is_none() ? kNothing : kAlone;
-  if (is_sequence(returned)) packing = nb::isinstance<nb::list>(returned) ? kList : kTuple;
-  return {to_traced_arguments("fuse", items), packing};
-}
-
-ops::TracedResults trace(nb::handle function, const std::vector<Traced>& traced,
-                         const nb::tuple& inputs) {
-  Captures captures;
-  ops::TracedResults results = to_results(function(traced, inputs));
-  // A tensor that the function made for itself was never anyone else's.
-  std::vector<std::pair<Followed, bool>> followed;
-  followed.reserve(captures.tensors.size());
-  for (const Followed& tensor : captures.tensors)
-    followed.emplace_back(tensor, tensor.is_dropped());
-  if (followed.empty()) return results;
-  results.is_stale = [followed = std::move(followed)] {
-    return std::ranges::any_of(followed, [](const auto& entry) {
-      return entry.first.has_changed() || (entry.first.is_dropped() && !entry.second);
-    });
-  };
-  return results;
-}
-
-/// One call of a fused function. `variant` stands for its arguments that are not tensors.
-class FusedCall {
+/// A Trace, for Python's tensors.
+class TraceOfCall {
  public:
-  FusedCall(std::string_view op, ops::TraceCache& cache, nb::handle function, int64_t variant,
-            const nb::tuple& inputs, nb::handle out, Use use_of_out)
-      : op_(op),
-        objects_(inputs),
-        inputs_(to_tensors(op, inputs, Use::kRead)),
-        out_(to_tensors(op, unpacked(out), use_of_out)) {
-    RESTRIDE_CHECK(out.is_none() || !out_.empty(),
-                   "{}: out is empty; give a tensor for each result", op);
-    // With gradients on, the function may capture a tensor that needs one, and must then be
-    // refused.
-    const int64_t records_gradients = torch_records_gradients() ? 1 : 0;
-    trace_ = cache.get(
-        runtime::PlanKey::begin(runtime::PlanKind::kTraced).add(variant).add(records_gradients),
-        call(), [&](const std::vector<Traced>& traced) { return trace(function, traced, inputs); });
+  /// `function` takes a list of Traced, and gives a sequence of results.
+  TraceOfCall(nb::handle function, const nb::tuple& inputs, const nb::tuple& out) {
+    const Call call(inputs, out, Use::kRead);
+    for (const std::span<const Tensor> tensors : {call.get().inputs, call.get().out}) {
+      for (const Tensor& tensor : tensors) kinds_.push_back(kind_of(tensor));
+    }
+    trace_ = ops::make_trace(call.get(), [&](const std::vector<Traced>& traced) {
+      return to_traced_arguments(kOp, nb::tuple(function(traced)));
+    });
   }
 
-  Explanation explain() const { return ops::explain_trace(*trace_, call()); }
+  Explanation explain(const nb::tuple& inputs, const nb::tuple& out) const {
+    return ops::explain_trace(trace_, checked(Call(inputs, out, Use::kRead)).get());
+  }
 
-  nb::object run(nb::handle out) {
-    for (const int input : trace_->written)
-      inputs_[input] = to_tensor(op_, objects_[input], Use::kWrite);
-    for (const ops::Trace::Result& result : trace_->results) {
-      if (result.viewed >= 0)
-        inputs_[result.viewed] = to_tensor(op_, objects_[result.viewed], Use::kKeep);
+  /// Empty if there is an `out`.
+  nb::list run(const nb::tuple& inputs, const nb::tuple& out) const {
+    Call call = checked(Call(inputs, out, Use::kWrite));
+    for (const int input : trace_.written)
+      call.inputs[input] = to_tensor(kOp, inputs[input], Use::kWrite);
+    const auto is_input = [&](int number) { return 0 <= number && number < std::ssize(inputs); };
+    for (const ops::Trace::Result& result : trace_.results) {
+      if (is_input(result.viewed))
+        call.inputs[result.viewed] = to_tensor(kOp, inputs[result.viewed], Use::kKeep);
     }
     const std::vector<Tensor> results = [&] {
-      const ReleaseGil released(trace_->bytes_written);
-      return ops::run_trace(*trace_, call());
+      const ReleaseGil released(trace_.bytes_written + call.inputs[0].numel());
+      return ops::run_trace(trace_, call.get());
     }();
-    if (!out.is_none() || trace_->packing == kNothing) return nb::borrow(out);
-    const Origin origin(objects_[0]);
-    if (trace_->packing == kAlone) return origin.give(results[0]);
     nb::list items;
+    if (!call.out.empty()) return items;
+    const Origin origin(inputs[0]);
     for (const Tensor& result : results) items.append(origin.give(result));
-    return trace_->packing == kList ? nb::object(items) : nb::tuple(items);
+    return items;
+  }
+
+  /// Equal for traces that run the same plans on the same tensors.
+  std::vector<int64_t> fingerprint() const {
+    std::vector<int64_t> words;
+    for (const ops::Trace::Pass& pass : trace_.passes) {
+      words.push_back(-pass.id);
+      words.insert(words.end(), pass.tensors.begin(), pass.tensors.end());
+    }
+    return words;
   }
 
  private:
-  ops::TraceCall call() const { return {op_, inputs_, out_}; }
+  static constexpr std::string_view kOp = "fuse";
 
-  std::string_view op_;
-  nb::tuple objects_;
-  std::vector<Tensor> inputs_;
-  std::vector<Tensor> out_;
-  std::shared_ptr<const ops::Trace> trace_;
+  struct Call {
+    Call(const nb::tuple& given, const nb::tuple& places, Use use_of_out)
+        : inputs(to_tensors(kOp, given, Use::kRead)), out(to_tensors(kOp, places, use_of_out)) {}
+
+    ops::TraceCall get() const { return {kOp, inputs, out}; }
+
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> out;
+  };
+  using Kind = std::tuple<Dims, Dims, DType>;
+
+  static Kind kind_of(const Tensor& tensor) {
+    return {tensor.shape(), tensor.strides(), tensor.dtype()};
+  }
+
+  /// Another thread may have resized a tensor since this trace was looked up.
+  Call checked(Call call) const {
+    bool fits = kinds_.size() == call.inputs.size() + call.out.size();
+    for (size_t i = 0; fits && i < kinds_.size(); ++i) {
+      const Tensor& tensor =
+          i < call.inputs.size() ? call.inputs[i] : call.out[i - call.inputs.size()];
+      fits = kinds_[i] == std::tuple(std::cref(tensor.shape()), std::cref(tensor.strides()), tensor.dtype());
+    }
+    RESTRIDE_CHECK(fits, "fuse: a tensor changed its shape, strides or dtype during the call");
+    return call;
+  }
+
+  ops::Trace trace_;
+  std::vector<Kind> kinds_;
 };
+
+/// All that a trace depends on of these tensors. It is quicker than viewing them.
+nb::bytes signature(const nb::tuple& tensors) {
+  std::vector<int64_t> words;
+  words.reserve(12 * tensors.size());
+  const auto add = [&](const Dims& shape, const Dims& strides) {
+    words.push_back(shape.size() << 8 | strides.size());
+    words.insert(words.end(), shape.begin(), shape.end());
+    words.insert(words.end(), strides.begin(), strides.end());
+  };
+  for (const nb::handle object : tensors) {
+    if (!is_torch(object)) {
+      const Tensor tensor = to_tensor("fuse", object, Use::kRead);
+      add(tensor.shape(), tensor.strides());
+      words.insert(words.end(), {static_cast<int64_t>(tensor.device().type), tensor.device().index,
+                                 static_cast<int64_t>(tensor.dtype()), -1});
+      continue;
+    }
+    const TorchPlace place = place_of(object).value_or(TorchPlace());
+    add(place.shape, place.strides);
+    words.insert(words.end(), place.device_and_dtype.begin(), place.device_and_dtype.end());
+    words.push_back(requires_grad(object) ? 1 : 0);
+  }
+  return nb::bytes(words.data(), words.size() * sizeof(int64_t));
+}
 
 nb::object write(nb::pointer_and_handle<Traced> self, nb::handle value) {
   self.p->copy_(to_traced_argument("copy", value));
@@ -111,6 +129,10 @@ nb::object write(nb::pointer_and_handle<Traced> self, nb::handle value) {
 void bind_traced(nb::module_& module) {
   nb::class_<Traced> type(module, "Traced", nb::is_final(),
                           "A tensor inside a fused function. It has no values yet.");
+  // For `isinstance`. Setting the attribute would change the class's own class.
+  const nb::object poses = nb::module_::import_("builtins").attr("property")(
+      nb::cpp_function([](nb::handle /*self*/) { return nb::type<Tensor>(); }));
+  PyDict_SetItemString(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_dict, "__class__", poses.ptr());
   bind_shared_views(type);
   bind_math_methods(type);
   type.def("reshape",
@@ -119,6 +141,28 @@ void bind_traced(nb::module_& module) {
            })
       .def("clone", &Traced::clone)
       .def("_cast", [](const Traced& t, nb::handle dtype) { return t.to(to_dtype(dtype)); })
+      .def("_promoted",
+           [](const Traced& t, std::string_view dtype) { return ops::promoted(t, parse_dtype(dtype)); })
+      .def("_lazy_view", ops::lazy_view)
+      .def("_assume_strides",
+           [](const Traced& t, IntsArg strides) {
+             return ops::assume_strides(t, to_dims("fuse", "the strides", strides));
+           })
+      .def("_with_strides",
+           [](const Traced& t, IntsArg strides) {
+             return t.with_strides(to_dims("fuse", "the strides", strides));
+           })
+      .def("_as_strided",
+           [](const Traced& t, IntsArg shape, IntsArg strides, int64_t offset) {
+             return t.as_strided(to_dims("as_strided", "the shape", shape),
+                                 to_dims("as_strided", "the strides", strides), offset);
+           })
+      .def("_full",
+           [](const Traced& t, IntsArg shape, nb::handle value, std::string_view dtype) {
+             return traced::full(t, to_dims("full", "the shape", shape), to_scalar("full", value),
+                                 parse_dtype(dtype));
+           })
+      .def("_arange", traced::arange)
       .def("copy_", write, "src"_a)
       .def("fill_", write, "value"_a)
       .def(
@@ -144,23 +188,17 @@ void bind_fuse(nb::module_& module, nb::module_& internal) {
       .def_ro("widths", &Explanation::widths,
               "For each move, the elements per aligned access of the destination and each source.")
       .def("__repr__", [](const Explanation& explanation) { return explanation.text; });
-  nb::class_<ops::TraceCache>(internal, "TraceCache")
-      .def(nb::init<>())
-      .def(
-          "run",
-          [](ops::TraceCache& cache, nb::handle function, int64_t variant, const nb::tuple& inputs,
-             nb::handle out) {
-            return FusedCall("fuse", cache, function, variant, inputs, out, Use::kWrite).run(out);
-          },
-          "function"_a, "variant"_a, "inputs"_a, "out"_a.none())
-      .def(
-          "explain",
-          [](ops::TraceCache& cache, nb::handle function, int64_t variant, const nb::tuple& inputs,
-             nb::handle out) {
-            return FusedCall("explain", cache, function, variant, inputs, out, Use::kRead)
-                .explain();
-          },
-          "function"_a, "variant"_a, "inputs"_a, "out"_a.none());
+  nb::class_<TraceOfCall>(internal, "Trace")
+      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&>())
+      .def("run", &TraceOfCall::run)
+      .def("explain", &TraceOfCall::explain)
+      .def("fingerprint", &TraceOfCall::fingerprint);
+  internal.def("signature", signature);
+  internal.def("annotated", [](Explanation explanation, std::string_view note) {
+    explanation.text.append("\n").append(note);
+    return explanation;
+  });
+  bind_state_guard(internal);
 }
 
 }  // namespace restride::python

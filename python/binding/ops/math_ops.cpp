@@ -17,8 +17,6 @@ using Handles = std::initializer_list<nb::handle>;
 
 constexpr int64_t kManyElements = 1 << 20;
 
-thread_local Captures* captures = nullptr;
-
 bool is_operand(nb::handle object) {
   return is_traced(object) || PyNumber_Check(object.ptr()) != 0 || is_tensor(object);
 }
@@ -27,11 +25,7 @@ Argument to_argument(std::string_view op, nb::handle object, Use use) {
   if (is_traced(object)) return nb::cast<Traced>(object);
   if (PyBool_Check(object.ptr()) != 0) return object.is(Py_True);
   if (PyFloat_Check(object.ptr()) == 0 && PyLong_Check(object.ptr()) == 0) {
-    if (is_tensor(object)) {
-      Tensor tensor = to_tensor(op, object, use);
-      if (use == Use::kKeep && captures != nullptr) Followed::add(captures->tensors, object);
-      return tensor;
-    }
+    if (is_tensor(object)) return to_tensor(op, object, use);
     if (PyNumber_Check(object.ptr()) == 0)
       wrong_type(op, "an operand", object, "a tensor or a number");
     // NumPy's scalars count as Python's numbers.
@@ -54,7 +48,7 @@ int64_t elements_of(const std::vector<Argument>& operands) {
   return product(shape);
 }
 
-nb::object apply_op(Pointwise op, Handles objects, nb::handle out = nb::none()) {
+nb::object apply_directly(Pointwise op, Handles objects, nb::handle out) {
   const std::string_view name = to_string(op);
   const bool traces = std::ranges::any_of(objects, is_traced);
   std::vector<Argument> operands;
@@ -68,6 +62,15 @@ nb::object apply_op(Pointwise op, Handles objects, nb::handle out = nb::none()) 
   if (traces) return give_traced(name, traced::apply(op, operands), out);
   return produce(name, like, out, elements_of(operands),
                  [&](const Tensor* target) { return restride::apply(op, operands, {target}); });
+}
+
+nb::object apply_op(Pointwise op, Handles objects, nb::handle out = nb::none()) {
+  const auto compute = [&] { return apply_directly(op, objects, out); };
+  if (std::ranges::any_of(objects, is_traced)) return compute();
+  const nb::handle* const x = objects.begin();
+  if (objects.size() == 1) return unless_recorded(to_string(op), compute, x[0], out);
+  if (objects.size() == 2) return unless_recorded(to_string(op), compute, x[0], x[1], out);
+  return unless_recorded(to_string(op), compute, x[0], x[1], x[2], out);
 }
 
 nb::object apply_in_place_op(Pointwise op, Handles objects) {
@@ -84,12 +87,18 @@ nb::object apply_in_place_op(Pointwise op, Handles objects) {
   return nb::borrow(self);
 }
 
-/// For an op of one tensor, which `compute` takes as a Tensor or as a Traced.
-template <class Compute>
-nb::object on_either(std::string_view op, nb::handle x, const Compute& compute) {
-  if (is_traced(x)) return nb::cast(compute(nb::cast<const Traced&>(x)));
-  const Tensor input = to_tensor(op, x, Use::kRead);
-  return Origin(x).give(without_gil([&] { return compute(input); }));
+/// For an op of one tensor. `prepare` converts the other arguments, and gives a function that takes
+/// a Tensor or a Traced. It comes second, since converting a symbolic size would fix it.
+template <class Prepare, class... Args>
+nb::object on_either(std::string_view op, const Prepare& prepare, nb::handle x,
+                     const Args&... others) {
+  if (is_traced(x)) return nb::cast(prepare()(nb::cast<const Traced&>(x)));
+  const auto run = [&] {
+    const Tensor input = to_tensor(op, x, Use::kRead);
+    const auto compute = prepare();
+    return Origin(x).give(without_gil([&] { return compute(input); }));
+  };
+  return unless_recorded(op, run, x, others...);
 }
 
 Dims optional_dims(std::string_view op, nb::handle dims) {
@@ -97,19 +106,23 @@ Dims optional_dims(std::string_view op, nb::handle dims) {
 }
 
 ArrayResult roll_op(ArrayArg x, IntsArg shifts, IntsArg dims) {
-  const Dims by = to_dims("roll", "a shift", shifts);
-  const Dims along = optional_dims("roll", dims);
-  return on_either("roll", x, [&](const auto& input) { return roll(input, by, along); });
+  const auto prepare = [&] {
+    return [by = to_dims("roll", "a shift", shifts), along = optional_dims("roll", dims)](
+               const auto& input) { return roll(input, by, along); };
+  };
+  return on_either("roll", prepare, x, shifts, dims);
 }
 
 ArrayResult repeat_op(ArrayArg x, const nb::args& counts) {
-  const Dims times = spread_dims("repeat", counts);
-  return on_either("repeat", x, [&](const auto& input) { return repeat(input, times); });
+  const auto prepare = [&] {
+    return [times = spread_dims("repeat", counts)](const auto& input) { return repeat(input, times); };
+  };
+  return on_either("repeat", prepare, x, counts.size() == 1 ? nb::handle(counts[0]) : nb::handle(counts));
 }
 
-ArrayResult sum_op(ArrayArg x, IntsArg dim, bool keepdim) {
-  const Dims dims = optional_dims("sum", dim);
-  return on_either("sum", x, [&](const auto& input) { return sum(input, dims, keepdim); });
+ArrayResult pixel_shuffle_op(ArrayArg x, int64_t factor) {
+  const auto prepare = [&] { return [=](const auto& input) { return pixel_shuffle(input, factor); }; };
+  return on_either("pixel_shuffle", prepare, x, nb::int_(factor));
 }
 
 ArrayResult stack_op(ArraysArg xs, IntArg dim, ArrayArg out) {
@@ -117,15 +130,51 @@ ArrayResult stack_op(ArraysArg xs, IntArg dim, ArrayArg out) {
   const nb::tuple items = to_tensor_items("stack", "xs", xs);
   if (has_traced(items))
     return give_traced("stack", traced::stack(to_traced_arguments("stack", items), d), out);
-  return produce_from_list("stack", items, out, [&](const auto& tensors, OutOptions options) {
-    return stack(tensors, d, options);
-  });
+  const auto run = [&] {
+    return produce_from_list("stack", items, out, [&](const auto& tensors, OutOptions options) {
+      return stack(tensors, d, options);
+    });
+  };
+  return unless_recorded("stack", run, items, dim, out);
+}
+
+/// Calls `define(name, function, doc)` for each reduction but the variance.
+template <class Define>
+void for_each_reduction(const Define& define) {
+  const auto add = [&](const char* name, auto reduce, const char* doc) {
+    const auto function = [=](ArrayArg x, IntsArg dim, bool keepdim) -> ArrayResult {
+      const auto prepare = [&] {
+        return [=, dims = optional_dims(name, dim)](const auto& input) {
+          return reduce(input, dims, keepdim);
+        };
+      };
+      return on_either(name, prepare, x, dim, nb::bool_(keepdim));
+    };
+    define(name, function, doc);
+  };
+  add("sum", [](const auto&... all) { return sum(all...); },
+      "Sums along dim, or over all. Integers and bools give int64.");
+  add("mean", [](const auto&... all) { return mean(all...); }, "The mean along dim, or of all.");
+  add("amax", [](const auto&... all) { return amax(all...); },
+      "The greatest along dim, or of all. It is NaN if any is.");
+  add("amin", [](const auto&... all) { return amin(all...); },
+      "The least along dim, or of all. It is NaN if any is.");
+}
+
+ArrayResult var_op(ArrayArg x, IntsArg dim, bool keepdim, double correction) {
+  const auto prepare = [&] {
+    return [=, dims = optional_dims("var", dim)](const auto& input) {
+      return var(input, dims, keepdim, correction);
+    };
+  };
+  return on_either("var", prepare, x, dim, nb::bool_(keepdim), nb::float_(correction));
 }
 
 constexpr const char* kRollDoc =
     "Shifts elements along dims, wrapping around. Without dims, it shifts the flattened tensor.";
 constexpr const char* kRepeatDoc = "Tiles the tensor, with a count for each dimension.";
-constexpr const char* kSumDoc = "Sums along dim, in order. Each result has up to 256 terms.";
+constexpr const char* kVarDoc =
+    "The variance along dim, or of all. It divides by the count less the correction.";
 
 std::string describe(Pointwise op, std::string_view more = "") {
   const PointwiseTraits traits = traits_of(op);
@@ -159,9 +208,6 @@ void add_operators(nb::handle type, Pointwise op) {
 }
 
 }  // namespace
-
-Captures::Captures() : outer_(std::exchange(captures, this)) {}
-Captures::~Captures() { captures = outer_; }
 
 bool is_traced(nb::handle object) {
   static const nb::handle kType = nb::type<Traced>();
@@ -208,7 +254,7 @@ void bind_math_methods(nb::handle type) {
           type, name + "_",
           [op](nb::handle self) -> SelfResult { return apply_in_place_op(op, {self}); },
           in_place.c_str());
-      if (traits.python_operator != nullptr) add_method(type, "__" + name + "__", apply);
+      if (traits.python_operator != nullptr) add_method(type, fmt::format("__{}__", traits.python_operator), apply);
       continue;
     }
     add_method(
@@ -241,12 +287,20 @@ void bind_math_methods(nb::handle type) {
       type, "repeat",
       [](nb::handle self, const nb::args& counts) -> SelfResult { return repeat_op(self, counts); },
       kRepeatDoc);
+  for_each_reduction([&](const char* name, auto function, const char* doc) {
+    add_method(
+        type, name,
+        [function](nb::handle self, IntsArg dim, bool keepdim) -> SelfResult {
+          return function(self, dim, keepdim);
+        },
+        "dim"_a = nb::none(), "keepdim"_a = false, doc);
+  });
   add_method(
-      type, "sum",
-      [](nb::handle self, IntsArg dim, bool keepdim) -> SelfResult {
-        return sum_op(self, dim, keepdim);
+      type, "var",
+      [](nb::handle self, IntsArg dim, bool keepdim, double correction) -> SelfResult {
+        return var_op(self, dim, keepdim, correction);
       },
-      "dim"_a = nb::none(), "keepdim"_a = false, kSumDoc);
+      "dim"_a = nb::none(), nb::kw_only(), "keepdim"_a = false, "correction"_a = 1, kVarDoc);
 }
 
 void bind_math(nb::module_& module) {
@@ -276,7 +330,13 @@ void bind_math(nb::module_& module) {
              "Joins tensors along a new dimension.");
   module.def("roll", roll_op, "x"_a, "shifts"_a, "dims"_a = nb::none(), kRollDoc);
   module.def("repeat", repeat_op, kRepeatDoc);
-  module.def("sum", sum_op, "x"_a, "dim"_a = nb::none(), "keepdim"_a = false, kSumDoc);
+  module.def("pixel_shuffle", pixel_shuffle_op, "x"_a, "factor"_a,
+             "Moves channels into squares of factor by factor pixels.");
+  for_each_reduction([&](const char* name, auto function, const char* doc) {
+    module.def(name, function, "x"_a, "dim"_a = nb::none(), "keepdim"_a = false, doc);
+  });
+  module.def("var", var_op, "x"_a, "dim"_a = nb::none(), nb::kw_only(), "keepdim"_a = false,
+             "correction"_a = 1, kVarDoc);
 }
 
 }  // namespace restride::python

@@ -4,26 +4,11 @@
 
 #include <vector>
 
-#include "binding/runtime/interop/followed.h"
 #include "binding/runtime/interop/interop.h"
 #include "binding/runtime/python.h"
 #include "restride/ops/math.h"
 
 namespace restride::python {
-
-/// While it lives, it collects the tensors that this thread's traced ops capture.
-class Captures {
- public:
-  Captures();
-  ~Captures();
-  Captures(const Captures&) = delete;
-  Captures& operator=(const Captures&) = delete;
-
-  std::vector<Followed> tensors;
-
- private:
-  Captures* outer_;
-};
 
 bool has_traced(const nb::tuple& objects);
 

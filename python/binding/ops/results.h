@@ -1,6 +1,6 @@
 #pragma once
 
-// The `out` argument and the kind of result, handled once for all ops.
+// The `out` argument, the kind of result and recorded operands, handled once for all ops.
 
 #include <algorithm>
 
@@ -8,6 +8,17 @@
 #include "restride/ops/ops.h"
 
 namespace restride::python {
+
+/// Gives `compute()`, or else what the op equals in the library that is recording its operands.
+template <class Compute, class... Args>
+nb::object unless_recorded(std::string_view op, const Compute& compute, const Args&... arguments) {
+  try {
+    return compute();
+  } catch (const NeedsRecording&) {  // NOLINT(bugprone-empty-catch): handled below
+  }
+  return nb::module_::import_("restride._fuse.recorded")
+      .attr("call")(to_python(op), nb::handle(arguments)...);
+}
 
 /// Runs `compute(out)` and returns `out` itself if given, or else a tensor of the kind of `like`.
 template <class Compute>

@@ -110,11 +110,7 @@ struct NewTensor {
 
 void bind_views(nb::class_<Tensor>& type) {
   bind_shared_views(type);
-  type.def(
-          "view",
-          [](const Tensor& t, const nb::args& shape) { return t.view(spread_dims("view", shape)); },
-          "The same memory in another shape. It raises if that needs a copy.")
-      .def("reshape", reshaped, "A view in another shape if there can be one, and else a copy.")
+  type.def("reshape", reshaped, "A view in another shape if there can be one, and else a copy.")
       .def(
           "as_strided",
           [](const Tensor& t, IntsArg shape, IntsArg strides, std::optional<int64_t> offset) {
@@ -122,10 +118,7 @@ void bind_views(nb::class_<Tensor>& type) {
                                 to_dims("as_strided", "the strides", strides), offset);
           },
           "shape"_a, "strides"_a, "offset"_a = nb::none(),
-          "A view with these strides and this offset, in elements.")
-      .def("view_as_real", view_as_real, "A complex tensor as reals, with a last dimension of 2.")
-      .def("view_as_complex", view_as_complex,
-           "Reals whose last dimension is 2, as complex numbers.");
+          "A view with these strides and this offset, in elements.");
 }
 
 void bind_exports(nb::class_<Tensor>& type) {
@@ -146,10 +139,7 @@ void bind_exports(nb::class_<Tensor>& type) {
 
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor> type(module, "Tensor", nb::is_final(), "A typed, strided view of memory.");
-  type.def_prop_ro(
-          "strides", [](const Tensor& t) { return to_tuple(t.strides()); },
-          "How many elements apart the neighbours along each dimension are.")
-      .def_prop_ro("nbytes", &Tensor::nbytes, "The number of elements times their size.")
+  type.def_prop_ro("nbytes", &Tensor::nbytes, "The number of elements times their size.")
       .def_prop_ro("read_only", &Tensor::read_only,
                    "Whether it views memory that must not be written.")
       .def("is_contiguous", &Tensor::is_contiguous,

@@ -61,6 +61,9 @@ void bind_shared_views(nb::class_<T>& type) {
   using nb::literals::operator""_a;
   type.def_prop_ro(
           "shape", [](const T& t) { return to_tuple(t.shape()); }, "The size of each dimension.")
+      .def_prop_ro(
+          "strides", [](const T& t) { return to_tuple(t.strides()); },
+          "How many elements apart the neighbours along each dimension are.")
       .def_prop_ro("ndim", &T::ndim, "The number of dimensions.")
       .def_prop_ro(
           "dtype", [](const T& t) { return to_string(t.dtype()); },
@@ -90,6 +93,15 @@ void bind_shared_views(nb::class_<T>& type) {
             return t.permute(reversed);
           },
           "A view with the dimensions in reverse order.")
+      .def(
+          "view", [](const T& t, const nb::args& shape) { return t.view(spread_dims("view", shape)); },
+          "The same memory in another shape. It raises if that needs a copy.")
+      .def(
+          "view_as_real", [](const T& t) { return view_as_real(t); },
+          "A complex tensor as reals, with a last dimension of 2.")
+      .def(
+          "view_as_complex", [](const T& t) { return view_as_complex(t); },
+          "Reals whose last dimension is 2, as complex numbers.")
       .def("transpose", &T::transpose, "dim0"_a, "dim1"_a, "A view with two dimensions swapped.")
       .def("unsqueeze", &T::unsqueeze, "dim"_a, "A view with a new dimension of size 1.")
       .def(

@@ -92,6 +92,7 @@ void bind_tensor(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_math(nb::module_& module);
 void bind_fuse(nb::module_& module, nb::module_& internal);
+void bind_state_guard(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_launching(nb::module_& module);
 void bind_c10d(nb::module_& module);

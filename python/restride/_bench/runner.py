@@ -20,6 +20,9 @@ import restride as rs
 FAIR_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 PEERS = {
     "fusion": ("torch",),
+    "layers": ("torch",),
+    "lengths": ("torch",),
+    "models": ("torch", "transformers"),
     "backend": ("torch",),
     "dtensor": ("torch",),
     "lookup": ("fbgemm_gpu",),
@@ -28,7 +31,7 @@ PEERS = {
     "training": ("torch",),
 }
 BETWEEN_PROCESSES = ("collectives", "backend", "dtensor")
-CUDA_PEERS = {"lookup": ("cupy",)}
+CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",)}
 
 
 def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:

@@ -9,7 +9,7 @@ from restride.torch.distributed import _backend
 from restride.torch.sim._simulate import simulate
 from restride.torch.sparse import _fbgemm, _ops
 
-__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "redistribute", "simulate"]
+__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "explain", "redistribute", "simulate"]
 
 _backend.register()
 _ops.register()
@@ -20,7 +20,15 @@ def accelerate_fbgemm(enabled: bool = True) -> None:
     _fbgemm.accelerate(enabled)
 
 
-# DTensor takes seconds to import, which a program that only wants the backend should not pay.
+# DTensor and Dynamo take seconds to import, which a program that needs neither should not pay.
+
+
+def explain(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a module or a function once under torch.compile(backend="restride"), and its backward
+    if it has one, and reports the fused regions. No `.grad` changes."""
+    from restride.torch.compile import _report
+
+    return _report.explain(model, args, kwargs)
 
 
 def redistribute(dtensor: Any, placements: Any, mesh: Any = None) -> Any:

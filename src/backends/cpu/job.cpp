@@ -34,16 +34,16 @@ std::vector<TileProgram> plan_variants(const plan::Sweep& sweep, const Dims& til
 
 }  // namespace
 
-struct Job::Position {
+struct SweepJob::Position {
   SmallBuffer<std::byte*> targets;
   SmallBuffer<SourceCursor> sources;
   const TileProgram* program = nullptr;
 
-  explicit Position(const Job& job) : targets(job.targets_.size()), sources(job.sources_.size()) {}
+  explicit Position(const SweepJob& job) : targets(job.targets_.size()), sources(job.sources_.size()) {}
   TilePlace place() { return {targets.span(), sources.span()}; }
 };
 
-Job::Job(const plan::Sweep& sweep, const Options& options, Traffic traffic)
+SweepJob::SweepJob(const plan::Sweep& sweep, const Options& options, Traffic traffic)
     : tile_(choose_tile(sweep, options)),
       ragged_(ragged_dims(sweep.shape, tile_)),
       programs_(plan_variants(sweep, tile_, ragged_, options, traffic)),
@@ -74,7 +74,7 @@ Job::Job(const plan::Sweep& sweep, const Options& options, Traffic traffic)
   visit_cost_ = ceil_div(total_bytes, num_visits());
 }
 
-void Job::locate(std::span<std::byte* const> addresses, const Dims& index,
+void SweepJob::locate(std::span<std::byte* const> addresses, const Dims& index,
                  Position& position) const {
   for (size_t i = 0; i < targets_.size(); ++i) {
     const Walk& walk = targets_[i];
@@ -92,7 +92,7 @@ void Job::locate(std::span<std::byte* const> addresses, const Dims& index,
   position.program = &programs_[variant];
 }
 
-void Job::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
+void SweepJob::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
               Worker& worker) const {
   std::array<Position, 2> positions = {Position(*this), Position(*this)};
   Position* current = positions.data();
@@ -113,13 +113,13 @@ void Job::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
   }
 }
 
-std::string Job::describe() const {
+std::string SweepJob::describe() const {
   return fmt::format("{} tiles of {}, {} in, {} out: {}", product(order_.grid()), to_string(tile_),
                      sources_.size(), targets_.size(), programs_[0].describe());
 }
 
-int64_t Job::size_bytes() const {
-  auto bytes = static_cast<int64_t>(sizeof(Job) +
+int64_t SweepJob::size_bytes() const {
+  auto bytes = static_cast<int64_t>(sizeof(SweepJob) +
                                     (targets_.capacity() + sources_.capacity()) * sizeof(Walk));
   for (const TileProgram& program : programs_) bytes += program.size_bytes();
   return bytes;

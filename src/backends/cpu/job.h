@@ -11,21 +11,36 @@
 
 namespace restride::cpu {
 
-/// One sweep cut into tiles.
+/// Work in *visits* of about equal cost.
 class Job {
  public:
-  Job(const plan::Sweep& sweep, const Options& options, Traffic traffic);
+  virtual ~Job() = default;
 
-  int64_t num_visits() const { return order_.num_visits(); }
+  virtual int64_t num_visits() const = 0;
   /// The bytes that an average visit reads and writes.
-  int64_t visit_cost() const { return visit_cost_; }
-  int64_t scratch_bytes() const { return scratch_bytes_; }
+  virtual int64_t visit_cost() const = 0;
+  virtual int64_t scratch_bytes() const = 0;
 
   /// Runs visits [begin, end). Any number of threads may run different ones.
-  void run(std::span<std::byte* const> addresses, int64_t begin, int64_t end, Worker& worker) const;
+  virtual void run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
+                   Worker& worker) const = 0;
 
-  std::string describe() const;
-  int64_t size_bytes() const;
+  virtual std::string describe() const = 0;
+  virtual int64_t size_bytes() const = 0;
+};
+
+/// One sweep cut into tiles.
+class SweepJob final : public Job {
+ public:
+  SweepJob(const plan::Sweep& sweep, const Options& options, Traffic traffic);
+
+  int64_t num_visits() const override { return order_.num_visits(); }
+  int64_t visit_cost() const override { return visit_cost_; }
+  int64_t scratch_bytes() const override { return scratch_bytes_; }
+  void run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
+           Worker& worker) const override;
+  std::string describe() const override;
+  int64_t size_bytes() const override;
 
  private:
   /// An operand's place at each tile.

@@ -32,6 +32,8 @@ struct Options {
   int64_t part_run_bytes = 1 * kKiB;  // of each part of a sweep, on average
   int64_t min_tile_bytes = 16 * kKiB;
   int64_t max_tile_bytes = 64 * kKiB;
+  /// Of the rows that go through a reduction's stages together.
+  int64_t band_elements = 8 * kKiB;
   /// How many of the destination's runs may wait for their continuation at once.
   int64_t stretch_runs = 2048;
   /// Runs this long are stored straight from the source, partial lines and all.

@@ -2,6 +2,7 @@
 
 // A plan as the CPU backend runs it.
 
+#include <memory>
 #include <vector>
 
 #include "backends/cpu/flat_moves.h"
@@ -27,7 +28,7 @@ class CpuProgram final : public runtime::Program {
     void count_turns();
     void run(std::span<std::byte* const> addresses, Interval turns, Worker& worker) const;
 
-    std::vector<Job> jobs;
+    std::vector<std::unique_ptr<const Job>> jobs;
     int64_t num_turns = 0;
     int64_t turn_cost = 0;
   };

@@ -1,5 +1,7 @@
 #include "backends/cpu/worker.h"
 
+#include <cstring>
+
 #include "core/arithmetic.h"
 
 namespace restride::cpu {
@@ -37,6 +39,24 @@ void Worker::store_later_nt(std::span<std::byte* const> targets, const Runs& run
     } else {
       writer.queue(targets[i], scratch_[0], runs, slots.first + i * slots.per_target);
     }
+  }
+  pipeline_.writes = writer.queued();
+  std::swap(scratch_[0], scratch_[1]);
+}
+
+void Worker::store_later_nt(std::span<const Run> runs) {
+  needs_fence_ = true;
+  pipeline_.finish();
+  LineWriter& writer = memory_->writer;
+  writer.begin_tile();
+  for (size_t slot = 0; slot < runs.size(); ++slot) {
+    const auto [target, from, bytes] = runs[slot];
+    if (bytes < 2 * kLineBytes) {
+      std::memcpy(target, from, bytes);
+      continue;
+    }
+    memory_->run.bytes = bytes;
+    writer.queue(target, from, memory_->run, slot);
   }
   pipeline_.writes = writer.queued();
   std::swap(scratch_[0], scratch_[1]);

@@ -52,6 +52,14 @@ class Worker {
   /// on.
   void store_later_nt(std::span<std::byte* const> targets, const Runs& runs, bool keeps_alignment,
                       Slots slots);
+  struct Run {
+    std::byte* target;
+    /// In the current scratch, after a spare line.
+    std::byte* from;
+    int64_t bytes;
+  };
+  /// The same for targets that get different bytes.
+  void store_later_nt(std::span<const Run> runs);
   /// Says that a kernel made non-temporal stores by itself.
   void require_fence() { needs_fence_ = true; }
 
@@ -60,6 +68,7 @@ class Worker {
     std::vector<std::byte> scratch;
     std::vector<LineFetch> fetches;
     LineWriter writer;
+    Runs run{.step = {}, .origins = {{}}};
   };
 
   const Kernels& kernels_;

@@ -19,29 +19,6 @@ plan::Instruction constant(DType dtype, const ElementBytes& value) {
   return {.kind = Kind::kConstant, .dtype = dtype, .value = value};
 }
 
-/// `both` computes what it did and what `other` does, and nothing twice.
-void absorb(Assignment& both, const Assignment& other) {
-  std::map<plan::Instruction, int> numbers;
-  for (int i = 0; i < std::ssize(both.formula); ++i) numbers.emplace(both.formula[i], i);
-  std::vector<int> renumbered;
-  for (plan::Instruction instruction : other.formula) {
-    for (size_t a = 0; a < instruction.operands().size(); ++a) {
-      instruction.args[a] = renumbered[instruction.args[a]];
-    }
-    if (instruction.kind == Kind::kLoad) {
-      const plan::Operand& input = other.inputs[instruction.args[0]];
-      instruction.args[0] =
-          static_cast<int>(std::ranges::find(both.inputs, input) - both.inputs.begin());
-      if (instruction.args[0] == std::ssize(both.inputs)) both.inputs.push_back(input);
-    }
-    const auto [entry, added] = numbers.emplace(instruction, both.formula.size());
-    if (added) both.formula.push_back(instruction);
-    renumbered.push_back(entry->second);
-  }
-  both.outputs.push_back(other.outputs[0]);
-  both.results.push_back(renumbered[other.results[0]]);
-}
-
 }  // namespace
 
 DType accumulator_of(DType dtype) {
@@ -67,7 +44,7 @@ DType plain_dtype(int64_t size_bytes) {
 }
 
 Assignment Assignment::of(const plan::Move& move) {
-  Assignment result{move.shape, {move.dst}, move.sources, {}, {}, {}};
+  Assignment result{{.shape = move.shape, .outputs = {move.dst}, .inputs = move.sources}};
   const plan::Expr& expr = move.expr;
   if (expr.kind == plan::Expr::Kind::kFill || move.is_plain_copy()) {
     const DType dtype = result.outputs[0].dtype = plain_dtype(result.output_bytes());
@@ -75,23 +52,13 @@ Assignment Assignment::of(const plan::Move& move) {
     result.formula = {move.sources.empty()
                           ? constant(dtype, expr.value)
                           : plan::Instruction{.kind = Kind::kLoad, .dtype = dtype}};
-  } else if (expr.kind == plan::Expr::Kind::kCopy) {
-    result.formula = {{.kind = Kind::kLoad, .dtype = move.sources[0].dtype},
-                      {.kind = Kind::kCast, .dtype = move.dst.dtype}};
   } else if (expr.kind == plan::Expr::Kind::kReduce) {
     const DType real = real_dtype(computed_in(move.sources[0].dtype));
     result.formula = {constant(real, encode_element(real, expr.factor)),
                       constant(real, encode_element(real, expr.divisor))};
     result.reducer = {expr.op, expr.factor != 1, expr.divisor != 1};
   } else {
-    result.formula = *expr.formula;
-    // Only the sources that it loads, so that a formula of one load is a copy of input 0.
-    result.inputs.clear();
-    for (plan::Instruction& instruction : result.formula) {
-      if (instruction.kind != Kind::kLoad) continue;
-      result.inputs.push_back(move.sources[instruction.args[0]]);
-      instruction.args[0] = static_cast<int>(result.inputs.size()) - 1;
-    }
+    return {LoopNest::of(move)};
   }
   result.results = {static_cast<int>(result.formula.size()) - 1};
   return result;
@@ -107,11 +74,7 @@ std::vector<ElementBytes> Assignment::constants() const {
 
 Assignment Assignment::sliced(int d, Interval range) const {
   Assignment piece = *this;
-  piece.shape[d] = range.size();
-  for (std::vector<plan::Operand>* operands : {&piece.outputs, &piece.inputs}) {
-    for (plan::Operand& operand : *operands)
-      operand.offset_bytes += range.begin * operand.strides_bytes[d];
-  }
+  piece.slice(d, range);
   return piece;
 }
 
@@ -150,7 +113,7 @@ std::vector<Assignment> join_readers(std::vector<Assignment> assignments, Residu
     }
     if (place < joined.size()) {
       Assignment both = joined[place];
-      absorb(both, assignment);
+      both.absorb(assignment);
       if (both.outputs.size() <= kMostJoinedOutputs && both.inputs.size() <= kMostInputsAtOnce) {
         joined[place] = std::move(both);
         continue;

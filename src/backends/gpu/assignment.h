@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/move/move.h"
+#include "plan/move/loop_nest.h"
 
 namespace restride::gpu {
 
@@ -35,16 +35,10 @@ ReduceOp accumulating_op(ReduceOp op, DType dtype);
 Pointwise pointwise_of(ReduceOp op);
 
 /// What one thread computes: a move, or several that read the same elements.
-struct Assignment {
-  Dims shape;
-  /// All have the same dtype and strides.
-  std::vector<plan::Operand> outputs;
-  std::vector<plan::Operand> inputs;
-  /// Copies, fills and casts are formulas too. A reduction's has its factor and its divisor.
-  plan::Formula formula;
-  /// The instruction that gives each output.
-  std::vector<int> results;
-  std::optional<Reducer> reducer;
+/// Unless it has reduced dimensions, all outputs have the same dtype and strides. Copies, fills and
+/// casts are formulas too. That of a reduction of sources has its factor and its divisor.
+struct Assignment : plan::LoopNest {
+  std::optional<Reducer> reducer{};
   /// It is so small a part of its plan that it goes element by element, which compiles faster.
   bool is_minor = false;
   /// No body is compiled for it.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/gpu/reduction_job.h"
 #include "backends/gpu/row_job.h"
 #include "backends/gpu/tiles/tile_job.h"
 #include "plan/move/sweep.h"
@@ -65,8 +66,8 @@ std::vector<TiledBox> boxes_of(const plan::Sweep& sweep, const plan::Operand& ta
   return boxes;
 }
 
-plan::SweepLimits limits_for(const plan::Plan& plan, Residues residues, const Options& options) {
-  const bool is_aligned = std::ranges::all_of(plan.moves(), [&](const plan::Move& move) {
+plan::SweepLimits limits_for(std::span<const plan::Move> moves, Residues residues, const Options& options) {
+  const bool is_aligned = std::ranges::all_of(moves, [&](const plan::Move& move) {
     return has_whole_vectors(move.shape, move.dst, residues);
   });
   return {.narrow_bytes = is_aligned ? options.short_row_bytes : options.joined_row_bytes / 2,
@@ -91,8 +92,20 @@ TableWriter write_jobs(const plan::Plan& plan, const Placing& placing, const Opt
   std::vector<TiledBox> tiled;
   std::vector<Assignment> direct;
   int64_t minor_room = plan.bytes_written();
+  const bool reduces = std::ranges::any_of(
+      plan.moves(), [](const plan::Move& move) { return move.expr.reduced_dims > 0; });
+  plan::NestedPlan nested;
+  if (reduces) nested = plan::find_nests(plan, /*joins_costly=*/false);
+  const std::span<const plan::Move> moves = reduces ? nested.others : plan.moves();
+  std::vector<Assignment> teams;
+  for (plan::LoopNest& nest : nested.nests) {
+    Assignment assignment{std::move(nest)};
+    assignment.is_interpreted = is_interpreted;
+    assignment.goes_by_lines = is_interpreted && options.line_elements > 0;
+    split_for_teams(std::move(assignment), options, teams);
+  }
   for (const plan::Sweep& sweep :
-       plan::group_into_sweeps(plan, limits_for(plan, residues, options))) {
+       plan::group_into_sweeps(moves, limits_for(moves, residues, options))) {
     for (const plan::Operand& target : sweep.targets) {
       for (TiledBox& box : boxes_of(sweep, target, options)) {
         const int64_t bytes = product(box.shape) * itemsize(target.dtype);
@@ -116,7 +129,8 @@ TableWriter write_jobs(const plan::Plan& plan, const Placing& placing, const Opt
     split_for_rows(std::move(assignment), options, pieces);
   }
 
-  TableWriter writer(tiled.size() + pieces.size());
+  TableWriter writer(teams.size() + tiled.size() + pieces.size());
+  for (const Assignment& team : teams) write_reduction_job(team, residues, writer);
   const int64_t tile_bytes =
       std::clamp(plan.bytes_written() / kLeastTiles, options.least_tile_bytes, options.tile_bytes);
   for (const TiledBox& box : tiled) write_tile_job(box, residues, tile_bytes, writer);
@@ -132,9 +146,12 @@ Placing Placing::of(const plan::Plan& plan, std::span<std::byte* const> addresse
     placing.residues[i] = reinterpret_cast<uintptr_t>(addresses[i]) % kSectorBytes;
   }
   const auto start = [&](const plan::Operand& o) { return addresses[o.buffer] + o.offset_bytes; };
-  const plan::Move& move = plan.moves().front();
-  placing.is_in_place = std::ranges::any_of(
-      move.sources, [&](const plan::Operand& source) { return start(source) == start(move.dst); });
+  placing.is_in_place = std::ranges::any_of(plan.moves(), [&](const plan::Move& move) {
+    return (move.expr.formula || plan.moves().size() == 1) &&
+           std::ranges::any_of(move.sources, [&](const plan::Operand& source) {
+             return start(source) == start(move.dst);
+           });
+  });
   return placing;
 }
 
@@ -176,10 +193,14 @@ FixedLaunchTable make_fixed_launch_table(const plan::Plan& plan, const Placing& 
     }
   }
   TableWriter writer = write_jobs(plan, placing, options, /*is_interpreted=*/true);
+  const bool has_tiles = std::ranges::any_of(writer.bodies(), &Body::is_tiled);
   LaunchTable launch_table = writer.finish(
-      [](const Body& body) { return interpreted_body(body.is_tiled, body.lanes); }, options);
+      [](const Body& body) {
+        return body.team ? kInterpretedTeam : interpreted_body(body.is_tiled, body.lanes);
+      },
+      options);
   const FixedKernel kernel{goes_by_lines && !sizes.empty() ? static_cast<int>(*sizes.begin()) : 0,
-                           launch_table.shared_bytes > 0, runtime::computes_in_float64(plan),
+                           has_tiles, runtime::computes_in_float64(plan),
                            goes_by_lines};
   return {std::move(launch_table), kernel};
 }

@@ -19,7 +19,7 @@ namespace restride::gpu {
 struct Placing {
   /// By buffer.
   std::vector<uint8_t> residues;
-  /// The plan's only move reads the elements that it writes.
+  /// A move reads the elements that it writes.
   bool is_in_place = false;
 
   static Placing of(const plan::Plan& plan, std::span<std::byte* const> addresses);

@@ -17,15 +17,19 @@ struct PointwiseTraits {
   bool is_transcendental = false;
   /// Integers and bools become float32 first. Every transcendental op has it.
   bool needs_floats = false;
+  /// It takes only integers and bools.
+  bool needs_integers = false;
   /// Its code is long enough that a GPU kernel calls it, and does not repeat it for each lane.
   bool is_long = false;
   bool takes_complex = false;
   bool refuses_bool = false;
+  /// It gives a whole number, and so an integer as it is.
+  bool rounds = false;
   /// The result is bool.
   bool compares = false;
   /// The result is one of the operands.
   bool selects = false;
-  /// `FormulaBuilder` writes it as another op, so no backend meets it.
+  /// `FormulaBuilder` writes it as other ops, so no backend meets it.
   bool is_rewritten = false;
   /// The "add" of `__add__`, if Python has an operator for it.
   const char* python_operator = nullptr;
@@ -65,7 +69,8 @@ constexpr int arity(Pointwise op) { return traits_of(op).arity; }
 /// `where` only moves bits, so it has none.
 constexpr bool has_body(Pointwise op, bool is_integral, bool is_complex) {
   const PointwiseTraits traits = traits_of(op);
-  return op != Pointwise::kWhere && !traits.is_rewritten && !(is_integral && traits.needs_floats) &&
+  return op != Pointwise::kWhere && !traits.is_rewritten &&
+         (is_integral ? !traits.needs_floats && !traits.rounds : !traits.needs_integers) &&
          (!is_complex || traits.takes_complex);
 }
 

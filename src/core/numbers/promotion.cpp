@@ -89,11 +89,14 @@ PointwiseTypes infer_types(Pointwise op, std::span<const Promotable> operands) {
     RESTRIDE_CHECK(operand.dtype != DType::kBool || !traits.refuses_bool,
                    "{}: an operand is bool; use a comparison, or cast it first", name);
   }
+  RESTRIDE_CHECK(!traits.needs_integers || kind_of(common) < 2,
+                 "{}: the dtype is {}; it must be an integer or bool", name, to_string(common));
   RESTRIDE_CHECK(traits.takes_complex || !is_complex(common),
                  "{}: the dtype is {}; complex tensors have {}", name, to_string(common),
                  ops_on_complex());
   if (traits.compares) return {common, DType::kBool};
-  return {common, op == Pointwise::kAbs ? real_dtype(common) : common};
+  if (op == Pointwise::kComplexOf) return {common, outrank(common, DType::kComplex64)};
+  return {common, op == Pointwise::kAbs || op == Pointwise::kImag ? real_dtype(common) : common};
 }
 
 bool can_store(DType from, DType to) { return kind_of(from) <= kind_of(to); }

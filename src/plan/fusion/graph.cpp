@@ -8,6 +8,7 @@
 #include "core/numbers/dtype_traits.h"
 #include "core/shape.h"
 #include "plan/fusion/inner_extent.h"
+#include "plan/move/move.h"
 
 namespace restride::plan::graph {
 namespace {
@@ -166,6 +167,32 @@ NodePtr reshape(const NodePtr& x, const Dims& shape) {
   return finish(std::move(node));
 }
 
+NodePtr strided(const NodePtr& x, const Layout& positions) {
+  if (x->view && x->view->layout.is_contiguous()) {
+    return input(
+        x->view->buffer,
+        {positions.shape(), positions.strides(), x->view->layout.offset() + positions.offset()},
+        x->dtype);
+  }
+  Dims order;
+  Dims inverse = positions.shape();
+  for (const int d : nearest_first(positions.strides())) order.insert(0, d);
+  for (int d = 0; d < order.size(); ++d) inverse[static_cast<int>(order[d])] = d;
+  if (const Layout sorted = positions.permute(order);
+      sorted.numel() == product(x->shape) && sorted.is_contiguous()) {
+    return permute(reshape(x, sorted.shape()), inverse);
+  }
+  Node node = over(Kind::kStrided, x);
+  node.shape = positions.shape();
+  node.positions = positions;
+  node.inner_extent = extent_of(positions);
+  if (node.inner_extent) {
+    node.inner_extent =
+        std::gcd(*shared_extent(node.inner_extent, x->inner_extent), positions.offset());
+  }
+  return finish(std::move(node));
+}
+
 NodePtr pad(const NodePtr& x, int dim, int64_t before, int64_t after, const ElementBytes& value) {
   if (before == 0 && after == 0) return x;
   Node node = over(Kind::kPad, x);
@@ -191,8 +218,10 @@ NodePtr cat(std::vector<NodePtr> xs, int dim) {
     node.inner_extent =
         shared_extent(node.inner_extent, resized(*x, dim, before, total - before - x->shape[dim]));
     node.is_unrounded |= x->is_unrounded;
+    node.starts.push_back(before);
     before += x->shape[dim];
   }
+  node.starts.push_back(total);
   node.operands = std::move(xs);
   return finish(std::move(node));
 }
@@ -218,13 +247,38 @@ NodePtr pointwise(Pointwise op, std::vector<NodePtr> operands, DType result) {
   return finish(std::move(node));
 }
 
-NodePtr sum(const NodePtr& x, int dim) {
-  Node node = over(Kind::kSum, x);
-  node.shape[dim] = 1;
-  node.dim = dim;
-  node.is_unrounded = is_minifloat(x->dtype);
-  break_at(node, *x, dim);
+NodePtr reduce(const NodePtr& x, Pointwise op, const Dims& dims, bool is_step) {
+  Node node = over(Kind::kReduce, x);
+  for (const int64_t d : dims) node.shape[static_cast<int>(d)] = 1;
+  node.order = dims;
+  node.op = op;
+  node.is_step = is_step;
+  node.is_unrounded |= op == Pointwise::kAdd && is_minifloat(x->dtype);
+  if (!dims.empty()) break_at(node, *x, static_cast<int>(dims.back()));
   return finish(std::move(node));
+}
+
+NodePtr stored(const NodePtr& x) { return finish(over(Kind::kStored, x)); }
+
+// Kernels know no index, so numbers are put together from a stored table of hexadecimal digits.
+NodePtr iota(int64_t count) {
+  constexpr int64_t kBase = 16;
+  std::vector<NodePtr> digits(kBase);
+  for (int64_t i = 0; i < kBase; ++i) digits[i] = expand(constant(i, DType::kInt64), {1});
+  const NodePtr table = stored(cat(std::move(digits), 0));
+  NodePtr numbers = table;
+  for (int64_t size = kBase; size < count; size *= kBase) {
+    Dims shape = numbers->shape;
+    shape.insert(0, std::min(kBase, ceil_div(count, size)));
+    Dims column = Dims::filled(shape.size(), 1);
+    column[0] = shape[0];
+    const NodePtr digit = expand(reshape(slice(table, 0, 0, 1, shape[0]), column), shape);
+    const NodePtr high = pointwise(
+        Pointwise::kMul, {digit, expand(constant(size, DType::kInt64), shape)}, DType::kInt64);
+    numbers = pointwise(Pointwise::kAdd, {high, expand(numbers, shape)}, DType::kInt64);
+  }
+  if (numbers != table) numbers = reshape(stored(numbers), {product(numbers->shape)});
+  return slice(numbers, 0, 0, 1, count);
 }
 
 }  // namespace restride::plan::graph

@@ -29,11 +29,13 @@ struct Node {
     kPermute,   // by `order`
     kExpand,    // of dimensions of size 1
     kReshape,
+    kStrided,    // the row-major `positions` of its operand
     kPad,        // `start` elements of `value` before `dim`, and the rest after it
     kCat,        // along `dim`
     kCast,       // to `dtype`; a float below 32 bits is rounded only if `rounds`
     kPointwise,  // `op`, on operands of this shape and one dtype
-    kSum,        // over `dim`, which keeps size 1
+    kReduce,     // by `op` over the dimensions in `order`, which keep size 1
+    kStored,     // its operand, computed into a buffer of its own
   };
 
   Kind kind = Kind::kInput;
@@ -49,6 +51,11 @@ struct Node {
   ElementBytes value{};
   DType value_dtype = DType::kFloat32;
   bool rounds = false;
+  Layout positions{};
+  /// Where each operand of a cat begins, and then its end.
+  std::vector<int64_t> starts{};
+  /// A step of a longer reduction. It is a loop however short, so that all lengths share a kernel.
+  bool is_step = false;
 
   /// Set if the node is only a view of an input.
   std::optional<BufferView> view{};
@@ -74,13 +81,19 @@ NodePtr permute(const NodePtr& x, const Dims& order);
 /// Broadcasts.
 NodePtr expand(const NodePtr& x, const Dims& shape);
 NodePtr reshape(const NodePtr& x, const Dims& shape);
+/// Any view of a row-major `x`.
+NodePtr strided(const NodePtr& x, const Layout& positions);
 /// Negative amounts crop.
 NodePtr pad(const NodePtr& x, int dim, int64_t before, int64_t after, const ElementBytes& value);
 /// Of one dtype.
 NodePtr cat(std::vector<NodePtr> xs, int dim);
 NodePtr cast(const NodePtr& x, DType dtype, bool rounds);
 NodePtr pointwise(Pointwise op, std::vector<NodePtr> operands, DType result);
-NodePtr sum(const NodePtr& x, int dim);
+/// By kAdd, kMinimum or kMaximum, of real numbers. `dims` rise.
+NodePtr reduce(const NodePtr& x, Pointwise op, const Dims& dims, bool is_step = false);
+NodePtr stored(const NodePtr& x);
+/// 0, 1, 2 and so on, as int64.
+NodePtr iota(int64_t count);
 
 }  // namespace graph
 }  // namespace restride::plan

@@ -10,7 +10,7 @@ constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 
 
 /// Drops the loops of one round, whose steps could otherwise grow without bound.
 Piece without_single_rounds(Piece piece) {
-  for (int k = piece.loops.size() - 1; k >= 0; --k) {
+  for (int k = piece.loops.size() - piece.reduced - 1; k >= 0; --k) {
     if (piece.loops[k] != 1) continue;
     piece.loops.erase(k);
     for (Affine& index : piece.map) index.steps.erase(k);
@@ -49,6 +49,10 @@ Interval Affine::range(const Dims& loops) const {
     (steps[k] < 0 ? range.begin : range.end) += steps[k] * (loops[k] - 1);
   }
   return range;
+}
+
+bool depends_on(const IndexMap& map, int loop) {
+  return std::ranges::any_of(map, [&](const Affine& index) { return index.steps[loop] != 0; });
 }
 
 Affine linearize(const IndexMap& map, const Dims& strides, int64_t offset, int num_loops) {
@@ -107,6 +111,7 @@ std::vector<Piece> Piece::split(const Split& how) const {
   const int k = how.loop;
   if (how.inner_size > 0) {
     Piece piece = *this;
+    if (k >= loops.size() - reduced) ++piece.reduced;
     piece.loops[k] = how.inner_size;
     piece.loops.insert(k, loops[k] / how.inner_size);
     for (Affine& index : piece.map) index.steps.insert(k, index.steps[k] * how.inner_size);
@@ -123,6 +128,30 @@ std::vector<Piece> Piece::split(const Split& how) const {
     begin = end;
   }
   return pieces;
+}
+
+Piece Piece::reducing(const Dims& chosen, int64_t terms) const {
+  Piece piece = *this;
+  piece.reduced = std::max(chosen.size(), 1);
+  const auto rearrange = [&](Dims& values, int64_t added) {
+    if (chosen.empty()) values.push_back(added);
+    for (int i = 0; i < chosen.size(); ++i) {
+      int64_t* const place = values.begin() + chosen[i] - i;
+      std::rotate(place, place + 1, values.end());
+    }
+  };
+  rearrange(piece.loops, terms);
+  for (Affine& index : piece.map) rearrange(index.steps, 0);
+  return piece;
+}
+
+Piece Piece::without_reduction() const {
+  Piece piece = *this;
+  for (int k = loops.size() - reduced; k < loops.size(); ++k) {
+    if (!depends_on(map, k)) piece.loops[k] = 1;
+  }
+  piece.reduced = 0;
+  return without_single_rounds(std::move(piece));
 }
 
 }  // namespace restride::plan

@@ -24,6 +24,8 @@ struct Affine {
 /// A function per dimension of a node.
 using IndexMap = std::vector<Affine>;
 
+bool depends_on(const IndexMap& map, int loop);
+
 /// `offset + sum(strides[d] * map[d])`.
 Affine linearize(const IndexMap& map, const Dims& strides, int64_t offset, int num_loops);
 
@@ -47,9 +49,15 @@ struct Piece {
   Dims loops;
   /// Into the result.
   IndexMap map;
+  /// How many of the last loops its reductions are over.
+  int reduced = 0;
 
   static Piece whole(const Dims& shape);
+  /// A reduced loop can become two, but cannot be cut.
   std::vector<Piece> split(const Split& how) const;
+  /// Reducing over those loops, which rise; without any, over a new one of `terms` rounds.
+  Piece reducing(const Dims& chosen, int64_t terms) const;
+  Piece without_reduction() const;
 };
 
 }  // namespace restride::plan

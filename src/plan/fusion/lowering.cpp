@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "plan/fusion/long_reductions.h"
 #include "plan/fusion/piece_lowering.h"
 
 namespace restride::plan {
@@ -23,37 +24,73 @@ class Lowering {
     }
   }
 
+  size_t first_pass_for(std::span<const Move> moves) const {
+    size_t pass = 0;
+    for (const Move& move : moves) {
+      for (const Operand& source : move.sources) {
+        if (source.buffer >= first_temporary_)
+          pass = std::max(pass, written_in_[source.buffer - first_temporary_] + 1);
+      }
+    }
+    return pass;
+  }
+
+  void add(std::vector<Move> moves, size_t pass) {
+    if (result.passes.size() <= pass) result.passes.resize(pass + 1);
+    std::ranges::move(moves, std::back_inserter(result.passes[pass]));
+  }
+
   Lowered result;
 
  private:
-  /// Nothing if it had to materialize a node, which changes what the pieces should be.
+  struct Pending {
+    Piece piece;
+    /// For whose sake it has reduced loops.
+    const Node* reduction = nullptr;
+  };
+
+  /// Nothing if it had to materialize a node that changes what the pieces should be.
   std::optional<std::vector<Move>> try_moves_for(const Node& root, const Materialized& dst) {
     std::vector<Move> moves;
     if (product(root.shape) == 0) return moves;
-    std::vector<Piece> pending = {Piece::whole(root.shape)};
+    std::vector<Pending> pending = {{Piece::whole(root.shape)}};
     std::vector<std::pair<const Node*, size_t>> pieces_made;
+    std::unordered_map<const Node*, size_t> places;  // in that list
     size_t allowance = 0;
     while (!pending.empty()) {
-      const Piece piece = std::move(pending.back());
+      const auto [piece, reduction] = std::move(pending.back());
       pending.pop_back();
-      auto outcome = lower_piece(root, piece, dst, materialized_);
+      auto outcome = lower_piece(root, piece, dst, substitutes_);
       if (Move* move = std::get_if<Move>(&outcome)) {
-        moves.push_back(std::move(*move));
+        if (reduction != nullptr && shorten(*reduction, *move)) {
+          pending.push_back({piece.without_reduction()});
+        } else {
+          moves.push_back(std::move(*move));
+        }
         continue;
       }
-      const auto& [node, split] = std::get<Obstacle>(outcome);
-      if (!split) {
+      const auto& [kind, node, split, loops, reason] = std::get<Obstacle>(outcome);
+      if (kind == Obstacle::Kind::kRepeats) {
         materialize(*node, "it would be recomputed too many times");
         return std::nullopt;
       }
-      const std::vector<Piece> pieces = piece.split(*split);
-      pending.insert(pending.end(), pieces.rbegin(), pieces.rend());
-      allowance = std::max(allowance, node->operands.size());
-      if (node == &root && root.kind != Node::Kind::kReshape) continue;
-      auto entry = std::ranges::find(pieces_made, node, &std::pair<const Node*, size_t>::first);
-      if (entry == pieces_made.end()) entry = pieces_made.emplace(entry, node, 0);
-      entry->second += pieces.size() - 1;
-      if (moves.size() + pending.size() > kMaxPieces + allowance) {
+      if (kind == Obstacle::Kind::kReduction) {
+        pending.push_back({piece.reducing(loops, terms_of(*node)), node});
+        continue;
+      }
+      if (kind == Obstacle::Kind::kOwnPass) {
+        materialize(node != nullptr ? *node : *reduction, std::string(reason));
+        pending.push_back({piece.without_reduction()});
+        continue;
+      }
+      std::vector<Piece> pieces = piece.split(split);
+      for (size_t i = pieces.size(); i-- > 0;) pending.push_back({std::move(pieces[i]), reduction});
+      const auto [place, is_first] = places.emplace(node, pieces_made.size());
+      if (is_first) pieces_made.emplace_back(node, 0);
+      if (is_first && node->kind == Node::Kind::kCat) allowance += node->operands.size();
+      if (node == &root && !rearranges(root)) continue;
+      pieces_made[place->second].second += pieces.size() - 1;
+      if (pieces.size() > 1 && moves.size() + pending.size() > kMaxPieces + allowance) {
         relieve(*std::ranges::max_element(pieces_made, {}, [](auto made) {
                    return made.second;
                  })->first);
@@ -63,8 +100,17 @@ class Lowering {
     return moves;
   }
 
+  static bool rearranges(const Node& node) {
+    return node.kind == Node::Kind::kReshape || node.kind == Node::Kind::kStrided;
+  }
+
+  bool shorten(const Node& reduction, const Move& move) {
+    NodePtr steps = in_two_steps(reduction, move);
+    return steps && substitutes_.shortened.emplace(&reduction, std::move(steps)).second;
+  }
+
   void relieve(const Node& node) {
-    if (node.kind == Node::Kind::kReshape) {
+    if (rearranges(node)) {
       materialize(*node.operands[0],
                   fmt::format("its reshape to {} cannot be a view", to_string(node.shape)));
     } else {
@@ -77,13 +123,17 @@ class Lowering {
     const Materialized buffer{{first_temporary_ + number, Layout::contiguous(node.shape)},
                               node.is_unrounded ? DType::kFloat32 : node.dtype};
     result.temporaries.push_back({node.shape, buffer.dtype, std::move(reason)});
-    std::vector<Move> moves = moves_for(node, buffer);
-    result.passes.push_back(std::move(moves));
-    materialized_.emplace(&node, buffer);
+    written_in_.emplace_back();
+    std::vector<Move> moves =
+        moves_for(node.kind == Node::Kind::kStored ? *node.operands[0] : node, buffer);
+    written_in_[number] = first_pass_for(moves);
+    add(std::move(moves), written_in_[number]);
+    substitutes_.materialized.emplace(&node, buffer);
   }
 
   int first_temporary_;
-  MaterializedNodes materialized_;
+  Substitutes substitutes_;
+  std::vector<size_t> written_in_;  // for each temporary, its pass
 };
 
 }  // namespace
@@ -92,10 +142,17 @@ Lowered lower(std::span<const LoweringTarget> targets, int first_temporary) {
   Lowering lowering(first_temporary);
   std::vector<Move> last;
   for (const LoweringTarget& target : targets) {
-    std::ranges::move(lowering.moves_for(*target.node, {target.dst, target.dtype}),
-                      std::back_inserter(last));
+    std::vector<Move> moves = lowering.moves_for(*target.node, {target.dst, target.dtype});
+    const size_t pass = lowering.first_pass_for(moves);
+    if (target.is_new) {
+      lowering.add(std::move(moves), pass);
+    } else {
+      std::ranges::move(moves, std::back_inserter(last));
+    }
   }
-  lowering.result.passes.push_back(std::move(last));
+  const size_t pass =
+      std::max(lowering.first_pass_for(last) + 1, lowering.result.passes.size()) - 1;
+  lowering.add(std::move(last), pass);
   return std::move(lowering.result);
 }
 

@@ -3,6 +3,7 @@
 // Turns a graph into moves. Each result is cut into pieces until none straddles a border of a pad
 // or a cat, or a row of a reshape; a piece is then one move whose sources are strided boxes of the
 // inputs. Where that would take too many pieces, a node is computed in an earlier pass.
+// A reduction is part of the move that uses it, if that goes over the same rows.
 
 #include <span>
 #include <string>
@@ -18,6 +19,8 @@ struct LoweringTarget {
   /// It has the node's shape.
   BufferView dst;
   DType dtype = DType::kFloat32;
+  /// It shares no memory with an input, so it need not wait for the last pass.
+  bool is_new = false;
 };
 
 /// A row-major buffer that one pass writes for later ones.
@@ -28,7 +31,7 @@ struct Temporary {
 };
 
 struct Lowered {
-  /// One pass for each temporary, and then one for all the targets. Moves are not yet canonical.
+  /// Each move is in the first pass that has its sources. Moves are not yet canonical.
   std::vector<std::vector<Move>> passes;
   std::vector<Temporary> temporaries;
 };

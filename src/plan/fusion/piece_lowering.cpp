@@ -1,6 +1,7 @@
 #include "plan/fusion/piece_lowering.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/numbers/dtype_traits.h"
 
@@ -9,17 +10,23 @@ namespace {
 
 using Kind = Node::Kind;
 
-/// Beyond this many repeats, a pass of its own costs less. A 5x5 stencil, or a sum over 64 heads
-/// of a few ops, stays below it.
+/// Beyond this many repeats, a pass of its own costs less. A 5x5 stencil stays below it.
 constexpr int kMaxRepeatedValues = 1024;
+/// A reduction this short, as over the query heads of a group, is written out term by term.
+constexpr int64_t kMaxUnrolledTerms = 8;
+/// Each may take a loop over the row that computes again what the earlier ones did.
+constexpr int kMaxReductions = 8;
 
 /// Every method gives an instruction's number, or nothing once there is an obstacle.
 class PieceLowering {
  public:
   using Value = std::optional<int>;
 
-  PieceLowering(const Dims& loops, const MaterializedNodes& materialized)
-      : loops_(loops), materialized_(materialized) {}
+  PieceLowering(const Piece& piece, const Substitutes& substitutes)
+      : loops_(piece.loops),
+        kept_(piece.loops.size() - piece.reduced),
+        materialized_(substitutes.materialized),
+        shortened_(substitutes.shortened) {}
 
   Value value_of(const Node& node, const IndexMap& map) {
     if (const Value value = leaf(node, map)) return value;
@@ -29,8 +36,9 @@ class PieceLowering {
     if (!known.empty() && ++repeats_ > kMaxRepeatedValues) return blocked_by_repeats();
     if (known.empty()) visited_.push_back(&node);
     const Value value = compute(node, map);
-    if (value) known.emplace(std::move(position), *value);
-    return value;
+    if (!value) return value;
+    known.emplace(std::move(position), *value);
+    return num_reductions_ < kMaxReductions ? value : unless_too_long(node, map, *value);
   }
 
   Move finish(int value, const Operand& dst) {
@@ -40,6 +48,13 @@ class PieceLowering {
       if (instruction.kind != Instruction::Kind::kLoad) continue;
       move.sources.push_back(sources_[instruction.args[0]]);
       instruction.args[0] = static_cast<int>(move.sources.size()) - 1;
+    }
+    if (std::ranges::count(formula, Instruction::Kind::kReduce, &Instruction::kind) > 0) {
+      move.expr = Expr::compute(std::move(formula), loops_.size() - kept_);
+      return move;
+    }
+    for (int k = kept_; k < loops_.size(); ++k) {
+      if (dst.strides_bytes[k] == 0) move.shape[k] = 1;
     }
     const bool only_casts = formula.size() == 2 && formula[1].kind == Instruction::Kind::kCast;
     if (formula.size() == 1 && move.sources.empty()) {
@@ -68,7 +83,35 @@ class PieceLowering {
     return std::nullopt;
   }
 
-  [[gnu::noinline]] Value blocked_by_repeats() { return blocked({most_repeated()}); }
+  [[gnu::noinline]] Value blocked_by_repeats() {
+    return blocked({Obstacle::Kind::kRepeats, most_repeated()});
+  }
+
+  [[gnu::noinline]] Value needs_own_pass(const Node* node, std::string_view reason) {
+    return blocked({.kind = Obstacle::Kind::kOwnPass, .node = node, .reason = reason});
+  }
+
+  Value needs_split(const Node& node, Split split) {
+    if (split.loop < kept_ || split.inner_size > 0)
+      return blocked({Obstacle::Kind::kBorder, &node, std::move(split)});
+    if (reducing_ == nullptr) return needs_own_pass(nullptr, "a border cuts the rows that use it");
+    return needs_own_pass(reducing_->operands[0].get(), "a border cuts the rows that reduce it");
+  }
+
+  bool varies(const IndexMap& map) const {
+    for (int k = kept_; k < loops_.size(); ++k) {
+      if (depends_on(map, k)) return true;
+    }
+    return false;
+  }
+
+  [[gnu::noinline]] Value unless_too_long(const Node& node, const IndexMap& map, int value) {
+    if (node.kind != Kind::kPointwise || &node == visited_[0] || reducing_ != nullptr ||
+        !varies(map)) {
+      return value;
+    }
+    return needs_own_pass(&node, "it ends a long chain of reductions");
+  }
 
   /// Nothing if the node has to be computed.
   [[gnu::noinline]] Value leaf(const Node& node, const IndexMap& map) {
@@ -101,14 +144,20 @@ class PieceLowering {
   }
 
   int load(const Operand& operand) {
-    auto found = std::ranges::find(sources_, operand);
-    if (found == sources_.end()) found = sources_.insert(found, operand);
-    return builder_.load(static_cast<int>(found - sources_.begin()), operand.dtype);
+    auto [found, end] = source_numbers_.equal_range({operand.buffer, operand.offset_bytes});
+    while (found != end && sources_[found->second] != operand) ++found;
+    if (found == end) {
+      found = source_numbers_.emplace(std::pair(operand.buffer, operand.offset_bytes),
+                                      sources_.size());
+      sources_.push_back(operand);
+    }
+    return builder_.load(found->second, operand.dtype);
   }
 
   Value compute(const Node& node, const IndexMap& map) {
     switch (node.kind) {
       case Kind::kReshape:
+      case Kind::kStrided:
         return reshaped(node, map);
       case Kind::kPad:
         return padded(node, map);
@@ -116,8 +165,10 @@ class PieceLowering {
         return joined(node, map);
       case Kind::kPointwise:
         return applied(node, map);
-      case Kind::kSum:
-        return summed(node, map);
+      case Kind::kReduce:
+        return reduced(node, map);
+      case Kind::kStored:
+        return needs_own_pass(&node, "it is a table, or has partial results");
       case Kind::kCast: {
         const Value value = value_of(*node.operands[0], map);
         return value ? builder_.cast(*value, node.rounds ? node.dtype : computed_in(node.dtype))
@@ -144,39 +195,41 @@ class PieceLowering {
 
   [[gnu::noinline]] Value reshaped(const Node& node, const IndexMap& map) {
     const Node& x = *node.operands[0];
+    const Layout positions =
+        node.kind == Kind::kStrided ? node.positions : Layout::contiguous(node.shape);
     if (const auto found = materialized_.find(&x); found != materialized_.end()) {
       const Materialized& buffer = found->second;
-      return load(
-          operand_of({{buffer.view.buffer, Layout::contiguous(node.shape)}, buffer.dtype}, map));
+      return load(operand_of({{buffer.view.buffer, positions}, buffer.dtype}, map));
     }
+    if (x.kind == Kind::kStored || x.kind == Kind::kConstant) return value_of(x, {});
     if (node.pushed_down) return value_of(*node.pushed_down, map);
-    auto inner = unravel(linearize(map, Layout::contiguous(node.shape).strides(), 0, loops_.size()),
+    auto inner = unravel(linearize(map, positions.strides(), positions.offset(), loops_.size()),
                          loops_, x.shape);
-    if (auto* split = std::get_if<Split>(&inner)) return blocked({&node, std::move(*split)});
+    if (auto* split = std::get_if<Split>(&inner)) return needs_split(node, std::move(*split));
     return value_of(x, std::get<IndexMap>(inner));
   }
 
   /// False, with an obstacle, if the piece reaches across any of the `boundaries`.
-  bool stays_between(const Node& node, const Affine& index, std::vector<int64_t> boundaries) {
+  bool stays_between(const Node& node, const Affine& index, std::span<const int64_t> boundaries) {
     const Interval range = index.range(loops_);
-    std::erase_if(boundaries, [&](int64_t at) { return at <= range.begin || at >= range.end; });
-    if (!boundaries.empty()) blocked({&node, split_at(index, loops_, boundaries)});
-    return boundaries.empty();
+    const std::span crossed(std::ranges::upper_bound(boundaries, range.begin),
+                            std::ranges::lower_bound(boundaries, range.end));
+    if (!crossed.empty()) needs_split(node, split_at(index, loops_, crossed));
+    return crossed.empty();
   }
 
   [[gnu::noinline]] Value padded(const Node& node, IndexMap map) {
     const int64_t size = node.operands[0]->shape[node.dim];
     Affine& index = map[node.dim];
     index.base -= node.start;
-    if (size > 0 && !stays_between(node, index, {0, size})) return std::nullopt;
+    if (size > 0 && !stays_between(node, index, std::array{int64_t{0}, size})) return std::nullopt;
     if (index.base < 0 || index.base >= size)
       return builder_.constant(node.value, node.value_dtype);
     return value_of(*node.operands[0], map);
   }
 
   [[gnu::noinline]] Value joined(const Node& node, IndexMap map) {
-    std::vector<int64_t> starts = {0};
-    for (const NodePtr& x : node.operands) starts.push_back(starts.back() + x->shape[node.dim]);
+    const std::vector<int64_t>& starts = node.starts;
     Affine& index = map[node.dim];
     if (!stays_between(node, index, starts)) return std::nullopt;
     const auto which = std::ranges::upper_bound(starts, index.base) - starts.begin() - 1;
@@ -194,21 +247,77 @@ class PieceLowering {
     return builder_.apply(node.op, args, computed_in(node.dtype));
   }
 
-  [[gnu::noinline]] Value summed(const Node& node, IndexMap map) {
+  static Dims reduced_shape(const Node& node) {
+    Dims shape;
+    for (const int64_t d : node.order) shape.push_back(node.operands[0]->shape[static_cast<int>(d)]);
+    return shape;
+  }
+
+  [[gnu::noinline]] Value unrolled(const Node& node, IndexMap map) {
     const DType dtype = computed_in(node.dtype);
     Value total;
-    for (int64_t i = 0; i < node.operands[0]->shape[node.dim]; ++i) {
-      map[node.dim] = {i, Dims::filled(loops_.size(), 0)};
+    for (int64_t i = 0; i < terms_of(node); ++i) {
+      const Dims index = restride::unravel(i, reduced_shape(node));
+      for (int d = 0; d < index.size(); ++d)
+        map[node.order[d]] = {index[d], Dims::filled(loops_.size(), 0)};
       const Value value = value_of(*node.operands[0], map);
       if (!value) return value;
       const int term = builder_.cast(*value, dtype);
-      total = total ? builder_.apply(Pointwise::kAdd, {*total, term}, dtype) : term;
+      total = total ? builder_.apply(node.op, {*total, term}, dtype) : term;
     }
     return total ? total : builder_.constant({}, dtype);
   }
 
+  /// False, with an obstacle, unless the piece's reduced loops are just what `node` is the same
+  /// along, and as long as it needs. Then it is computed once.
+  [[gnu::noinline]] bool has_loops_for(const Node& node, const IndexMap& map) {
+    Dims same;
+    int64_t uses = 1;
+    for (int k = 0; k < loops_.size(); ++k) {
+      if (depends_on(map, k)) continue;
+      same.push_back(k);
+      uses *= loops_[k];
+    }
+    const bool fits = uses == terms_of(node);
+    if (kept_ < loops_.size()) {
+      if (fits && same.size() == loops_.size() - kept_ && !varies(map)) return true;
+    } else if (fits || (same.empty() && loops_.size() < kMaxDims)) {
+      blocked({.kind = Obstacle::Kind::kReduction, .node = &node, .loops = same});
+      return false;
+    }
+    needs_own_pass(&node, "it is used along other dimensions than those that it reduces");
+    return false;
+  }
+
+  [[gnu::noinline]] Value reduced(const Node& node, IndexMap map) {
+    if (const auto found = shortened_.find(&node); found != shortened_.end())
+      return value_of(*found->second, map);
+    if (terms_of(node) <= kMaxUnrolledTerms && !node.is_step) return unrolled(node, std::move(map));
+    if (!has_loops_for(node, map)) return std::nullopt;
+    Affine term{0, Dims::filled(loops_.size(), 0)};
+    int64_t step = 1;
+    for (int k = loops_.size() - 1; k >= kept_; step *= loops_[k--]) term.steps[k] = step;
+    auto inner = unravel(term, loops_, reduced_shape(node));
+    if (auto* split = std::get_if<Split>(&inner)) {
+      if (split->inner_size > 0) return needs_split(node, std::move(*split));
+      return needs_own_pass(&node, "its rows have another shape than its users'");
+    }
+    for (int d = 0; d < node.order.size(); ++d) map[node.order[d]] = std::get<IndexMap>(inner)[d];
+    const Node* const outer = std::exchange(reducing_, &node);
+    const Value value = value_of(*node.operands[0], map);
+    reducing_ = outer;
+    if (!value) return value;
+    ++num_reductions_;
+    return builder_.reduce(node.op, builder_.cast(*value, computed_in(node.dtype)));
+  }
+
   const Dims& loops_;
-  const MaterializedNodes& materialized_;
+  int kept_;
+  const decltype(Substitutes::materialized)& materialized_;
+  const decltype(Substitutes::shortened)& shortened_;
+  const Node* reducing_ = nullptr;  // the reduction whose operand is being followed
+  int num_reductions_ = 0;
+  std::multimap<std::pair<int, int64_t>, int> source_numbers_;  // by buffer and offset
   FormulaBuilder builder_;
   std::vector<Operand> sources_;
   std::unordered_map<const Node*, std::map<std::vector<int64_t>, int>> values_;
@@ -218,10 +327,15 @@ class PieceLowering {
 
 }  // namespace
 
+int64_t terms_of(const Node& reduction) {
+  int64_t terms = 1;
+  for (const int64_t d : reduction.order) terms *= reduction.operands[0]->shape[static_cast<int>(d)];
+  return terms;
+}
+
 std::variant<Move, Obstacle> lower_piece(const Node& root, const Piece& piece,
-                                         const Materialized& dst,
-                                         const MaterializedNodes& materialized) {
-  PieceLowering lowering(piece.loops, materialized);
+                                         const Materialized& dst, const Substitutes& substitutes) {
+  PieceLowering lowering(piece, substitutes);
   const std::optional<int> value = lowering.value_of(root, piece.map);
   if (!value) return std::move(lowering.obstacle);
   return lowering.finish(*value, lowering.operand_of(dst, piece.map));

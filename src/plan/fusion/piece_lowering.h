@@ -17,18 +17,35 @@ struct Materialized {
   BufferView view;
   DType dtype = DType::kFloat32;
 };
-using MaterializedNodes = std::unordered_map<const Node*, Materialized>;
 
-/// Why a piece is not yet one move: it must be split for the sake of `node`, or, without a split,
-/// `node` is recomputed at too many positions.
-struct Obstacle {
-  const Node* node = nullptr;
-  std::optional<Split> split{};
+/// What lowering has decided to do instead of following a node.
+struct Substitutes {
+  std::unordered_map<const Node*, Materialized> materialized;
+  /// Long reductions, as reductions of partial results.
+  std::unordered_map<const Node*, NodePtr> shortened;
 };
+
+/// Why a piece is not yet one move.
+struct Obstacle {
+  enum class Kind : uint8_t {
+    kBorder,     // the piece needs `split` for the sake of `node`
+    kReduction,  // it has to reduce over `loops`, or a new one, for `node`
+    kRepeats,    // `node` is recomputed at too many positions
+    kOwnPass,    // `node` has to be materialized for `reason`; if null, the piece's reduction has
+  };
+
+  Kind kind = Kind::kBorder;
+  const Node* node = nullptr;
+  Split split{};
+  Dims loops{};
+  std::string_view reason{};
+};
+
+/// The elements that a reduction combines for each result.
+int64_t terms_of(const Node& reduction);
 
 /// Follows a piece of `root` down to the inputs, and gives the move that writes it to `dst`.
 std::variant<Move, Obstacle> lower_piece(const Node& root, const Piece& piece,
-                                         const Materialized& dst,
-                                         const MaterializedNodes& materialized);
+                                         const Materialized& dst, const Substitutes& substitutes);
 
 }  // namespace restride::plan

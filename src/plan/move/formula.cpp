@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
 #include <utility>
 
 #include "core/numbers/dtype_traits.h"
@@ -12,13 +13,25 @@ using Kind = Instruction::Kind;
 
 std::span<const int> Instruction::operands() const {
   if (kind == Kind::kPointwise) return std::span(args).first(arity(op));
+  if (kind == Kind::kReduce) return std::span(args).first(2);
   return std::span(args).first(kind == Kind::kCast ? 1 : 0);
+}
+
+ElementBytes identity_of(Pointwise op, DType dtype) {
+  if (op == Pointwise::kAdd) return {};
+  const bool is_greatest = op == Pointwise::kMinimum;
+  if (is_floating(dtype)) return encode_element(dtype, is_greatest ? HUGE_VAL : -HUGE_VAL);
+  if (dtype == DType::kUInt64) return encode_element(dtype, is_greatest ? UINT64_MAX : 0);
+  return encode_element(dtype, is_greatest ? INT64_MAX : INT64_MIN);
 }
 
 std::string summarize(const Formula& formula) {
   std::map<std::string_view, int> counts;
   for (const Instruction& instruction : formula) {
     if (instruction.kind == Kind::kPointwise) ++counts[to_string(instruction.op)];
+    if (instruction.kind != Kind::kReduce) continue;
+    const std::string_view extreme = instruction.op == Pointwise::kMinimum ? "amin" : "amax";
+    ++counts[instruction.op == Pointwise::kAdd ? "sum" : extreme];
   }
   std::string text;
   for (const auto& [name, count] : counts) {
@@ -48,8 +61,9 @@ int FormulaBuilder::cast(int value, DType dtype) {
   if (from.kind == Kind::kConstant) {
     return constant(encode_element(dtype, decode_element(from.dtype, from.value.data())), dtype);
   }
-  const bool undoes_widening = from.kind == Kind::kCast && from.dtype == DType::kFloat32 &&
-                               is_minifloat(dtype) && dtype_of(from.args[0]) == dtype;
+  const bool undoes_widening =
+      from.kind == Kind::kCast && dtype_of(from.args[0]) == dtype &&
+      (dtype == DType::kBool || (from.dtype == DType::kFloat32 && is_minifloat(dtype)));
   return undoes_widening ? from.args[0]
                          : add({.kind = Kind::kCast, .dtype = dtype, .args = {value}});
 }
@@ -59,10 +73,81 @@ bool FormulaBuilder::is_negation(int value) const {
          is_floating(all_[value].dtype);
 }
 
+int FormulaBuilder::rewrite(Pointwise op, int a, int b) {
+  using enum Pointwise;
+  const DType own = dtype_of(a);
+  const auto test = [&](Pointwise how, int x, int y) { return apply(how, {x, y}, DType::kBool); };
+  const auto truth = [&](int x) { return cast(x, DType::kBool); };
+  switch (op) {
+    case kGt:
+      return test(kLt, b, a);
+    case kGe:
+      return test(kLe, b, a);
+    case kBitwiseNot:
+      return apply(kBitwiseXor, {a, cast(number(-1, DType::kInt64), own)}, own);
+    case kLogicalNot:
+      return test(kEq, a, number(0, own));
+    case kLogicalAnd:
+      return test(kBitwiseAnd, truth(a), truth(b));
+    case kLogicalOr:
+      return test(kBitwiseOr, truth(a), truth(b));
+    case kLogicalXor:
+      return test(kBitwiseXor, truth(a), truth(b));
+    case kIsnan:
+      return test(kNe, a, a);
+    case kIsinf:
+      return is_floating(own) ? test(kEq, apply(kAbs, {a}, own), number(HUGE_VAL, own))
+                              : number(0, DType::kBool);
+    case kSign:
+      return apply(
+          kSub, {cast(test(kLt, number(0, own), a), own), cast(test(kLt, a, number(0, own)), own)},
+          own);
+    case kReciprocal:
+      return apply(kDiv, {number(1, own), a}, own);
+    case kRelu:
+      return apply(kMaximum, {a, number(0, own)}, own);
+    default:
+      return apply(kMul, {a, apply(kSigmoid, {a}, own)}, own);
+  }
+}
+
+/// The exponents for which PyTorch too calls no `pow`.
+std::optional<int> FormulaBuilder::simple_power(int base, int exponent) {
+  using enum Pointwise;
+  const DType dtype = dtype_of(base);
+  if (all_[exponent].kind != Kind::kConstant || !is_floating(dtype)) return std::nullopt;
+  const double power = std::get<double>(decode_element(dtype, all_[exponent].value.data()).value);
+  if (power == 0) return number(1, dtype);
+  if (power == 1) return base;
+  if (power == 2) return apply(kMul, {base, base}, dtype);
+  if (power == 3) return apply(kMul, {apply(kMul, {base, base}, dtype), base}, dtype);
+  if (std::abs(power) == 0.5) return apply(power > 0 ? kSqrt : kRsqrt, {base}, dtype);
+  if (power == -1) return apply(kReciprocal, {base}, dtype);
+  if (power == -2) return apply(kReciprocal, {apply(kMul, {base, base}, dtype)}, dtype);
+  return std::nullopt;
+}
+
+int FormulaBuilder::reduce(Pointwise op, int value) {
+  const DType own = dtype_of(value);
+  const DType wide = is_floating(own) || own == DType::kUInt64 ? own : DType::kInt64;
+  return cast(add({.kind = Kind::kReduce,
+                   .op = op,
+                   .dtype = wide,
+                   .args = {cast(value, wide), constant(identity_of(op, wide), wide)}}),
+              own);
+}
+
 int FormulaBuilder::apply(Pointwise op, std::array<int, 3> args, DType dtype) {
   const auto [a, b, c] = args;
-  if (op == Pointwise::kGt || op == Pointwise::kGe) {
-    return apply(op == Pointwise::kGt ? Pointwise::kLt : Pointwise::kLe, {b, a}, dtype);
+  if (op != Pointwise::kWhere && dtype_of(a) == DType::kBool) {
+    if (op == Pointwise::kBitwiseNot) op = Pointwise::kLogicalNot;
+    for (int i = 0; i < arity(op); ++i) args[i] = cast(args[i], DType::kUInt8);
+    return cast(apply(op, args, traits_of(op).compares ? dtype : DType::kUInt8), dtype);
+  }
+  if (traits_of(op).is_rewritten) return rewrite(op, a, b);
+  if (traits_of(op).rounds && !is_floating(dtype)) return a;
+  if (op == Pointwise::kPow) {
+    if (const std::optional<int> simple = simple_power(a, b)) return *simple;
   }
   // Negations move outward until a sum absorbs them. Each of these keeps every bit but a NaN's.
   if (op == Pointwise::kNeg && is_negation(a)) return all_[a].args[0];

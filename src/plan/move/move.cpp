@@ -44,6 +44,34 @@ bool continues_inner_dim(Move& move, int outer) {
   return continues;
 }
 
+void canonicalize_reduction(Move& move) {
+  int kept = move.shape.size() - move.expr.reduced_dims;
+  for (int d = move.shape.size() - 1; d >= 0; --d) {
+    if (move.shape[d] != 1) continue;
+    erase_dim(move, d);
+    if (d < kept) --kept;
+  }
+  const Dims& strides = leading_source(move).strides_bytes;
+  const auto distance = [&](int d) { return static_cast<uint64_t>(std::abs(strides[d]) - 1); };
+  for (int d = 1; d < move.shape.size(); ++d) {
+    for (int i = d; i > 0 && i != kept && distance(i - 1) < distance(i); --i)
+      swap_dims(move, i - 1, i);
+  }
+  for (int d = move.shape.size() - 2; d >= 0; --d) {
+    if (d + 1 == kept || !continues_inner_dim(move, d)) continue;
+    move.shape[d + 1] *= move.shape[d];
+    erase_dim(move, d);
+    if (d < kept) --kept;
+  }
+  const auto insert_dim = [&](int d) {
+    move.shape.insert(d, 1);
+    for_each_operand(move, [&](Operand& operand) { operand.strides_bytes.insert(d, 0); });
+  };
+  if (kept == 0) insert_dim(kept++);
+  if (kept == move.shape.size()) insert_dim(kept);
+  move.expr.reduced_dims = move.shape.size() - kept;
+}
+
 std::string to_string(const Operand& operand) {
   return fmt::format("#{}{:+} {} {}", operand.buffer, operand.offset_bytes,
                      to_string(operand.dtype), to_string(operand.strides_bytes));
@@ -61,11 +89,31 @@ Operand Operand::of(int buffer, DType dtype, const Layout& layout, const Dims& s
 
 std::array<int64_t, 5> Expr::words() const {
   const auto [low, high] = std::bit_cast<std::array<int64_t, 2>>(value);
-  return {static_cast<int64_t>(kind) << 8 | static_cast<int64_t>(op), divisor,
+  return {reduced_dims << 16 | static_cast<int64_t>(kind) << 8 | static_cast<int64_t>(op), divisor,
           std::bit_cast<int64_t>(factor), low, high};
 }
 
+Dims written_shape(const Move& move) {
+  Dims shape = move.shape;
+  for (int d = shape.size() - move.expr.reduced_dims; d < shape.size(); ++d) {
+    if (move.dst.strides_bytes[d] == 0) shape[d] = 1;
+  }
+  return shape;
+}
+
+const Operand& leading_source(const Move& move) {
+  if (move.sources.empty()) return move.dst;
+  return *std::ranges::max_element(
+      move.sources, {}, [&](const Operand& source) { return distinct_bytes(move.shape, source); });
+}
+
+bool reduces_columns(const Move& move) {
+  return nearest_first(leading_source(move).strides_bytes)[0] ==
+         move.shape.size() - move.expr.reduced_dims - 1;
+}
+
 void canonicalize(Move& move) {
+  if (move.expr.reduced_dims > 0) return canonicalize_reduction(move);
   for (int d = move.shape.size() - 1; d >= 0; --d) {
     if (move.shape[d] == 1) {
       erase_dim(move, d);

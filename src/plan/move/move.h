@@ -45,9 +45,14 @@ struct Expr {
   double factor = 1;
   ElementBytes value{};
   std::shared_ptr<const Formula> formula{};
+  /// How many of the move's last dimensions the formula's reductions are over. If it gives one
+  /// value for all of those, the destination may have strides of 0 there.
+  int reduced_dims = 0;
 
-  static Expr compute(Formula formula) {
-    return {.kind = Kind::kFormula, .formula = std::make_shared<const Formula>(std::move(formula))};
+  static Expr compute(Formula formula, int reduced_dims = 0) {
+    return {.kind = Kind::kFormula,
+            .formula = std::make_shared<const Formula>(std::move(formula)),
+            .reduced_dims = reduced_dims};
   }
   static Expr fill(const ElementBytes& value) { return {.kind = Kind::kFill, .value = value}; }
   static Expr reduce(ReduceOp op, int64_t divisor = 1, double factor = 1) {
@@ -83,7 +88,19 @@ struct Move {
 
 /// Rewrites a move that is not empty with the fewest dimensions (at least one), ordered by falling,
 /// positive destination strides. A (2, 3, 4) box of contiguous tensors becomes (24,).
+/// With reductions, the kept and the reduced dimensions stay apart, one of each at least, and are
+/// ordered by the leading source's strides.
 void canonicalize(Move& move);
+
+/// The move's, with 1 for the reduced dimensions that the destination lacks.
+Dims written_shape(const Move& move);
+
+/// The one with the most distinct bytes, or the destination if there is none.
+const Operand& leading_source(const Move& move);
+
+/// Whether a move with reductions goes through memory along its kept dimensions, as a sum of a
+/// matrix's rows does. It is canonical.
+bool reduces_columns(const Move& move);
 
 /// The dimensions by rising distance in memory. Those that only repeat come last.
 std::vector<int> nearest_first(const Dims& strides);

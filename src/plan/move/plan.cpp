@@ -11,7 +11,7 @@ Plan::Plan(std::vector<Move> moves, std::optional<Context> context)
   std::erase_if(moves_, [](const Move& move) { return product(move.shape) == 0; });
   for (Move& move : moves_) {
     canonicalize(move);
-    bytes_written_ += product(move.shape) * itemsize(move.dst.dtype);
+    bytes_written_ += product(written_shape(move)) * itemsize(move.dst.dtype);
   }
 }
 

@@ -16,11 +16,11 @@ void append(Key& key, const Dims& dims) {
   key.insert(key.end(), dims.begin(), dims.end());
 }
 
-std::vector<Sweep> share_reads(const Plan& plan) {
+std::vector<Sweep> share_reads(std::span<const Move> moves) {
   std::vector<Sweep> sweeps;
   std::map<Key, size_t> seen;
-  for (const Move& move : plan.moves()) {
-    if (!move.sources.empty() && plan.moves().size() > 1) {
+  for (const Move& move : moves) {
+    if (!move.sources.empty() && moves.size() > 1) {
       const auto [found, is_new] = seen.emplace(value_key(move), sweeps.size());
       if (!is_new) {
         sweeps[found->second].targets.push_back(move.dst);
@@ -170,8 +170,8 @@ bool Sweep::has_formula() const {
   return std::ranges::any_of(parts, [](const Part& part) { return part.expr.formula != nullptr; });
 }
 
-std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits) {
-  std::vector<Sweep> sweeps = share_reads(plan);
+std::vector<Sweep> group_into_sweeps(std::span<const Move> moves, SweepLimits limits) {
+  std::vector<Sweep> sweeps = share_reads(moves);
   if (limits.narrow_bytes == 0) return sweeps;
   if (sweeps.size() > 1) sweeps = join_neighbours(std::move(sweeps), limits);
   for (Sweep& sweep : sweeps) share_repeats(sweep, limits);

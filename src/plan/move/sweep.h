@@ -40,6 +40,7 @@ struct SweepLimits {
   int64_t most_targets = 16;
 };
 
-std::vector<Sweep> group_into_sweeps(const Plan& plan, SweepLimits limits);
+/// The moves are of one plan, and have no reductions.
+std::vector<Sweep> group_into_sweeps(std::span<const Move> moves, SweepLimits limits);
 
 }  // namespace restride::plan

@@ -10,7 +10,11 @@ bool Staging::is_endangered(const Operand& source) const {
 }
 
 Operand Staging::compute_first(const Move& move, Place place) {
-  const Operand scratch = space_.take(place, move.shape, move.dst.dtype);
+  const Dims shape = written_shape(move);
+  Operand scratch = space_.take(place, shape, move.dst.dtype);
+  for (int d = 0; d < shape.size(); ++d) {
+    if (shape[d] != move.shape[d]) scratch.strides_bytes[d] = 0;
+  }
   moves_.push_back({move.shape, scratch, move.sources, move.expr});
   return scratch;
 }
@@ -29,10 +33,12 @@ StagedPlan stage(const Plan& plan, const std::vector<bool>& endangered,
   Staging staging(endangered, space);
   std::vector<Move> moves = plan.moves();
   for (Move& move : moves) {
-    if (std::ranges::any_of(move.sources,
-                            [&](const Operand& s) { return staging.is_endangered(s); })) {
-      move = {move.shape, move.dst, {staging.compute_first(move, places[move.dst.buffer])}, Expr()};
+    if (std::ranges::none_of(move.sources,
+                             [&](const Operand& s) { return staging.is_endangered(s); })) {
+      continue;
     }
+    const Operand computed = staging.compute_first(move, places[move.dst.buffer]);
+    move = {written_shape(move), move.dst, {computed}, Expr()};
   }
   return {staging.first_plan(), Plan(std::move(moves)), space.buffers()};
 }

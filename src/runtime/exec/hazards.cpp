@@ -13,6 +13,8 @@ struct Extent {
   int64_t begin;
   int64_t end;
   size_t buffer;
+  /// In the sorted list.
+  size_t next_output;
 };
 
 plan::Footprint footprint(const Tensor& tensor) {
@@ -22,7 +24,7 @@ plan::Footprint footprint(const Tensor& tensor) {
 Extent extent_of(const Tensor& tensor, size_t buffer) {
   const auto [address, layout, size] = footprint(tensor);
   return {address + (layout->min_offset() - layout->offset()) * size,
-          address + (layout->max_offset() - layout->offset() + 1) * size, buffer};
+          address + (layout->max_offset() - layout->offset() + 1) * size, buffer, 0};
 }
 
 void check_writable(std::string_view op, const Tensor& output) {
@@ -36,18 +38,25 @@ void check_writable(std::string_view op, const Tensor& output) {
       found == plan::Overlap::kYes ? "overlaps" : "is too tangled to tell whether it overlaps");
 }
 
-/// Whether the plan's only move reads each element of `input` just where it writes the result.
-bool is_elementwise_in_place(const plan::Plan& plan, Buffers buffers, size_t input) {
-  if (plan.moves().size() != 1) return false;
-  const plan::Move& move = plan.moves().front();
+bool reads_in_place(const plan::Move& move, const plan::Operand& source, Buffers buffers) {
   const auto address = [&](const plan::Operand& operand) {
     return footprint(*buffers.tensors[operand.buffer]).address + operand.offset_bytes;
   };
-  return std::ranges::all_of(move.sources, [&](const plan::Operand& source) {
-    return static_cast<size_t>(source.buffer) != input ||
-           (address(source) == address(move.dst) && source.dtype == move.dst.dtype &&
-            source.strides_bytes == move.dst.strides_bytes);
-  });
+  return address(source) == address(move.dst) && source.dtype == move.dst.dtype &&
+         source.strides_bytes == move.dst.strides_bytes;
+}
+
+/// For each buffer, whether a move reads it anywhere but just where it writes the result. Among
+/// several moves, backends let only formulas do that.
+std::vector<bool> read_elsewhere(const plan::Plan& plan, Buffers buffers) {
+  std::vector<bool> flags(buffers.tensors.size());
+  for (const plan::Move& move : plan.moves()) {
+    for (const plan::Operand& source : move.sources) {
+      if ((plan.moves().size() > 1 && !move.expr.formula) || !reads_in_place(move, source, buffers))
+        flags[source.buffer] = true;
+    }
+  }
+  return flags;
 }
 
 }  // namespace
@@ -57,38 +66,48 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
          plan::overlap(footprint(a), footprint(b)) != plan::Overlap::kNo;
 }
 
-Hazards find_hazards(std::string_view op, const plan::Plan& plan, Buffers buffers) {
+void find_overlaps(Buffers buffers, FunctionRef<void(size_t, size_t)> visit) {
   SmallBuffer<Extent> storage(buffers.tensors.size());
   size_t count = 0;
   for (size_t i = 0; i < buffers.tensors.size(); ++i) {
-    if (i < buffers.num_outputs) check_writable(op, *buffers.tensors[i]);
     if (buffers.tensors[i]->numel() > 0) storage[count++] = extent_of(*buffers.tensors[i], i);
   }
   const std::span<Extent> extents = storage.span().first(count);
   std::ranges::sort(extents, {}, &Extent::begin);
-
-  Hazards hazards;
+  for (size_t i = count, next = count; i-- > 0;) {
+    extents[i].next_output = next;
+    if (extents[i].buffer < buffers.num_outputs) next = i;
+  }
   for (size_t i = 0; i < count; ++i) {
-    for (size_t j = i + 1; j < count && extents[j].begin < extents[i].end; ++j) {
+    // Inputs may overlap each other, and there may be many.
+    const auto after = [&](size_t j) {
+      return extents[i].buffer < buffers.num_outputs ? j + 1 : extents[j].next_output;
+    };
+    for (size_t j = after(i); j < count && extents[j].begin < extents[i].end; j = after(j)) {
       const auto [output, other] = std::minmax(extents[i].buffer, extents[j].buffer);
-      if (output >= buffers.num_outputs ||
-          plan::overlap(footprint(*buffers.tensors[output]), footprint(*buffers.tensors[other])) ==
-              plan::Overlap::kNo) {
-        continue;
-      }
-      RESTRIDE_CHECK(other >= buffers.num_outputs,
-                     "{}: outputs {} and {} share memory; each output needs its own", op, output,
-                     other);
-      if (is_elementwise_in_place(plan, buffers, other)) {
-        const plan::Move& move = plan.moves().front();
-        hazards.is_identity |=
-            move.is_plain_copy() && static_cast<size_t>(move.sources[0].buffer) == other;
-      } else {
-        hazards.endangered.resize(buffers.tensors.size());
-        hazards.endangered[other] = true;
-      }
+      if (may_overlap(*buffers.tensors[output], *buffers.tensors[other])) visit(output, other);
     }
   }
+}
+
+Hazards find_hazards(std::string_view op, const plan::Plan& plan, Buffers buffers) {
+  for (size_t i = 0; i < buffers.num_outputs; ++i) check_writable(op, *buffers.tensors[i]);
+  Hazards hazards;
+  std::vector<bool> is_read_elsewhere;
+  find_overlaps(buffers, [&](size_t output, size_t other) {
+    RESTRIDE_CHECK(other >= buffers.num_outputs,
+                   "{}: outputs {} and {} share memory; each output needs its own", op, output,
+                   other);
+    if (is_read_elsewhere.empty()) is_read_elsewhere = read_elsewhere(plan, buffers);
+    if (is_read_elsewhere[other]) {
+      hazards.endangered.resize(buffers.tensors.size());
+      hazards.endangered[other] = true;
+    } else if (plan.moves().size() == 1) {
+      const plan::Move& move = plan.moves().front();
+      hazards.is_identity |=
+          move.is_plain_copy() && static_cast<size_t>(move.sources[0].buffer) == other;
+    }
+  });
   return hazards;
 }
 

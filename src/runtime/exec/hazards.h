@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/function_ref.h"
 #include "plan/move/plan.h"
 #include "restride/runtime/tensor.h"
 
@@ -34,6 +35,9 @@ struct Hazards {
 
 /// Refuses outputs that are read-only or that overlap themselves or each other.
 Hazards find_hazards(std::string_view op, const plan::Plan& plan, Buffers buffers);
+
+/// Calls `visit` for each output and each later buffer that may share memory with it.
+void find_overlaps(Buffers buffers, FunctionRef<void(size_t output, size_t other)> visit);
 
 bool may_overlap(const Tensor& a, const Tensor& b);
 

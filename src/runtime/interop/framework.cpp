@@ -35,6 +35,25 @@ Tensor new_result(std::string_view op, const Dims& shape, DType dtype, Device de
   }
 }
 
+Tensor Framework::empty_strided(const Layout& layout, DType dtype, Device device) const {
+  return empty({layout.numel() > 0 ? layout.max_offset() + 1 : 0}, dtype, device)
+      .as_strided(layout.shape(), layout.strides());
+}
+
+Tensor new_strided_result(std::string_view op, const Layout& layout, DType dtype,
+                          const Tensor& like) {
+  if (layout.strides() == Layout::contiguous(layout.shape()).strides())
+    return new_result(op, layout.shape(), dtype, like.device(), like);
+  try {
+    const Framework* const framework = like.storage()->framework;
+    return framework != nullptr
+               ? framework->empty_strided(layout, dtype, like.device())
+               : empty_strided(layout.shape(), layout.strides(), dtype, like.device());
+  } catch (...) {
+    rethrow_naming(op);
+  }
+}
+
 Stream working_stream(const Tensor& tensor) {
   Device device = tensor.device();
   const std::shared_ptr<Runtime> runtime = Runtime::of(device);

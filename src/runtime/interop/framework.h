@@ -22,6 +22,8 @@ class Framework {
   virtual uintptr_t current_stream(Device device) const = 0;
   /// Row-major, with a storage of Kind::kFramework. Throws MemoryError.
   virtual Tensor empty(const Dims& shape, DType dtype, Device device) const = 0;
+  /// The same in a layout without an offset or a negative stride.
+  virtual Tensor empty_strided(const Layout& layout, DType dtype, Device device) const;
 
  protected:
   /// Trivial, so that a framework can be a constant that outlives every thread.
@@ -34,6 +36,10 @@ Device hardware_device(Device device);
 /// Row-major memory for a result of `op`, from the framework of `like` if it has one.
 Tensor new_result(std::string_view op, const Dims& shape, DType dtype, Device device,
                   const Tensor& like);
+
+/// The same on the device of `like`, in a layout without an offset or a negative stride.
+Tensor new_strided_result(std::string_view op, const Layout& layout, DType dtype,
+                          const Tensor& like);
 
 /// The stream that ops on this device tensor alone go on.
 Stream working_stream(const Tensor& tensor);

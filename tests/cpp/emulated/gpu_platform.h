@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/unroll.h"
+#include "lockstep_threads.h"
 
 #define RESTRIDE_OUT_OF_LINE
 
@@ -23,6 +24,15 @@ inline void load_with_line(uint64_t address, std::array<uint32_t, 4>& words) {
 
 inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift % 32));
+}
+
+using BlockThreads = test::LockstepThreads<256>;
+
+inline void block_barrier() { BlockThreads::sync(); }
+
+inline uint32_t shuffle_xor(uint32_t word, uint32_t lanes) {
+  if (lanes >= 32) __builtin_trap();
+  return BlockThreads::exchange(word, BlockThreads::current() ^ lanes);
 }
 
 }  // namespace restride::gpu

@@ -1,6 +1,6 @@
 #pragma once
 
-// Notices when a user's tensor gets other memory than the one that a trace or a plan is bound to.
+// Notices when a user's tensor gets other memory than the one that a plan is bound to.
 
 #include <memory>
 #include <optional>
@@ -20,8 +20,6 @@ class Followed {
   static void add(std::vector<Followed>& list, nb::handle object);
 
   bool has_changed() const;
-  /// No one else refers to it, as after `module.half()` has replaced a buffer.
-  bool is_dropped() const { return Py_REFCNT(static_cast<PyObject*>(object_.get())) == 1; }
 
  private:
   explicit Followed(nb::handle object);

@@ -54,6 +54,10 @@ Tensor view_tensor(std::string_view op, nb::handle object, Use use, Keep keep) {
   RESTRIDE_CHECK(
       !is_traced(object),
       "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);
+  if (nb::hasattr(object.type(), "_stands_for_an_array")) {
+    fail<NeedsRecording>(
+        "fuse: {} is not supported on a traced value here; it needs a tensor that has values", op);
+  }
   if (!is_tensor(object)) {
     wrong_type(op, "a tensor", object,
                "an rs.Tensor, a NumPy array, a PyTorch tensor or a DLPack producer");

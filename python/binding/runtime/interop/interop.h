@@ -16,6 +16,13 @@ enum class Use : uint8_t {
   kRaw,    // as torch.distributed does: during this call, and unseen by autograd
 };
 
+/// A tensor's memory will not do: PyTorch is recording what happens to it, or it only stands for a
+/// NumPy array. An op that has another way catches this.
+class NeedsRecording : public ValueError {
+ public:
+  using ValueError::ValueError;
+};
+
 /// What a view of another library's memory does to stay valid.
 enum class Keep : uint8_t {
   kNothing,  // the caller's arguments outlive it

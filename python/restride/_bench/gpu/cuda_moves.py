@@ -1,4 +1,4 @@
-"""The moves, permutations and fusion suites on a GPU, with PyTorch's tensors."""
+"""The suites of moves and of fusion on a GPU, with PyTorch's tensors."""
 
 import random
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ import numpy as np
 
 import restride as rs
 from restride._bench import fusion as fused
+from restride._bench import layers as fused_layers
+from restride._bench import lengths as varied_lengths
 from restride._bench.gpu.cuda_measure import (
     DEVICE,
     beside_the_copy,
@@ -84,3 +86,17 @@ def fusion(settings: Settings) -> Iterator[Row]:
         row = beside_the_copy(case, {"restride": ours} | peers(function, inputs, settings), moved)
         row.notes["first call ms"] = first_call * 1e3
         yield row
+
+
+def layers(settings: Settings) -> Iterator[Row]:
+    return fused_layers.measure(settings, DEVICE, SCALE * settings.scale << 24, beside_the_copy)
+
+
+def lengths(settings: Settings) -> Iterator[Row]:
+    return varied_lengths.run(settings, DEVICE)
+
+
+def models(settings: Settings) -> Iterator[Row]:
+    from restride._bench.models import run  # it needs transformers
+
+    return run(settings, DEVICE)

@@ -34,8 +34,8 @@ Op op_for(Pointwise op, bool holds_first) {
 
 class ChainPlanner {
  public:
-  ChainPlanner(const plan::Formula& formula, std::span<const int> users)
-      : formula_(formula), users_(users) {}
+  ChainPlanner(const plan::Formula& formula, std::span<const int> users, const std::vector<bool>& is_one_per_row)
+      : formula_(formula), users_(users), is_one_per_row_(is_one_per_row) {}
 
   ChainPlan plan(int arithmetic, DType result) {
     accumulate_op(arithmetic, 0);
@@ -68,6 +68,7 @@ class ChainPlanner {
   }
 
   Form form_of_operand(int value) const {
+    if (is_one_per_row_[value]) return Form::kEachRow;
     return formula_[value].kind == Kind::kConstant ? Form::kNumber
                                                    : form_of(formula_[stored(value)].dtype);
   }
@@ -75,7 +76,7 @@ class ChainPlanner {
   bool multiplies_arrays(int value) const {
     const auto [a, b, unused] = formula_[value].args;
     return formula_[value].op == Pointwise::kMul && !is_absorbed(a) && !is_absorbed(b) &&
-           form_of_operand(a) == form_of_operand(b) && form_of_operand(a) != Form::kNumber;
+           form_of_operand(a) == form_of_operand(b) && form_of_operand(a) < Form::kNumber;
   }
 
   void link_operand(Op op, int value) {
@@ -126,18 +127,19 @@ class ChainPlanner {
 
   const plan::Formula& formula_;
   std::span<const int> users_;
+  const std::vector<bool>& is_one_per_row_;
   ChainPlan plan_;
 };
 
 }  // namespace
 
 std::optional<ChainPlan> plan_chain(const plan::Formula& formula, std::span<const int> users,
-                                    int value) {
+                                    const std::vector<bool>& is_one_per_row, int value) {
   const plan::Instruction& last = formula[value];
   const bool rounds = last.kind == Kind::kCast && is_half(last.dtype) && users[last.args[0]] == 1;
   const int arithmetic = rounds ? last.args[0] : value;
   if (!is_arithmetic(formula[arithmetic])) return std::nullopt;
-  return ChainPlanner(formula, users).plan(arithmetic, last.dtype);
+  return ChainPlanner(formula, users, is_one_per_row).plan(arithmetic, last.dtype);
 }
 
 }  // namespace restride::cpu

@@ -20,6 +20,6 @@ struct ChainPlan {
 /// The chain that ends in `value`, if that is float32 arithmetic or its rounding to a half float.
 /// It takes in the arithmetic that nothing else uses; `users` counts each value's.
 std::optional<ChainPlan> plan_chain(const plan::Formula& formula, std::span<const int> users,
-                                    int value);
+                                    const std::vector<bool>& is_one_per_row, int value);
 
 }  // namespace restride::cpu

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "core/small_buffer.h"
@@ -12,8 +11,6 @@
 
 namespace restride::cpu {
 namespace {
-
-using Array = KernelCalls::Array;
 
 /// Of a register: enough to hide the calls, few enough to keep the pipeline's strokes evenly
 /// spread.
@@ -56,10 +53,10 @@ FormulaTile::FormulaTile(plan::Formula formula, std::span<const plan::Operand> s
                   plan::Expr()};
   plan_staging(move, search);
   plan::canonicalize(move);
-  calls_ = plan_calls(formula, kernels, /*uses_chains=*/move.shape.back() >= kLeastChainColumns);
+  calls_ = plan_calls(formula, kernels, {.uses_chains = move.shape.back() >= kLeastChainColumns});
   plan_blocks(std::move(move));
   registers_offset_ = next_offset_;
-  scratch_end_ = std::max(scratch_end_, registers_offset_ + calls_.num_registers * register_bytes_);
+  scratch_end_ = std::max(scratch_end_, registers_offset_ + registers_bytes_);
   work_bytes_ += product(result.shape) * std::ssize(calls_.calls);
 }
 
@@ -171,10 +168,7 @@ void FormulaTile::plan_blocks(plan::Move move) {
 
   for (const plan::Operand& operand : operands)
     pitches_.push_back(rows_dim < 0 ? 0 : operand.strides_bytes[rows_dim]);
-  register_bytes_ = round_up(product(block) * calls_.widest_element_bytes, kLineBytes);
-  for (const auto& [value, element_bytes] : calls_.constants) {
-    constants_.push_back(repeat_value(value, element_bytes, product(block)));
-  }
+  registers_bytes_ = calls_.reserve(product(block));
 }
 
 void FormulaTile::run(std::byte* result, std::byte* scratch, std::span<const SourceCursor> sources,
@@ -194,53 +188,13 @@ void FormulaTile::run(std::byte* result, std::byte* scratch, std::span<const Sou
     if (input.gather) input.gather->run(scratch, address, readable_bytes, pipeline);
     bases[i + 1] = input.gather ? scratch + input.gathered_offset : const_cast<std::byte*>(address);
   }
-  SmallBuffer<Rows, kUsualArrays> arrays(calls_.most_arrays);
   SmallBuffer<Rows, kUsualArrays> operands(count);
   const int64_t* offset = block_offsets_.data();
   for (const Block block : blocks_) {
     for (size_t i = 0; i < count; ++i) operands[i] = {bases[i] + *offset++, pitches_[i]};
-    run_block(block, operands.data(), arrays.data(), scratch + registers_offset_, pipeline);
+    calls_.run(block, operands.data(), scratch + registers_offset_, pipeline);
   }
   if (spread_) kernels_->copy_runs(result, bases[0], *spread_, pipeline);
-}
-
-void FormulaTile::run_block(Block block, const Rows* operands, Rows* arrays, std::byte* registers,
-                            PrefetchPipeline& pipeline) const {
-  for (const KernelCalls::Call& call : calls_.calls) {
-    bool is_dense = true;
-    size_t count = 0;
-    for (const auto [kind, index, element_bytes] : call.arrays) {
-      Rows& rows = arrays[count++];
-      const int64_t row_bytes = block.columns * element_bytes;
-      if (kind == Array::Kind::kRegister) {
-        rows = {registers + index * register_bytes_, row_bytes};
-      } else if (kind == Array::Kind::kConstant) {
-        rows = {const_cast<std::byte*>(constants_[index].data()), 0};
-      } else {
-        rows = operands[kind == Array::Kind::kResult ? 0 : index + 1];
-        is_dense &= rows.pitch_bytes == row_bytes;
-      }
-    }
-    const auto [rows, columns] = is_dense ? Block{1, block.rows * block.columns} : block;
-    if (!call.chain.empty()) {
-      kernels_->run_chain({call.chain, arrays, call.arrays[0].element_bytes}, rows, columns,
-                          pipeline);
-      continue;
-    }
-    pipeline.advance(rows * columns);
-    for (int64_t row = 0; row < rows; ++row) {
-      std::array<const std::byte*, 3> in{};
-      for (size_t i = 1; i < count; ++i) in[i - 1] = arrays[i].data + row * arrays[i].pitch_bytes;
-      std::byte* const out = arrays[0].data + row * arrays[0].pitch_bytes;
-      if (call.map != nullptr) {
-        call.map(out, in.data(), columns);
-      } else if (call.cast != nullptr) {
-        call.cast(out, in[0], columns);
-      } else {
-        std::memmove(out, in[0], columns * call.arrays[0].element_bytes);
-      }
-    }
-  }
 }
 
 std::string FormulaTile::describe() const {
@@ -254,13 +208,9 @@ std::string FormulaTile::describe() const {
 }
 
 int64_t FormulaTile::size_bytes() const {
-  size_t own = sizeof(FormulaTile) + blocks_.size() * sizeof(Block) + 8 * block_offsets_.size() +
-               inputs_.size() * sizeof(Input);
-  for (const KernelCalls::Call& call : calls_.calls) {
-    own += sizeof(call) + call.chain.size() * sizeof(Link) + call.arrays.size() * sizeof(Array);
-  }
-  for (const std::vector<std::byte>& block : constants_) own += block.size();
-  auto bytes = static_cast<int64_t>(own);
+  const size_t own = sizeof(FormulaTile) + blocks_.size() * sizeof(Block) +
+                     8 * block_offsets_.size() + inputs_.size() * sizeof(Input);
+  int64_t bytes = static_cast<int64_t>(own) + calls_.size_bytes();
   for (const Input& input : inputs_) {
     bytes += (input.hoisted ? input.hoisted->size_bytes() : 0) +
              (input.gather ? input.gather->size_bytes() : 0);

@@ -54,10 +54,7 @@ class FormulaTile {
     std::unique_ptr<const Gather> gather;
     int64_t gathered_offset = 0;
   };
-  struct Block {
-    int64_t rows;
-    int64_t columns;
-  };
+  using Block = KernelCalls::Block;
 
   int64_t take_scratch(const Dims& shape, DType dtype);
   std::vector<plan::Operand> plan_inputs(plan::Formula& formula,
@@ -65,21 +62,18 @@ class FormulaTile {
                                          bool search);
   void plan_staging(plan::Move& move, bool search);
   void plan_blocks(plan::Move move);
-  void run_block(Block block, const Rows* operands, Rows* arrays, std::byte* registers,
-                 PrefetchPipeline& pipeline) const;
 
   const Kernels* kernels_;
   size_t num_sources_;
   std::vector<Input> inputs_;
   KernelCalls calls_;
-  std::vector<std::vector<std::byte>> constants_;  // a block of each
   /// Rows too short for a vector are computed as one dense array at `dense_offset_`, then spread.
   std::optional<Runs> spread_;
   int64_t dense_offset_ = 0;
   std::vector<Block> blocks_;
   std::vector<int64_t> block_offsets_;  // for each block: of the result, then of each input
   std::vector<int64_t> pitches_;        // likewise
-  int64_t register_bytes_ = 0;
+  int64_t registers_bytes_ = 0;
   int64_t registers_offset_ = 0;
   int64_t next_offset_;  // of scratch memory that lasts for the whole tile
   int64_t scratch_end_;

@@ -1,8 +1,10 @@
+#include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
+#include "core/numbers/typed_elements.h"
 #include "core/small_buffer.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -163,6 +165,11 @@ struct Accumulator {
       } else if constexpr (kForm == Form::kNumber) {
         const auto number = hn::Set(typename Value::Floats(), link.number);
         values[i].template apply<kOp>({number, number});
+      } else if constexpr (kForm == Form::kEachRow) {
+        // A paired store relies on a NaN having nothing in its lower half.
+        const auto own = load_unaligned<float>(first.at(i));
+        const auto number = hn::Set(typename Value::Floats(), own == own ? own : NAN);
+        values[i].template apply<kOp>({number, number});
       } else {
         Value x = Value::template load<kForm>(first.at(i));
         if constexpr (kOp >= Op::kLoadProduct)
@@ -179,9 +186,11 @@ struct Accumulator {
     HWY_INLINE Cursor(Rows array, int64_t row, int64_t column)
         : first(array.data), pitch_bytes(array.pitch_bytes) {
       if constexpr (kForm < Form::kNumber) first += row * pitch_bytes + column * kElementBytes;
+      if constexpr (kForm == Form::kEachRow) first += row * pitch_bytes;
     }
     HWY_INLINE std::byte* at(int i) const {
       if constexpr (kForm == Form::kSaved) return first + i * sizeof(Value);
+      if constexpr (kForm == Form::kEachRow) return first + i / kAcross * pitch_bytes;
       return first + i / kAcross * pitch_bytes + i % kAcross * kWidth * kElementBytes;
     }
 
@@ -254,10 +263,11 @@ HWY_INLINE BoundLink bind(const Link& link, const Chain& chain, const Area& area
   const auto at_area = [&](int index) {
     const Rows array = chain.arrays[index];
     const int64_t element_bytes = link.form == Form::kFloat32 ? 4 : 2;
-    return Rows{array.data + area.row * array.pitch_bytes + area.column * element_bytes,
+    const int64_t column = link.form == Form::kEachRow ? 0 : area.column;
+    return Rows{array.data + area.row * array.pitch_bytes + column * element_bytes,
                 array.pitch_bytes};
   };
-  if (link.form >= Form::kNumber) return {nullptr, link.number, {}};
+  if (link.form == Form::kNumber || link.form == Form::kSaved) return {nullptr, link.number, {}};
   return {
       nullptr, 0, {link.op == Op::kStore ? area.out : at_area(link.first), at_area(link.second)}};
 }

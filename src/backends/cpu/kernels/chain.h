@@ -33,10 +33,12 @@ struct Link {
     /// chain that has no other form of array, and no NaN among its numbers.
     kPairedBFloat16,
     kNumber,
+    /// An array with one float32 for each row.
+    kEachRow,
     kSaved,
   };
 
-  static constexpr int kNumForms = 6;
+  static constexpr int kNumForms = 7;
 
   static constexpr int code_of(Op op, Form form) {
     return kNumForms * static_cast<int>(op) + static_cast<int>(form);

@@ -88,6 +88,9 @@ using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, 
 using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
 using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
 
+/// Combines each row of `terms` into the one total, or the row of totals, at its place in `totals`.
+using ReduceRowsFn = void (*)(Rows totals, Rows terms, int64_t rows, int64_t columns);
+
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table,
                         PrefetchPipeline&);
@@ -122,6 +125,8 @@ struct Kernels {
   MultiplyFn (*find_multiply)(DType dtype) = nullptr;
   /// For an Instruction's op and the dtype of its operands, which is not bool.
   MapFn (*find_map)(Pointwise op, DType dtype) = nullptr;
+  /// For a kReduce instruction's op and dtype.
+  ReduceRowsFn (*find_reduce_rows)(Pointwise op, DType dtype, bool gives_one_total) = nullptr;
   /// Null on targets without conversions for float16.
   ChainFn run_chain = nullptr;
 

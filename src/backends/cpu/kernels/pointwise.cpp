@@ -1,8 +1,9 @@
-// Each pointwise op over dense arrays. The exact ones are plain loops, which the compiler
-// vectorizes.
+// Each pointwise op over dense arrays, and reductions by those ops. The exact ones are plain loops,
+// which the compiler vectorizes.
 
 #include <cmath>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 #include <utility>
 
@@ -56,21 +57,71 @@ void pick(std::byte* out, const std::byte* const* in, int64_t count) {
   }
 }
 
-/// The normal distribution's tail beyond `a`, for float32 in [0, 12]. It is exp(-a * a / 2) times a
-/// polynomial in 1 / (1 + 0.3 a), which is fitted to a relative error of 1.2e-7.
+/// exp(x) is `scale * (1 + rest)`, for float32 in [-87, 88]. It takes half the instructions of
+/// Highway's, which has no such bounds.
 template <class D, class V = hn::Vec<D>>
-HWY_INLINE V normal_tail(D d, V a) {
-  const V t = hn::Div(hn::Set(d, 1), hn::MulAdd(a, hn::Set(d, 0.3F), hn::Set(d, 1)));
-  V sum = hn::Set(d, 0.0370576903F);
-  for (const float coefficient : {-0.162935853F, 0.216194645F, -0.0627245978F, 0.133347675F,
-                                  0.0984576344F, 0.12098904F, 0.119613774F}) {
-    sum = hn::MulAdd(sum, t, hn::Set(d, coefficient));
-  }
-  return hn::Mul(hn::Mul(sum, t), hn::Exp(d, hn::Mul(hn::Mul(a, a), hn::Set(d, -0.5F))));
+HWY_INLINE V exp_rest(D d, V x, V& scale) {
+  // In a sum with this, the last bits are the nearest integer and the exponent's bias.
+  const V anchor = hn::Set(d, 0x1.8p23F + 127);
+  const V shifted = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<float>), anchor);
+  scale = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), shifted)));
+  const V doublings = hn::Sub(shifted, anchor);
+  // log(2) in two parts, of which the first gives an exact product.
+  const V r = hn::MulAdd(doublings, hn::Set(d, 2.12194440e-4F),
+                         hn::MulAdd(doublings, hn::Set(d, -0.693359375F), x));
+  V sum = hn::Set(d, 0.00139412400F);
+  for (const float coefficient : {0.00836684369F, 0.0416663513F, 0.166665405F, 0.5F})
+    sum = hn::MulAdd(sum, r, hn::Set(d, coefficient));
+  return hn::MulAdd(sum, hn::Mul(r, r), r);
 }
 
-/// The vector form of an op, if it has one. Highway's functions hold only within a range;
-/// `is_covered` says where.
+template <class D, class V = hn::Vec<D>>
+HWY_INLINE V bounded_exp(D d, V x) {
+  if constexpr (std::is_same_v<hn::TFromD<D>, float>) {
+    V scale;
+    const V rest = exp_rest(d, x, scale);
+    return hn::MulAdd(scale, rest, scale);
+  } else {
+    return hn::Exp(d, x);
+  }
+}
+
+/// The normal distribution's tail beyond |x|, for float32. It is cut off at 12.
+template <class D, class V = hn::Vec<D>>
+HWY_INLINE V normal_tail(D d, V x) {
+  constexpr std::array kCoefficients = scalar::normal_tail_coefficients();
+  const V a = hn::Min(hn::Abs(x), hn::Set(d, 12));
+  const V t = hn::Div(hn::Set(d, 1), hn::MulAdd(a, hn::Set(d, 0.3F), hn::Set(d, 1)));
+  V sum = hn::Set(d, kCoefficients[0]);
+  HWY_UNROLL(8)
+  for (size_t i = 1; i < kCoefficients.size(); ++i)
+    sum = hn::MulAdd(sum, t, hn::Set(d, kCoefficients[i]));
+  return hn::Mul(hn::Mul(sum, t), bounded_exp(d, hn::Mul(hn::Mul(a, a), hn::Set(d, -0.5F))));
+}
+
+template <class D, class V = hn::Vec<D>>
+HWY_INLINE V float_erf(D d, V x) {
+  const V square = hn::Mul(x, x);
+  V near = hn::Set(d, -0.000675878779F);
+  for (const float coefficient :
+       {0.00511565711F, -0.0268352758F, 0.112833895F, -0.376126200F, 1.12837911F}) {
+    near = hn::MulAdd(near, square, hn::Set(d, coefficient));
+  }
+  const V tail = normal_tail(d, hn::Mul(x, hn::Set(d, std::numbers::sqrt2_v<float>)));
+  return hn::IfThenElse(hn::Lt(square, hn::Set(d, 0.75F * 0.75F)), hn::Mul(near, x),
+                        hn::CopySignToAbs(hn::MulAdd(tail, hn::Set(d, -2), hn::Set(d, 1)), x));
+}
+
+template <class D, class V = hn::Vec<D>>
+HWY_INLINE V float_tanh(D d, V x) {
+  V scale;
+  const V rest = exp_rest(d, hn::Min(hn::Abs(hn::Add(x, x)), hn::Set(d, 20)), scale);
+  const V expm1 = hn::MulAdd(scale, rest, hn::Sub(scale, hn::Set(d, 1)));
+  return hn::CopySignToAbs(hn::Div(expm1, hn::Add(expm1, hn::Set(d, 2))), x);
+}
+
+/// The vector form of an op, if it has one. Most hold only within a range; `is_covered` says where.
+/// Highway's log2 is left out, because it is not exact at powers of 2.
 template <Pointwise kOp, class D, class V = hn::Vec<D>>
 HWY_INLINE auto by_highway(D d, [[maybe_unused]] V x, hn::Mask<D>& is_covered) {
   using T = hn::TFromD<D>;
@@ -85,17 +136,37 @@ HWY_INLINE auto by_highway(D d, [[maybe_unused]] V x, hn::Mask<D>& is_covered) {
     is_covered = hn::Eq(one, one);
     return kOp == kSqrt ? hn::Sqrt(x) : hn::Div(one, hn::Sqrt(x));
   }
-  if constexpr (kOp == kExp) return hn::Exp(d, within(x, -80, 80));
+  if constexpr (kOp == kExp) {
+    // A softmax has many masked elements, whose exp is 0.
+    const auto vanishes = hn::Lt(x, hn::Set(d, sizeof(T) == 4 ? -104 : -746));
+    const auto is_moderate = hn::Le(hn::Abs(x), hn::Set(d, 87));
+    is_covered = hn::Or(is_moderate, vanishes);
+    return hn::IfThenElseZero(is_moderate, bounded_exp(d, hn::IfThenElseZero(is_moderate, x)));
+  }
   if constexpr (kOp == kLog) return hn::Log(d, within(x, kLeast, kMost / 2));
   if constexpr (kOp == kSin) return hn::Sin(d, within(x, -39000, 39000));
   if constexpr (kOp == kCos) return hn::Cos(d, within(x, -39000, 39000));
-  if constexpr (kOp == kTanh) return hn::Tanh(d, within(x, -kMost, kMost));
-  if constexpr (kOp == kSigmoid)
-    return hn::Div(one, hn::Add(one, hn::Exp(d, hn::Neg(within(x, -80, 80)))));
-  if constexpr (kOp == kGelu && std::is_same_v<T, float>) {
-    const V y = within(x, -12, kMost);
-    const V tail = normal_tail(d, hn::Min(hn::Abs(y), hn::Set(d, 12)));
-    return hn::Mul(y, hn::IfThenElse(hn::Lt(y, hn::Zero(d)), tail, hn::Sub(one, tail)));
+  if constexpr (kOp == kSigmoid) {
+    is_covered = hn::Ge(x, hn::Set(d, -87));
+    const V power = hn::Min(hn::Max(hn::Neg(x), hn::Set(d, -87)), hn::Set(d, 87));
+    return hn::Div(one, hn::Add(one, bounded_exp(d, power)));
+  }
+  if constexpr (!std::is_same_v<T, float>) {
+    if constexpr (kOp == kTanh) return hn::Tanh(d, within(x, -kMost, kMost));
+  } else if constexpr (kOp == kTanh || kOp == kErf) {
+    is_covered = hn::Eq(x, x);
+    return kOp == kTanh ? float_tanh(d, x) : float_erf(d, x);
+  } else if constexpr (kOp == kGelu || kOp == kNdtr) {
+    is_covered = hn::Ge(x, hn::Set(d, -12));
+    const V tail = normal_tail(d, x);
+    const V cdf = hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(one, tail));
+    return kOp == kGelu ? hn::Mul(x, cdf) : cdf;
+  } else {
+    if constexpr (kOp == kExpm1) return hn::Expm1(d, within(x, -80, 80));
+    if constexpr (kOp == kLog1p) return hn::Log1p(d, within(x, -0.99F, kMost / 2));
+    if constexpr (kOp == kAsin) return hn::Asin(d, within(x, -1, 1));
+    if constexpr (kOp == kAcos) return hn::Acos(d, within(x, -1, 1));
+    if constexpr (kOp == kAtan) return hn::Atan(d, within(x, -kMost, kMost));
   }
 }
 
@@ -123,7 +194,21 @@ void map_vectors(std::byte* out, const std::byte* const* in, int64_t count) {
   std::array<std::byte, kVectorBytes> last{};
   const int64_t whole = size / kVectorBytes * kVectorBytes;
   if (whole < size) std::memcpy(last.data(), from + whole, size - whole);
-  for (int64_t i = 0; i < size; i += kVectorBytes) {
+  int64_t i = 0;
+  // Two at a time hide each other's latency, and without a call their constants stay in registers.
+  for (; i + 2 * kVectorBytes <= whole; i += 2 * kVectorBytes) {
+    std::array<hn::Vec<decltype(d)>, 2> x;  // NOLINT(*-member-init)
+    std::memcpy(static_cast<void*>(x.data()), from + i, kVectorBytes);
+    std::memcpy(static_cast<void*>(&x[1]), from + i + kVectorBytes, kVectorBytes);
+    auto is_first_covered = hn::FirstN(d, 0);
+    auto is_second_covered = is_first_covered;
+    const auto first = by_highway<kOp>(d, x[0], is_first_covered);
+    const auto second = by_highway<kOp>(d, x[1], is_second_covered);
+    if (!hn::AllTrue(d, hn::And(is_first_covered, is_second_covered))) break;
+    std::memcpy(out + i, &first, kVectorBytes);
+    std::memcpy(out + i + kVectorBytes, &second, kVectorBytes);
+  }
+  for (; i < size; i += kVectorBytes) {
     one_vector(i < whole ? out + i : last.data(), i < whole ? from + i : last.data());
   }
   if (whole < size) std::memcpy(out + whole, last.data(), size - whole);
@@ -171,7 +256,93 @@ MapFn find_map(Pointwise op, DType dtype) {
   return visit_native(dtype, [&]<class T>(T) { return kernel_for<T>(op); });
 }
 
-void add_kernels(Kernels& kernels) { kernels.find_map = find_map; }
+template <Pointwise kOp, class T>
+void reduce_each_column(Rows totals, Rows terms, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* const own = totals.data + row * totals.pitch_bytes;
+    const std::array<const std::byte*, 2> in = {own, terms.data + row * terms.pitch_bytes};
+    map<kOp, T>(own, in.data(), columns);
+  }
+}
+
+/// As `apply`, where a NaN on either side wins.
+template <Pointwise kOp, class D, class V = hn::Vec<D>>
+HWY_INLINE V combine_vectors(D /*d*/, V a, V b) {
+  if constexpr (kOp == kAdd) return hn::Add(a, b);
+  return hn::IfThenElse(hn::Or(kOp == kMinimum ? hn::Lt(b, a) : hn::Gt(b, a), hn::Ne(b, b)), b, a);
+}
+
+template <Pointwise kOp, class D, class V = hn::Vec<D>>
+HWY_INLINE hn::TFromD<D> combine_lanes(D /*d*/, V v) {
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    return hn::GetLane(v);
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    const hn::Half<D> half;
+    return combine_lanes<kOp>(
+        half, combine_vectors<kOp>(half, hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+#endif
+  }
+}
+
+template <Pointwise kOp, class T>
+void reduce_each_row(Rows totals, Rows terms, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::byte* const from = terms.data + row * terms.pitch_bytes;
+    std::byte* const own = totals.data + row * totals.pitch_bytes;
+    auto total = load_unaligned<T>(own);
+    int64_t i = 0;
+    if constexpr (std::is_floating_point_v<T>) {
+      const hn::ScalableTag<T> d;
+      constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
+      const auto next = [&]() HWY_ATTR {
+        auto x = hn::Zero(d);
+        std::memcpy(static_cast<void*>(&x), from + i * sizeof(T), sizeof(x));
+        i += kLanes;
+        return x;
+      };
+      if (columns >= kLanes) {
+        auto a = next();
+        if (columns >= 4 * kLanes) {
+          auto b = next();
+          auto c = next();
+          auto e = next();
+          while (i + 4 * kLanes <= columns) {
+            a = combine_vectors<kOp>(d, a, next());
+            b = combine_vectors<kOp>(d, b, next());
+            c = combine_vectors<kOp>(d, c, next());
+            e = combine_vectors<kOp>(d, e, next());
+          }
+          a = combine_vectors<kOp>(d, combine_vectors<kOp>(d, a, b), combine_vectors<kOp>(d, c, e));
+        }
+        while (i + kLanes <= columns) a = combine_vectors<kOp>(d, a, next());
+        total = apply<kOp>(total, combine_lanes<kOp>(d, a));
+      }
+    }
+    for (; i < columns; ++i) total = apply<kOp>(total, load_unaligned<T>(from + i * sizeof(T)));
+    store_unaligned(own, total);
+  }
+}
+
+template <class T>
+ReduceRowsFn reduce_rows_for(Pointwise op, bool gives_one_total) {
+  if (op == kAdd) return gives_one_total ? reduce_each_row<kAdd, T> : reduce_each_column<kAdd, T>;
+  if (op == kMinimum)
+    return gives_one_total ? reduce_each_row<kMinimum, T> : reduce_each_column<kMinimum, T>;
+  return gives_one_total ? reduce_each_row<kMaximum, T> : reduce_each_column<kMaximum, T>;
+}
+
+ReduceRowsFn find_reduce_rows(Pointwise op, DType dtype, bool gives_one_total) {
+  if (dtype == DType::kFloat32) return reduce_rows_for<float>(op, gives_one_total);
+  if (dtype == DType::kFloat64) return reduce_rows_for<double>(op, gives_one_total);
+  return dtype == DType::kInt64 ? reduce_rows_for<int64_t>(op, gives_one_total)
+                                : reduce_rows_for<uint64_t>(op, gives_one_total);
+}
+
+void add_kernels(Kernels& kernels) {
+  kernels.find_map = find_map;
+  kernels.find_reduce_rows = find_reduce_rows;
+}
 
 }  // namespace
 }  // namespace restride::cpu::HWY_NAMESPACE

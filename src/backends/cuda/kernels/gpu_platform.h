@@ -29,6 +29,44 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
   return __funnelshift_r(low, high, shift);
 }
 
+inline void block_barrier() { __syncthreads(); }
+
+inline uint32_t shuffle_xor(uint32_t word, uint32_t lanes) {
+  return __shfl_xor_sync(~0U, word, lanes);
+}
+
+// An exact division takes ten instructions and erfc fifty, which memory does not hide for bfloat16.
+
+/// Within one unit in the last place, unless that is subnormal.
+inline float near_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+template <>
+inline float native_function<Pointwise::kSigmoid>(float x) {
+  return near_reciprocal(1 + expf(-x));
+}
+
+template <>
+inline float native_function<Pointwise::kNdtr>(float x) {
+  std::array<float, 8> coefficients = scalar::normal_tail_coefficients();
+  const float t = near_reciprocal(fmaf(fabsf(x), 0.3F, 1));
+  float sum = coefficients[0];
+  RESTRIDE_UNROLL
+  for (int i = 1; i < 8; ++i) sum = fmaf(sum, t, coefficients[i]);
+  float decay;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(x * x * -0.72134752F));
+  const float tail = sum * t * decay;
+  return x < 0 ? tail : 1 - tail;
+}
+
+template <>
+inline float native_function<Pointwise::kGelu>(float x) {
+  return x * native_function<Pointwise::kNdtr>(x);
+}
+
 // These make a pair, because ptxas 13.0 turns a store of a lone half's low byte into a conversion
 // of its value.
 

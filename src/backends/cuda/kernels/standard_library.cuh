@@ -53,18 +53,36 @@ template <bool kCondition, class A, class B>
 using conditional_t = typename conditional<kCondition, A, B>::type;
 
 using ::abs;
+using ::acos;
+using ::acosh;
+using ::asin;
+using ::asinh;
+using ::atan;
+using ::atan2;
+using ::atanh;
+using ::ceil;
+using ::copysign;
 using ::cos;
+using ::cosh;
 using ::erf;
 using ::erfc;
 using ::exp;
 using ::expm1;
+using ::floor;
 using ::fma;
+using ::fmod;
 using ::hypot;
 using ::log;
+using ::log10;
 using ::log1p;
+using ::log2;
 using ::pow;
+using ::rint;
 using ::sin;
+using ::sinh;
 using ::sqrt;
+using ::tan;
 using ::tanh;
+using ::trunc;
 
 }  // namespace std

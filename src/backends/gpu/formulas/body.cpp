@@ -73,6 +73,7 @@ Body Body::of(const Assignment& assignment, bool is_tiled, int lanes, Access out
 }
 
 int Body::unroll() const {
+  if (team) return team->unroll;
   // In fours of registers.
   int64_t loads = 0;
   for (const BodyInput& input : inputs) {
@@ -91,6 +92,7 @@ int Body::unroll() const {
 }
 
 int Body::resident_blocks() const {
+  if (team) return team->resident_blocks;
   // Scattering narrow elements takes long, so more blocks must be loading meanwhile.
   if (is_light()) return is_tiled && itemsize(output_dtype) > 2 ? 4 : 5;
   return inputs.size() <= 2 || (inputs.size() <= 6 && unroll() == 1) ? 4 : 3;

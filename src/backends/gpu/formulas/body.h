@@ -22,6 +22,16 @@ struct BodyInput {
   friend auto operator<=>(const BodyInput&, const BodyInput&) = default;
 };
 
+struct TeamWork {
+  std::vector<BodyInput> outputs;
+  bool is_columnar = false;
+  bool is_flat = false;
+  int unroll = 1;
+  int resident_blocks = 1;
+
+  friend auto operator<=>(const TeamWork&, const TeamWork&) = default;
+};
+
 /// All that a piece of kernel is compiled for. Shapes, strides and constants are not part of it.
 struct Body {
   bool is_tiled = false;
@@ -33,13 +43,15 @@ struct Body {
   plan::Formula formula{};
   std::vector<int> results{};
   std::optional<Reducer> reducer{};
+  /// For a ReductionJob. There, an invariant is the same for all terms.
+  std::optional<TeamWork> team{};
 
   /// `inputs` has an entry for each of the assignment's. Copies and fills get the nearest body of
   /// their family.
   static Body of(const Assignment& assignment, bool is_tiled, int lanes, Access output_access,
                  std::vector<BodyInput> inputs);
 
-  bool is_plain() const { return formula.size() == 1 && results.size() == 1 && !reducer; }
+  bool is_plain() const { return formula.size() == 1 && results.size() == 1 && !reducer && !team; }
   /// It needs few registers.
   bool is_light() const {
     return is_plain() && (inputs.empty() || inputs[0].access == Access::kAligned || lanes == 1);

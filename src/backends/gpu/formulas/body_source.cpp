@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "backends/gpu/formulas/source_words.h"
+#include "backends/gpu/formulas/team_source.h"
 #include "core/numbers/dtype_traits.h"
 #include "core/numbers/pointwise_traits.h"
 
@@ -12,30 +14,9 @@ namespace {
 
 using Kind = plan::Instruction::Kind;
 
-std::string type_of(DType dtype) {
-  const std::string_view element = traits_of(dtype).element_type;
-  if (is_minifloat(dtype)) return fmt::format("Mini<{}>", element);
-  if (is_complex(dtype)) return fmt::format("Complex<{}>", element);
-  return std::string(dtype == DType::kBool ? "Bool" : element);
-}
-
-std::string_view enumerator(Access access) {
-  constexpr std::array kNames = {"Access::kAligned", "Access::kShifted", "Access::kBroadcast",
-                                 "Access::kStrided", "Access::kUnaligned"};
-  return kNames.at(static_cast<size_t>(access));
-}
-
-std::string enumerator(Pointwise op) {
-  return fmt::format("Pointwise::{}", traits_of(op).enumerator);
-}
-
 std::string fetch(const BodyInput& input, std::string_view cursor) {
   return fmt::format("io.template fetch<{}, {}{}>({})", itemsize(input.dtype),
                      enumerator(input.access), input.is_invariant ? ", 1" : "", cursor);
-}
-
-std::string for_lanes(std::string_view count, std::string_view statements) {
-  return fmt::format("RESTRIDE_UNROLL\nfor (int i = 0; i < {}; ++i) {{\n{}}}\n", count, statements);
 }
 
 /// Computes `values`, one for each output, after `statements`, and stores them.
@@ -50,17 +31,6 @@ std::string produce(const Body& body, std::string_view count, std::string statem
     after += fmt::format("io.template store<{0}>({1}, r{1});\n", enumerator(body.output_access), i);
   }
   return before + for_lanes(fmt::format("{} * kLanes", count), statements) + after;
-}
-
-std::string load_constants(const Body& body) {
-  std::string text;
-  int count = 0;
-  for (size_t i = 0; i < body.formula.size(); ++i) {
-    if (body.formula[i].kind != Kind::kConstant) continue;
-    text += fmt::format("const auto v{} = constant<{}>(io.constants(), {});\n", i,
-                        type_of(body.formula[i].dtype), count++);
-  }
-  return text;
 }
 
 std::string combined(ReduceOp op, std::string_view a, std::string_view b) {
@@ -200,16 +170,9 @@ class FormulaWriter {
 
   std::string value(int number) const {
     const plan::Instruction& instruction = body_.formula[number];
-    const std::string type = type_of(instruction.dtype);
     if (instruction.kind == Kind::kLoad)
-      return fmt::format("lane<{}>(p{}, i)", type, instruction.args[0]);
-    std::string operands;
-    for (const int operand : instruction.operands()) {
-      operands += fmt::format("{}v{}", operands.empty() ? "" : ", ", operand);
-    }
-    if (instruction.kind == Kind::kCast) return fmt::format("convert<{}>({})", type, operands);
-    if (instruction.op == Pointwise::kWhere) return fmt::format("where({})", operands);
-    return fmt::format("compute<{}>({})", enumerator(instruction.op), operands);
+      return fmt::format("lane<{}>(p{}, i)", type_of(instruction.dtype), instruction.args[0]);
+    return expression(instruction, [](int operand) { return fmt::format("v{}", operand); });
   }
 
   const Body& body_;
@@ -220,6 +183,7 @@ class FormulaWriter {
 };
 
 std::string body_source(const Body& body, size_t number) {
+  if (body.team) return team_source(body, *body.team, number);
   std::string code = load_constants(body);
   if (body.reducer) {
     code += reduction_code(body);

@@ -33,8 +33,10 @@ MicroOp load_op(const BodyInput& input, uint32_t operand, int result) {
 }
 
 MicroOp store_op(const Body& body, uint32_t output, int value) {
-  MicroOp micro_op = micro_op_of(MicroOp::Kind::kStore, body.output_dtype, 0, {value});
-  micro_op.access = body.output_access;
+  const BodyInput place =
+      body.team ? body.team->outputs[output] : BodyInput{body.output_dtype, body.output_access};
+  MicroOp micro_op = micro_op_of(MicroOp::Kind::kStore, place.dtype, 0, {value});
+  micro_op.access = place.access;
   micro_op.index = output;
   return micro_op;
 }
@@ -91,30 +93,42 @@ void write_reduction(const Assignment& assignment, const Body& body,
 /// Computes each value just before its first use, the most demanding operand first.
 class MicroOpWriter {
  public:
-  /// Values that take no more than `most_redone` micro-ops are not kept between their uses.
-  MicroOpWriter(const Assignment& assignment, const Body& body, int most_redone,
-                std::vector<MicroOp>& micro_ops)
-      : formula_(assignment.formula), body_(body), micro_ops_(micro_ops), values_(formula_.size()) {
+  /// Values that take no more than `most_redone` micro-ops are not kept between their uses. The
+  /// formula's reductions are in the first registers, in order.
+  MicroOpWriter(const Assignment& assignment, const Body& body, std::span<const int> wanted,
+                int most_redone, std::vector<MicroOp>& micro_ops)
+      : formula_(assignment.formula),
+        body_(body),
+        wanted_(wanted),
+        micro_ops_(micro_ops),
+        values_(formula_.size()) {
     for (size_t i = 0; i < formula_.size(); ++i) {
       Value& value = values_[i];
+      if (formula_[i].kind == plan::Instruction::Kind::kReduce) {
+        value = {.uses = 1, .place = take_register()};
+        continue;
+      }
       for (const int operand : formula_[i].operands()) {
-        ++values_[operand].uses;
         value.micro_ops = std::min(value.micro_ops + values_[operand].micro_ops, most_redone + 1);
         const int own = values_[operand].demand;
         value.demand = own == value.demand ? own + 1 : std::max(own, value.demand);
       }
       value.is_redone = value.micro_ops <= most_redone;
     }
-    for (const int result : body.results) ++values_[result].uses;
+    for (const int value : wanted) ++values_[value].uses;
+    for (size_t i = formula_.size(); i-- > 0;) {
+      if (values_[i].uses == 0 || values_[i].place) continue;
+      for (const int operand : formula_[i].operands()) ++values_[operand].uses;
+    }
   }
 
-  /// False if the registers are too few. Every load comes before the first store.
-  bool write() {
+  /// The registers of the wanted values, or nothing if there are too few. So every load comes
+  /// before the first store.
+  std::optional<std::vector<int>> write() {
     std::vector<int> places;
-    places.reserve(body_.results.size());
-    for (const int result : body_.results) places.push_back(compute(result));
-    for (size_t i = 0; i < places.size(); ++i) micro_ops_.push_back(store_op(body_, i, places[i]));
-    return fits_;
+    places.reserve(wanted_.size());
+    for (const int value : wanted_) places.push_back(compute(value));
+    return fits_ ? std::optional(places) : std::nullopt;
   }
 
  private:
@@ -171,26 +185,78 @@ class MicroOpWriter {
 
   const plan::Formula& formula_;
   const Body& body_;
+  std::span<const int> wanted_;
   std::vector<MicroOp>& micro_ops_;
   std::vector<Value> values_;
   std::array<bool, kNumRegisters> is_taken_{};
   bool fits_ = true;
 };
 
+/// Gives the values' registers.
+std::vector<int> write_values(const Assignment& assignment, const Body& body,
+                              std::span<const int> wanted, std::vector<MicroOp>& micro_ops) {
+  const size_t before = micro_ops.size();
+  for (const int most_redone : {0, 2, 8, 64}) {
+    micro_ops.resize(before);
+    if (auto places = MicroOpWriter(assignment, body, wanted, most_redone, micro_ops).write())
+      return *places;
+  }
+  fail<DeviceError>(
+      "an expression needs more than {} intermediate values at a time, which is this device's "
+      "limit; fuse it in parts",
+      kNumRegisters);
+}
+
+/// A loop over the terms for each stage, and then the outputs that are the same for all terms.
+void write_stages(const Assignment& assignment, const Body& body, std::vector<MicroOp>& micro_ops) {
+  const plan::Stages stages(assignment);
+  const plan::Formula& formula = assignment.formula;
+  const auto register_of = [&](int reduction) {
+    return static_cast<int>(std::ranges::count(std::span(formula).first(reduction),
+                                               plan::Instruction::Kind::kReduce,
+                                               &plan::Instruction::kind));
+  };
+  const auto write_round = [&](std::span<const int> reductions, std::span<const int> outputs) {
+    std::vector<int> wanted;
+    for (const int reduction : reductions) wanted.push_back(formula[reduction].args[0]);
+    for (const int output : outputs) wanted.push_back(assignment.results[output]);
+    const std::vector<int> places = write_values(assignment, body, wanted, micro_ops);
+    auto place = places.begin();
+    for (const int reduction : reductions) {
+      const int total = register_of(reduction);
+      micro_ops.push_back(pointwise_op(formula[reduction].op, formula[reduction].dtype, total,
+                                       {total, *place++}, MicroOp::Kind::kAccumulate));
+    }
+    for (const int output : outputs) micro_ops.push_back(store_op(body, output, *place++));
+  };
+  for (int stage = 0; stage < stages.count(); ++stage) {
+    const std::vector<int>& reductions = stages.reductions[stage];
+    for (const int reduction : reductions)
+      micro_ops.push_back(constant_op(formula[formula[reduction].args[1]], register_of(reduction)));
+    const auto loop = static_cast<uint32_t>(micro_ops.size());
+    write_round(reductions, stage + 1 == stages.count() ? stages.varying_outputs
+                                                        : std::span<const int>());
+    micro_ops.push_back({.kind = MicroOp::Kind::kNextTerms, .index = loop});
+    for (const int reduction : reductions) {
+      const int total = register_of(reduction);
+      micro_ops.push_back(pointwise_op(formula[reduction].op, formula[reduction].dtype, total,
+                                       {total, kNumRegisters - 1}, MicroOp::Kind::kCombine));
+    }
+  }
+  write_round({}, stages.reduced_outputs);
+}
+
 }  // namespace
 
 std::vector<MicroOp> write_micro_ops(const Assignment& assignment, const Body& body) {
   std::vector<MicroOp> micro_ops = {store_op(body, 0, 0)};
-  if (body.reducer) {
+  if (body.team) {
+    write_stages(assignment, body, micro_ops);
+  } else if (body.reducer) {
     write_reduction(assignment, body, micro_ops);
-  } else if (std::ranges::none_of(std::array{0, 2, 8, 64}, [&](int most_redone) {
-               micro_ops.resize(1);
-               return MicroOpWriter(assignment, body, most_redone, micro_ops).write();
-             })) {
-    fail<DeviceError>(
-        "an expression needs more than {} intermediate values at a time, which is this device's "
-        "limit; fuse it in parts",
-        kNumRegisters);
+  } else {
+    const std::vector<int> places = write_values(assignment, body, body.results, micro_ops);
+    for (size_t i = 0; i < places.size(); ++i) micro_ops.push_back(store_op(body, i, places[i]));
   }
   micro_ops.push_back({.kind = MicroOp::Kind::kEnd});
   return micro_ops;

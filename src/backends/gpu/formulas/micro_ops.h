@@ -24,6 +24,9 @@ struct alignas(8) MicroOp {
     kStore,       // to output `index`
     kNextSource,  // goes to micro-op `index` if a reduction has no more
     kJump,
+    kAccumulate,  // as kPointwise, but only the lanes that have a term
+    kNextTerms,   // goes back to micro-op `index` if a row has more
+    kCombine,     // the lanes of the result, which all get the total; it spoils operand 1
     kEnd,
     kConstant,
     kCast,
@@ -60,9 +63,10 @@ struct FixedKernel {
   bool goes_by_lines = false;
 };
 
-/// An interpreter's bodies, untiled ones first.
+/// An interpreter's bodies: that of a ReductionJob, the untiled ones, and the tiled ones.
+inline constexpr uint32_t kInterpretedTeam = 0;
 constexpr uint32_t interpreted_body(bool is_tiled, int lanes) {
-  return (is_tiled ? 2 : 0) + (lanes == 1 ? 1 : 0);
+  return (is_tiled ? 3 : 1) + (lanes == 1 ? 1 : 0);
 }
 
 }  // namespace restride::gpu

@@ -2,8 +2,9 @@
 
 // What one thread of a launch does. A platform's entry point calls `begin`, and if that returns
 // true, which it does for a whole block or none of it, a barrier and then `finish`.
+// Reductions have barriers of their own within `begin`.
 
-#include "backends/gpu/kernels/lanes.h"
+#include "backends/gpu/kernels/reductions.h"
 #include "backends/gpu/kernels/tiles.h"
 
 namespace restride::gpu {
@@ -35,6 +36,10 @@ class Block {
   uint32_t first_thread() const { return block_ * kBlockThreads; }
   Tile tile() const { return {table_, *table_.at<TileJob>(job_at_), block_, shared_}; }
   Table table() const { return table_; }
+  template <class Body>
+  ReductionIo<Body> team(uint32_t thread) const {
+    return {table_, *table_.at<ReductionJob>(job_at_), block_, thread, shared_};
+  }
 
  private:
   Table table_;
@@ -74,7 +79,9 @@ class Kernel : public Block {
  private:
   template <class Body>
   void run_rows(uint32_t thread) const {
-    if constexpr (!Body::kIsTiled) {
+    if constexpr (requires { Body::kIsColumnar; }) {
+      Body::run(team<Body>(thread));
+    } else if constexpr (!Body::kIsTiled) {
       thread += first_thread();
       if (thread >= rows().threads) return;
       RowIo<Body> io(table(), rows(), thread);

@@ -92,16 +92,26 @@ T constant(const uint8_t* constants, uint32_t index) {
   return from_packed<T>({*reinterpret_cast<const Words*>(constants + index * kVectorBytes)});
 }
 
-template <Pointwise kOp, class T>
-auto compute(T a, T b) {
-  if constexpr (traits_of(kOp).compares) return Bool{scalar::apply<kOp>(a, b)};
-  if constexpr (!traits_of(kOp).compares) return scalar::apply<kOp>(a, b);
-}
-
 /// A copy of these for each lane would take seconds to compile.
 template <Pointwise kOp, class T>
 RESTRIDE_OUT_OF_LINE T long_function(T x) {
   return scalar::by_libm<kOp>(x);
+}
+
+template <Pointwise kOp, class T>
+RESTRIDE_OUT_OF_LINE T long_function(T a, T b) {
+  return scalar::apply<kOp>(a, b);
+}
+
+template <Pointwise kOp, class T>
+auto compute(T a, T b) {
+  if constexpr (traits_of(kOp).compares) {
+    return Bool{scalar::apply<kOp>(a, b)};
+  } else if constexpr (traits_of(kOp).is_long) {
+    return long_function<kOp>(a, b);
+  } else {
+    return scalar::apply<kOp>(a, b);
+  }
 }
 
 template <Pointwise kOp, class T>
@@ -111,7 +121,7 @@ auto compute(T x) {
   } else if constexpr (traits_of(kOp).is_long || sizeof(T) == 8) {
     return long_function<kOp>(x);
   } else {
-    return scalar::by_libm<kOp>(x);
+    return native_function<kOp>(x);
   }
 }
 

@@ -54,7 +54,7 @@ inline constexpr uint32_t kTiledJob = ~uint32_t{0};
 
 struct JobHeader {
   uint32_t blocks;
-  /// The kernel's body for a RowJob, or kTiledJob.
+  /// The kernel's body for a RowJob or a ReductionJob, or kTiledJob.
   uint32_t body;
 };
 
@@ -87,6 +87,22 @@ struct alignas(8) RowJob {
   Divisor groups;
   /// A ragged row's vectors count from the boundary that this mask finds before its start.
   uint32_t boundary_mask;
+};
+
+/// A *team* of threads takes one result of the reductions, and its members take the terms in turns.
+/// Divisors follow the job: for the kept dimensions and then for the reduced ones, each innermost
+/// first. An operand has a stride for each.
+struct alignas(8) ReductionJob {
+  JobHeader header;
+  Arguments arguments;
+  /// One of these two counts vectors: the results if it is columnar, and else the terms.
+  uint32_t results;
+  uint32_t terms;
+  /// A block has 2^teams_bits teams of 2^members_bits threads.
+  uint32_t teams_bits;
+  uint32_t members_bits;
+  uint32_t kept_rank;
+  uint32_t reduced_rank;
 };
 
 struct GridDim {

@@ -31,6 +31,10 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift % 32));
 }
 
+// Only teams of several threads need these, and an interpreter has none.
+void block_barrier();
+uint32_t shuffle_xor(uint32_t word, uint32_t lanes);
+
 template <>
 struct NativeCodec<Float16> {
   static uint16_t encode(float value) { return sycl::bit_cast<uint16_t>(sycl::half(value)); }

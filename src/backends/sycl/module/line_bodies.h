@@ -48,14 +48,6 @@ void copy_lines(const Lines& lines, const MicroOp& source) {
   });
 }
 
-template <class Register>
-int values_in(const MicroOp* steps) {
-  for (; steps->kind != MicroOp::Kind::kEnd; ++steps) {
-    if (steps->size_bytes > 4) return Register::kWords / 4;
-  }
-  return Register::kWords;
-}
-
 /// A register takes a piece of one long line, or several short ones.
 template <bool kHasFp64, class Lines>
 void interpret_lines(const Lines& lines, const MicroOp* steps) {

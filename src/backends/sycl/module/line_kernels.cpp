@@ -1,5 +1,6 @@
 // The kernels for a CPU device. One work-item does a whole block, line after line.
 
+#include "backends/sycl/module/interpreted_team.h"
 #include "backends/sycl/module/line_bodies.h"
 #include "backends/sycl/module/move_entry.h"
 
@@ -14,6 +15,10 @@ class LineKernel : public Block {
 
   void run() const {
     if (is_idle()) return;
+    if constexpr (kComputes) {
+      using Team = InterpretedTeam<kHasFp64, RegisterOf<256>>;
+      if (job().body == kInterpretedTeam) return Team::run(team<Team>(0));
+    }
     if (job().body != kTiledJob) {
       run(RowLines(table(), rows(), first_thread()));
       return;

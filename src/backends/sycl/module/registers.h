@@ -47,6 +47,15 @@ struct alignas(kWordCount > 16 ? 64 : 16) RegisterOf {
   }
 };
 
+/// How many values the registers of these micro-ops hold.
+template <class Register>
+int values_in(const MicroOp* steps) {
+  for (; steps->kind != MicroOp::Kind::kEnd; ++steps) {
+    if (steps->size_bytes > 4) return Register::kWords / 4;
+  }
+  return Register::kWords;
+}
+
 /// Calls `visit.template operator()<kSize>()` with the size of a micro-op's elements.
 template <int kWidestBytes = 16, class Visit>
 [[gnu::always_inline]] inline void for_size(const MicroOp& micro_op, const Visit& visit) {

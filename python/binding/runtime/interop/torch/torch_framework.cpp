@@ -5,7 +5,18 @@
 
 namespace restride::python {
 
+namespace {
+
 using nb::literals::operator""_a;
+
+bool has_strides(const dlpack::View& view, const Tensor& tensor) {
+  for (int d = 0; d < tensor.ndim(); ++d) {
+    if (tensor.shape()[d] > 1 && view.strides[d] != tensor.strides()[d]) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 nb::object TorchFramework::module_for(Device device) const {
   return module_.attr(to_python(to_string(device.type)));
@@ -27,19 +38,29 @@ uintptr_t TorchFramework::current_stream(Device device) const {
 }
 
 Tensor TorchFramework::empty(const Dims& shape, DType dtype, Device device) const {
+  return empty_strided(Layout::contiguous(shape), dtype, device);
+}
+
+Tensor TorchFramework::empty_strided(const Layout& layout, DType dtype, Device device) const {
   const AcquireGil acquired;
+  nb::handle& allocate = allocators_[{dtype, device.type, device.index}];
+  if (!allocate) {
+    allocate = nb::module_::import_("functools")
+                   .attr("partial")(module_.attr("empty_strided"),
+                                    "dtype"_a = module_.attr(to_python(to_string(dtype))),
+                                    "device"_a = module_.attr("device")(to_python(to_string(device))))
+                   .release();
+  }
   nb::object object;
   dlpack::View view{};
   try {
-    object = module_.attr("empty")(to_tuple(shape),
-                                   "dtype"_a = module_.attr(to_python(to_string(dtype))),
-                                   "device"_a = to_python(to_string(device)));
+    object = allocate(to_tuple(layout.shape()), to_tuple(layout.strides()));
   } catch (const nb::python_error& error) {
     if (!error.matches(module_.attr("OutOfMemoryError"))) throw;
     throw MemoryError(nb::str(error.value()).c_str());
   }
   if (api_.borrow(object.ptr(), &view) != 0) throw nb::python_error();
-  Tensor result = Tensor::wrap(view.data, shape, dtype, {.owner = hold(object), .device = device});
+  Tensor result = Tensor::wrap(view.data, layout.shape(), dtype, {.strides = layout.strides(), .owner = hold(object), .device = device});
   result.storage()->kind = runtime::Storage::Kind::kFramework;
   result.storage()->framework = this;
   return result;
@@ -81,7 +102,7 @@ nb::object TorchFramework::hand_over(const Tensor& tensor) const {
   const bool is_whole = view.data == tensor.data_ptr() &&
                         view.dtype.bits == 8 * itemsize(tensor.dtype()) &&
                         std::ranges::equal(std::span(view.shape, view.ndim), tensor.shape()) &&
-                        tensor.is_contiguous();
+                        (view.strides == nullptr ? tensor.is_contiguous() : has_strides(view, tensor));
   return is_whole ? nb::borrow(object) : nb::object();
 }
 

@@ -3,6 +3,7 @@
 // Lets ops on PyTorch's GPU tensors follow PyTorch's current stream and use its memory.
 
 #include <map>
+#include <tuple>
 
 #include "binding/runtime/interop/dlpack_abi.h"
 #include "binding/runtime/python.h"
@@ -17,6 +18,7 @@ class TorchFramework final : public runtime::Framework {
 
   uintptr_t current_stream(Device device) const override;
   Tensor empty(const Dims& shape, DType dtype, Device device) const override;
+  Tensor empty_strided(const Layout& layout, DType dtype, Device device) const override;
 
   // These two need the GIL.
 
@@ -35,6 +37,8 @@ class TorchFramework final : public runtime::Framework {
   const dlpack::ExchangeApi& api_;
   // The GIL guards these.
   mutable nb::handle record_stream_;
+  /// torch.empty_strided with its dtype and device given, which PyTorch is slow to parse from text.
+  mutable std::map<std::tuple<DType, DeviceType, int>, nb::handle> allocators_;
   mutable std::map<std::pair<int, uintptr_t>, nb::handle> streams_;
 };
 

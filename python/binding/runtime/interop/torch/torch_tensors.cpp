@@ -16,6 +16,7 @@ struct Torch {
   const dlpack::ExchangeApi* api = nullptr;  // null before PyTorch 2.10
   nb::handle module;
   nb::handle requires_grad;
+  nb::handle is_grad_enabled;
   nb::handle is_neg;
   nb::handle is_conj;
   nb::handle increment_version;
@@ -34,6 +35,7 @@ void find_torch() {
   nb::object type = module.attr("Tensor");
   torch.module = module.inc_ref();
   torch.requires_grad = nb::getattr(type, "requires_grad").release();
+  torch.is_grad_enabled = nb::getattr(module, "is_grad_enabled").release();
   torch.is_neg = nb::getattr(type, "is_neg").release();
   torch.is_conj = nb::getattr(type, "is_conj").release();
   torch.untyped_storage = nb::getattr(type, "untyped_storage").release();
@@ -61,10 +63,7 @@ bool ask(nb::handle method, nb::handle tensor) {
   return own(PyObject_CallOneArg(method.ptr(), tensor.ptr())).is(Py_True);
 }
 
-bool requires_grad(nb::handle tensor) {
-  PyObject* const property = torch.requires_grad.ptr();
-  return own(Py_TYPE(property)->tp_descr_get(property, tensor.ptr(), nullptr)).is(Py_True);
-}
+bool torch_records_gradients() { return torch.is_grad_enabled().is(Py_True); }
 
 bool may_be_recorded() {
   static const nb::handle kLevel = PyUnicode_InternFromString("_current_level");
@@ -80,11 +79,11 @@ bool may_be_recorded() {
 
 void refuse_if_recorded(std::string_view op, nb::handle tensor) {
   if (!may_be_recorded()) return;
-  static nb::handle refuse;  // the GIL guards it
-  if (!refuse)
-    refuse =
-        nb::getattr(nb::module_::import_("restride._recording"), "refuse_if_recorded").release();
-  refuse(to_python(op), tensor);
+  static nb::handle find_reason;  // the GIL guards it
+  if (!find_reason)
+    find_reason = nb::getattr(nb::module_::import_("restride._recording"), "objection_to").release();
+  if (const nb::object reason = find_reason(tensor); !reason.is_none())
+    fail<NeedsRecording>("{}: {}", op, nb::str(reason).c_str());
 }
 
 /// DTensor and its kind only pose as tensors: their own data pointer leads nowhere.
@@ -145,9 +144,9 @@ bool is_torch(nb::handle object) {
   return torch.tensor_type != nullptr && PyObject_TypeCheck(object.ptr(), torch.tensor_type) != 0;
 }
 
-bool torch_records_gradients() {
-  if (torch.tensor_type == nullptr) find_torch();
-  return torch.tensor_type != nullptr && nb::cast<bool>(torch.module.attr("is_grad_enabled")());
+bool requires_grad(nb::handle tensor) {
+  PyObject* const property = torch.requires_grad.ptr();
+  return own(Py_TYPE(property)->tp_descr_get(property, tensor.ptr(), nullptr)).is(Py_True);
 }
 
 bool torch_has(DeviceType type) {
@@ -161,12 +160,14 @@ bool torch_has(DeviceType type) {
 }
 
 Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
-  if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
-  RESTRIDE_CHECK(use == Use::kRaw || !requires_grad(object) || !torch_records_gradients(),
-                 "{}: the tensor requires a gradient, and restride would cut its graph; pass "
-                 "x.detach(), or call under torch.no_grad()",
-                 op);
   refuse_if_recorded(op, object);
+  if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
+  if (use != Use::kRaw && requires_grad(object) && torch_records_gradients()) {
+    fail<NeedsRecording>(
+        "{}: the tensor requires a gradient, and restride would cut its graph; pass x.detach(), "
+        "or call under torch.no_grad()",
+        op);
+  }
   Tensor tensor = view_of(op, object, use, keep);
   if (ask(torch.is_neg, object) || (is_complex(tensor.dtype()) && ask(torch.is_conj, object))) {
     RESTRIDE_CHECK(use == Use::kRead,

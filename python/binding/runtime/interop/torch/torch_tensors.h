@@ -12,8 +12,8 @@ namespace restride::python {
 
 /// Does not import PyTorch.
 bool is_torch(nb::handle object);
-/// False also while PyTorch has not been imported.
-bool torch_records_gradients();
+/// For a PyTorch tensor.
+bool requires_grad(nb::handle tensor);
 /// For CUDA or XPU.
 bool torch_has(DeviceType type);
 Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep);

@@ -1,0 +1,149 @@
+#include "backends/cpu/formulas/block_loop.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/small_buffer.h"
+
+namespace restride::cpu {
+namespace {
+
+/// Enough to hide the calls, and few enough that several registers fit beside the sources.
+constexpr int64_t kBlockElements = 1024;
+
+}  // namespace
+
+BlockLoop::BlockLoop(const plan::Formula& formula, std::vector<Operand> sources,
+                     std::vector<Sink> sinks, const Dims& shape, int column_dim,
+                     const Kernels& kernels)
+    : shape_(shape), column_dim_(column_dim) {
+  for (int d = 0; d < shape.size(); ++d) {
+    if (d != column_dim && shape[d] > 1 && (row_dim_ < 0 || shape[d] >= shape[row_dim_]))
+      row_dim_ = d;
+  }
+  block_.columns = std::min(shape[column_dim], kBlockElements);
+  if (row_dim_ >= 0) block_.rows = std::min(shape[row_dim_], kBlockElements / block_.columns);
+  const int64_t elements = block_.rows * block_.columns;
+  const auto add = [&](const Operand& operand) -> Stream& {
+    return streams_.emplace_back(Stream{operand, row_dim_ < 0 ? 0 : operand.strides_bytes[row_dim_],
+                                        operand.strides_bytes[column_dim]});
+  };
+  const auto stage = [&](Stream& stream) {
+    stream.staged_at = registers_at_;
+    registers_at_ += round_up(elements * stream.operand.element_bytes, kLineBytes);
+  };
+  const auto is_consecutive = [&](const Operand& operand) {
+    return shape[column_dim] == 1 || operand.strides_bytes[column_dim] == operand.element_bytes;
+  };
+  const auto add_sink = [&](const Sink& sink) -> Stream& {
+    Stream& stream = add(sink.place);
+    if (sink.op) {
+      stream.reduce =
+          kernels.find_reduce_rows(*sink.op, formula[sink.value].dtype, stream.column_step == 0);
+    }
+    return stream;
+  };
+
+  const auto direct = std::ranges::stable_partition(sinks, [&](const Sink& sink) {
+    const plan::Instruction& value = formula[sink.value];
+    return !sink.op || value.kind != plan::Instruction::Kind::kLoad ||
+           !is_consecutive(sources[value.args[0]]);
+  });
+  CallOptions options;
+  for (const Sink& sink : std::span(sinks.begin(), direct.begin())) {
+    options.results.push_back(sink.value);
+    if (Stream& stream = add_sink(sink); sink.op || !is_consecutive(sink.place)) stage(stream);
+  }
+  num_results_ = streams_.size();
+  for (int i = 0; i < std::ssize(sources); ++i) {
+    Stream& stream = add(sources[i]);
+    if (is_consecutive(sources[i])) continue;
+    stream.column_step == 0 ? options.one_per_row.push_back(i) : stage(stream);
+  }
+  for (const Sink& sink : direct) add_sink(sink).loaded = num_results_ + formula[sink.value].args[0];
+
+  int64_t registers_bytes = 0;
+  if (num_results_ > 0) {
+    narrow_calls_ = plan_calls(formula, kernels, options);
+    options.uses_chains = true;
+    calls_ = plan_calls(formula, kernels, options);
+    registers_bytes = std::max(
+        calls_.reserve(elements),
+        narrow_calls_.reserve(block_.rows * std::min(block_.columns, kLeastChainColumns)));
+  }
+  scratch_bytes_ = registers_at_ + registers_bytes;
+}
+
+void BlockLoop::run(std::byte* const* addresses, int64_t count, std::byte* scratch,
+                    PrefetchPipeline& pipeline) const {
+  Dims outer = shape_;
+  outer[0] = std::min(outer[0], count);
+  const int64_t columns = std::exchange(outer[column_dim_], 1);
+  const int64_t rows = row_dim_ < 0 ? 1 : std::exchange(outer[row_dim_], 1);
+  const size_t size = streams_.size();
+  SmallBuffer<Rows, 96> buffer(3 * size);
+  Rows* const origins = buffer.data();
+  Rows* const places = origins + size;
+  Dims index = Dims::filled(outer.size(), 0);
+  do {
+    for (size_t i = 0; i < size; ++i) {
+      const Operand& operand = streams_[i].operand;
+      origins[i].data = addresses[operand.number] + dot(index, operand.strides_bytes);
+    }
+    for (int64_t row = 0; row < rows; row += block_.rows) {
+      for (int64_t column = 0; column < columns; column += block_.columns) {
+        for (size_t i = 0; i < size; ++i) {
+          const Stream& stream = streams_[i];
+          places[i] = {origins[i].data + row * stream.row_step + column * stream.column_step,
+                       stream.row_step};
+        }
+        run_block({std::min(block_.rows, rows - row), std::min(block_.columns, columns - column)},
+                  places, places + size, scratch, pipeline);
+      }
+    }
+  } while (next_index(index, outer));
+}
+
+void BlockLoop::run_block(KernelCalls::Block block, const Rows* places, Rows* arrays,
+                          std::byte* scratch, PrefetchPipeline& pipeline) const {
+  const auto copy = [&](Rows to, Rows from, Offsets step, int64_t element_bytes) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      copy_elements(to.data + row * to.pitch_bytes, from.data + row * from.pitch_bytes, step,
+                    block.columns, element_bytes);
+    }
+  };
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    const Stream& stream = streams_[i];
+    const int64_t size = stream.operand.element_bytes;
+    arrays[i] = stream.staged_at ? Rows{scratch + *stream.staged_at, block.columns * size} : places[i];
+    if (stream.staged_at && i >= num_results_)
+      copy(arrays[i], places[i], {stream.column_step, size}, size);
+  }
+  (block.columns < kLeastChainColumns ? narrow_calls_ : calls_)
+      .run(block, arrays, scratch + registers_at_, pipeline);
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    const Stream& stream = streams_[i];
+    const int64_t size = stream.operand.element_bytes;
+    if (stream.reduce != nullptr) {
+      pipeline.advance(block.rows * block.columns);
+      stream.reduce(places[i], arrays[stream.loaded.value_or(i)], block.rows, block.columns);
+    } else if (stream.staged_at && i < num_results_) {
+      copy(places[i], arrays[i], {size, stream.column_step}, size);
+    }
+  }
+}
+
+int64_t BlockLoop::work() const {
+  return product(shape_) * (std::ssize(calls_.calls) +
+                            std::ranges::count_if(streams_, [](const Stream& stream) {
+                              return stream.reduce != nullptr;
+                            }));
+}
+
+int64_t BlockLoop::size_bytes() const {
+  return static_cast<int64_t>(sizeof(BlockLoop) + streams_.size() * sizeof(Stream)) +
+         calls_.size_bytes() + narrow_calls_.size_bytes();
+}
+
+}  // namespace restride::cpu
