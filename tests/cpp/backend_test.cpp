@@ -371,7 +371,10 @@ TEST_P(BackendTest, FormulasWithReductions) {
     const int64_t outputs = random_.between(1, 3);  // as bits: the whole, and the totals
     std::vector<Operand> results;
     if ((outputs & 1) != 0) results.push_back(scenario.add(random_output(shape), dtype));
-    if ((outputs & 2) != 0) results.push_back(scenario.add(random_output(totals).expand(shape), wide));
+    if ((outputs & 2) != 0) {
+      Dims& strides = results.emplace_back(scenario.add(random_output(totals), wide)).strides_bytes;
+      std::fill(strides.end() - reduced, strides.end(), 0);
+    }
     const Layout weights = Layout::contiguous(random_.pick<Dims>({shape, {length}, totals}));
     const std::vector<Operand> sources = {
         scenario.add_small_numbers(

@@ -215,10 +215,12 @@ TEST_F(Nvrtc, CompilesEveryOpOnEveryKindOfNumber) {
       const PointwiseTraits traits = traits_of(op);
       if (is_complex(dtype) ? !traits.takes_complex : traits.needs_floats && is_integer(dtype))
         continue;
+      if (traits.needs_integers && !is_integer(dtype)) continue;
       FormulaBuilder builder;
       const int x = builder.load(0, dtype);
-      const DType result =
-          traits.compares ? kBool : (op == Pointwise::kAbs ? real_dtype(dtype) : dtype);
+      DType result = traits.compares ? kBool : dtype;
+      if (op == Pointwise::kAbs || op == Pointwise::kImag) result = real_dtype(dtype);
+      if (op == Pointwise::kComplexOf) result = dtype == kFloat32 ? kComplex64 : DType::kComplex128;
       const int value =
           builder.apply(op, {op == Pointwise::kWhere ? builder.cast(x, kBool) : x, x, x}, result);
       moves.push_back({row.shape(),

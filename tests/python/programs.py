@@ -1,5 +1,6 @@
 """Random programs, written for PyTorch, with an interpreter that is the reference."""
 
+import contextlib
 import math
 import random
 
@@ -178,3 +179,73 @@ class Program:
     def expected(self):
         results = self(*self._widened())
         return [x.to(self.dtype) for x in results] if self.dtype in HALVES else results
+
+
+def _view(rng, x):
+    """It is a view, or a copy, as PyTorch decides."""
+    key, order = _index(rng, x.shape), rng.sample(range(x.ndim), x.ndim)
+    shape, dim = _factors(rng, x.numel()), rng.randrange(max(x.ndim, 1))
+    return rng.choice(
+        [
+            lambda t: t[key],
+            lambda t: t[key],
+            lambda t: t.permute(order),
+            lambda t: t.reshape(shape),
+            lambda t: t.flatten(),
+            lambda t: t.contiguous(),
+            lambda t: t.to(torch.int64),
+            lambda t: t.clone(),
+            lambda t: t.diagonal(),
+            lambda t: t.unfold(dim, 2, 3),
+            lambda t: t.chunk(2, dim)[-1],
+            lambda t: t.flip(dim),
+            lambda t: t * 3,
+            lambda t: t - t.sum(dim, keepdim=True),
+        ]
+    )
+
+
+WRITES = [
+    lambda x, y: x.add_(y, alpha=2),
+    lambda x, y: x.copy_(y),
+    lambda x, y: x.__ixor__(y),
+    lambda x, y: x.masked_fill_(y > 9, -1),
+    lambda x, y: x.clamp_(max=20).neg_(),
+    lambda x, y: torch.maximum(x, y, out=x),
+    lambda x, y: x.fill_(5),
+]
+
+
+class AliasingProgram:
+    """Views and copies of integer inputs, and writes through any of them."""
+
+    def __init__(self, seed):
+        rng = random.Random(seed)
+        self._layouts = []
+        for _ in range(rng.randint(1, 2)):
+            shape = [rng.randint(1, 6) for _ in range(rng.randint(1, 3))]
+            self._layouts.append((shape, rng.sample(range(len(shape)), len(shape)), rng.randint(1, 2)))
+        self._steps, values = [], self.inputs()
+        while len(self._steps) < 7:
+            i, j = rng.randrange(len(values)), rng.randrange(len(values))
+            view, write = _view(rng, values[i]), rng.choice(WRITES)
+
+            def step(v, i=i, j=j, view=view, write=write, writes=rng.random() < 0.4):  # noqa: B008
+                return write(v[i], _fitted(v[i], v[j])) if writes else view(v[i])
+
+            with contextlib.suppress(RuntimeError, IndexError):  # too few dimensions or elements
+                values.append(step(values))
+                self._steps.append(step)
+        self._results = rng.sample(range(len(values)), 3)
+
+    def inputs(self):
+        return [
+            torch.arange(math.prod(shape) * step)[::step].view(shape).permute(order)
+            for shape, order, step in self._layouts
+        ]
+
+    def __call__(self, *inputs):
+        values = list(inputs)
+        for step in self._steps:
+            values.append(step(values))
+        return [values[i] for i in self._results]

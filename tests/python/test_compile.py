@@ -159,9 +159,16 @@ def padded(x, w):
     return rs.pad(F.silu(x) * w, (1, 0)).sum(-1)
 
 
+class Inner(torch.nn.Module):
+    @rs.fuse
+    def forward(self, x):
+        return rs.cat([x, rs.exp(x)], dim=1)
+
+
 class Outer(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.inner = Inner()
         self.w = torch.nn.Parameter(distinct(4))
 
     @rs.fuse
@@ -169,7 +176,7 @@ class Outer(torch.nn.Module):
         return x * self.w
 
     def forward(self, x):
-        return padded(self.scaled(x).cumsum(0), self.w) + 1
+        return padded(self.scaled(x).cumsum(0), self.w) + self.inner(x).sum(1)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "restride", pytest.param("inductor", marks=LONG)])

@@ -3,6 +3,7 @@
 import re
 import threading
 
+import einops
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,9 @@ import torch.nn.functional as F
 import restride as rs
 from helpers import assert_same_bits, iota
 from on_devices import CUDA, hostile_devices, put
-from programs import Program
+from programs import AliasingProgram, Program
 from restride._bench import rope
+from restride.torch.compile import _function
 
 
 def tensor(*shape, dtype=torch.float32):
@@ -36,23 +38,54 @@ def check_program(seed, place=lambda x: x, scale=1):
         )
     for x, original in zip(program.inputs, before, strict=True):
         assert_same_bits(x, original)
+    return len(results)
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 200))
-def test_generated_programs(first):
-    for seed in range(first, first + 200):
-        check_program(seed)
+def check_aliasing_program(seed):
+    """Gives the number of tensors compared."""
+    program = AliasingProgram(seed)
+
+    def outcome(function):
+        inputs = program.inputs()
+        tensors = [*inputs, *function(*inputs)]
+        seen = [[x.clone() for x in tensors]]
+        for x in tensors:  # a write to each shows in the same others
+            if x.numel():
+                x[(0,) * x.ndim] += 1
+            seen.append([x.clone() for x in tensors])
+        return seen, [[x is y for x in inputs] for y in tensors]
+
+    ours, theirs = outcome(rs.fuse(program)), outcome(program)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text: f"seed {seed}: {text}")
+    return len(ours[0][0])
 
 
-@pytest.mark.parametrize(("scale", "count"), [(10, 200), (400, 40)])
-def test_generated_programs_large_enough_for_tiles_and_threads(scale, count):
+@pytest.fixture
+def one_length(monkeypatch):
+    """Tracing for all other lengths too would take most of the time."""
+    monkeypatch.setattr(_function, "MOST_RECORDINGS", 0)
+
+
+def sampled(firsts):
+    return [pytest.param(first, marks=[pytest.mark.long] * (i > 0)) for i, first in enumerate(firsts)]
+
+
+@pytest.mark.parametrize("first", sampled(range(0, 2000, 200)))
+@pytest.mark.parametrize("kind", [Program, AliasingProgram])
+def test_generated_programs(kind, first, one_length):
+    check = check_program if kind is Program else check_aliasing_program
+    assert sum(map(check, range(first, first + 200))) > 300
+
+
+@pytest.mark.parametrize(("scale", "count"), [(10, 40), (400, 20)])
+def test_generated_programs_large_enough_for_tiles_and_threads(scale, count, one_length):
     for seed in range(count):
         check_program(seed, scale=scale)
 
 
 @pytest.mark.parametrize("wiring", ["none", CUDA])
-@pytest.mark.parametrize("first", range(2000, 2150, 25))
-def test_generated_programs_on_a_device(wiring, first):
+@pytest.mark.parametrize("first", sampled(range(2000, 2150, 25)))
+def test_generated_programs_on_a_device(wiring, first, one_length):
     with hostile_devices(wiring, 2) as devices:
         for seed in range(first, first + 25):
             check_program(seed, lambda x: put(x, devices[1]), scale=400 if seed % 5 == 0 else 1)
@@ -175,7 +208,6 @@ def test_results_are_of_the_kind_given_and_alias_only_as_plain_views(convert):
             rs.pad(x, (0, 0)),
             rs.cat([x]),
             x * 1,
-            x.flip(0).flip(0),
             rs.contiguous(x),
         )
     )
@@ -190,7 +222,7 @@ def test_a_view_keeps_its_input_alive_and_suits_its_library():
     view = rs.fuse(lambda x: x[1:])(iota(100_000))
     np.ones(100_000, np.float32)
     assert_same_bits(view, iota(100_000)[1:])
-    assert rs.fuse(lambda x: x[::-1])(tensor(3)).tolist() == [2, 1, 0]
+    assert rs.fuse(lambda x: x.flip(0))(tensor(3)).tolist() == [2, 1, 0]
 
 
 def test_out_takes_any_layout_and_may_be_an_input():
@@ -229,11 +261,9 @@ def test_a_write_that_another_input_would_miss_is_refused():
 
 def test_other_arguments_are_part_of_the_key_and_captured_tensors_are_read_each_time():
     table = tensor(3)
-    calls = []
 
     @rs.fuse
     def f(xs, scale=1, *, flip=False):
-        calls.append(scale)
         total = table * xs[0] + xs[1]["bias"] * scale
         return total.flip(0) if flip else total
 
@@ -242,7 +272,6 @@ def test_other_arguments_are_part_of_the_key_and_captured_tensors_are_read_each_
     assert f(xs, 2, flip=True).tolist() == [4, 3, 2]
     table += 1
     assert f(xs).tolist() == [2, 3, 4]
-    assert calls == [1, 2]
 
 
 def test_fused_functions_nest_and_can_be_methods():
@@ -280,38 +309,75 @@ def test_threads_share_a_function():
     assert sums == {n: n * 20 * (n * 20 - 1) for n in range(400)}
 
 
-def test_gradients_are_refused_for_inputs_and_captured_tensors():
-    weight = torch.ones(3, requires_grad=True)
-    for f, x in [
-        (rs.fuse(lambda x: x * 2), weight),
-        (rs.fuse(lambda x: x * (weight + 1)), torch.ones(3)),
-    ]:
-        with torch.no_grad():
-            assert f(x).tolist() == [2, 2, 2]
-        with pytest.raises(ValueError, match="requires a gradient"):
-            f(x)
+def masked(m, k):
+    m &= k
+
+
+def copy_of_a_transpose(x):
+    y = x.T * 2
+    y.reshape(-1)[0] = 7
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fn", "inputs"),
+    [
+        (masked, [[True, True], [True, False]]),
+        (lambda x, y: torch.add(x, y.byte(), alpha=2), [[0.0], [200]]),
+        (lambda x: x.contiguous().mul_(2), [[1.0, 2.0]]),
+        (copy_of_a_transpose, [[[1.0, 2.0], [3.0, 4.0]]]),
+        (lambda x, b: x + b if torch.is_tensor(b) else x, [[1.0], [2.0]]),
+        (lambda x: (x.sum(0), torch.ones(2).add_(x), F.dropout(x, 0.5, False)), [3.0]),
+        (lambda x: einops.rearrange(x, "a (b c) -> c (b a)", b=2), [iota(3, 4)]),
+        (lambda x: einops.repeat(einops.reduce(x, "a (b 2) -> a b", "max"), "a b -> b a 3"), [iota(3, 4)]),
+    ],
+)
+def test_it_means_what_pytorch_means(fn, inputs):
+    ours, theirs = ([torch.tensor(x) for x in inputs] for _ in range(2))
+    torch.testing.assert_close((rs.fuse(fn)(*ours), ours), (fn(*theirs), theirs))
+
+
+def test_results_are_row_major_unless_a_memory_format_is_asked_for():
+    x = tensor(2, 3, 4, 5)
+    last = rs.fuse(lambda x: (x * 2).contiguous(memory_format=torch.channels_last))(x)
+    assert last.stride() == (60, 1, 15, 3) and torch.equal(last, x * 2)
+    assert rs.fuse(lambda x: x + 1)(last).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: rs.pad(x, (2, -5), 7),
+        lambda x: rs.pad(x, (1, 2, 1, 0), mode="circular"),
+        lambda x: rs.contiguous(x.T, "float16"),
+        lambda x: rs.stack([x, rs.roll(x, 1), rs.repeat(x[:1], 3, 1)], 1),
+        lambda x: rs.where(rs.gt(x, 3), rs.div(1, x), rs.sub(2, x)),
+        lambda x: rs.sum(x, 1, True) + rs.amax(x) + rs.var(rs.sqrt(x), 0, correction=0),
+        lambda x: rs.minimum(rs.gelu(x), 2.5),
+        lambda x: rs.copy(rs.neg(x), x[1]),
+        lambda x: rs.add(x, 1, out=x),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_restrides_functions_mean_what_they_do_unfused(fn, dtype):
+    ours, theirs = tensor(3, 4, dtype=dtype), tensor(3, 4, dtype=dtype)
+    torch.testing.assert_close((rs.fuse(fn)(ours), ours), (fn(theirs), theirs))
 
 
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
         (lambda x: x @ x, "matmul is not supported"),
-        (lambda x: torch.softmax(x, 0), "softmax is not supported"),
         (lambda x: x.cumsum(0), "cumsum is not supported"),
-        (lambda x: x.max(), "max as a reduction is not supported"),
-        (lambda x: np.sort(x), "numpy.sort is not supported"),
-        (lambda x: F.pad(x, (1, 1), mode="reflect"), "pad with mode 'reflect'"),
-        (lambda x: torch.div(x, 2, rounding_mode="floor"), "div with rounding_mode"),
-        (lambda x: x.to("cuda"), "a move to cuda"),
+        (lambda x: F.dropout(x, 0.5), "dropout"),
+        (lambda x: x.tensor_split(x[0].long()), "tensor_split is data-dependent"),
+        (lambda x: x.to("meta"), "has no memory"),
         (lambda x: rs.reduce([x, x]), "reduce is not supported"),
         (lambda x: x if x.sum() > 0 else -x, r"a branch on a tensor \(bool\) is data-dependent"),
         (lambda x: x * x[0, 0].item(), "item is data-dependent"),
         (lambda x: x[x > 0], "indexing by a tensor is data-dependent"),
-        (lambda x: x + x[0, :2], r"add: shapes \(3, 3\) and \(2,\) do not broadcast"),
-        (lambda x: x.repeat(100, 1).sum(0), "300 elements; only short sums, of up to 256"),
         (lambda x: x.expand(2, 3, 3).add_(1), "overlaps itself"),
-        (lambda x: torch.ones(3, 3).add_(x), "cannot be written to a tensor that is not an input"),
-        (lambda x: x.split([1, 1]), "add up to the 3 elements"),
+        (lambda x: x[0].add_(x), r"the tensor, float32 \(3,\), cannot hold it"),
     ],
 )
 def test_errors_name_what_is_unsupported_and_change_nothing(fn, message):

@@ -38,7 +38,11 @@ class fuse:
         self._variants: list[_Variant] = []  # replaced and never changed, so threads can share it
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        torch = sys.modules.get("torch")
+        is_compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+        return (functools.partial if is_compiling else MethodType)(self, instance)
 
     def __reduce__(self) -> Any:
         return fuse, (self._fn,)

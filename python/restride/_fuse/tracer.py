@@ -42,7 +42,7 @@ class OwnCall(Call):
         self._trace = _internal.Trace(trace, inputs, places)
         # What is computed without an input is computed at once, unseen.
         if len(state.tensors) > self._count or state.captures_an_argument:
-            self.is_only_for = "it uses a tensor that is not an argument"
+            self.is_only_for = "it uses a captured ndarray or tensor"
         elif state.uses_torch and any(name.startswith(_RANDOM) for name in state.names):
             self.is_only_for = "it may draw random numbers"
 

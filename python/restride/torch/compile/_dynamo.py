@@ -1,9 +1,11 @@
-"""Importing this tells Dynamo which PyTorch ops restride's functions are."""
+"""Importing this lets Dynamo put restride's functions in its graphs. On the fake tensors that trace
+those, they run as the PyTorch ops that they equal."""
 
-import torch
+from torch._dynamo import trace_rules
 
 from restride import _core
 from restride.torch.compile._spelled import SPELLED
 
-for _name, _function in SPELLED.items():
-    torch.compiler.substitute_in_graph(getattr(_core, _name), skip_signature_check=True)(_function)
+# As torch.compiler.allow_in_graph does, but that needs a weak reference.
+for _name in SPELLED:
+    trace_rules._allowed_callable_ids.add(id(getattr(_core, _name)))

@@ -59,6 +59,15 @@ def _extreme(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return with_index
 
 
+def _position(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def index(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return _extreme(reduce)(x.reshape(-1), 0)[1].view([1] * (x.ndim * keepdim))
+        return _extreme(reduce)(x, dim, keepdim)[1]
+
+    return index
+
+
 def _count(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return (x != 0).clone() if dim == [] else (x != 0).sum(dim, keepdim=keepdim)
 
@@ -77,7 +86,16 @@ _OWN: dict[str, Callable[..., Any]] = {
     "min.dim": _extreme(torch.amin),
     "any": lambda *args: _count(*args) != 0,
     "all": lambda x, *args: _count(x == 0, *args) == 0,
-    "exp2": lambda x: 2**x,
+    "exp2": lambda x: 2.0**x,
+    "argmax": _position(torch.amax),
+    "argmin": _position(torch.amin),
+    "aminmax": lambda x, dim=None, keepdim=False: tuple(
+        reduce(x, () if dim is None else dim, keepdim) for reduce in (torch.amin, torch.amax)
+    ),
+    "polar": lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()),
+    "fmax": lambda x, other: torch.where((x >= other) | (other != other), x, other),
+    "fmin": lambda x, other: torch.where((x <= other) | (other != other), x, other),
+
 }
 
 
@@ -88,6 +106,8 @@ def expansion_of(op: Any) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
     if own := _OWN.get(op.__name__) or _OWN.get(name):
         return own
+    if torch.Tag.view_copy in op.tags and name != "as_strided_copy":
+        return getattr(aten, name.removesuffix("_copy"), None)  # the recorder copies all results
     is_wanted = name in _DECOMPOSED or (torch.Tag.pointwise in op.tags and name not in _LEFT)
     if is_wanted and op in decomposition_table:
         return decomposition_table[op]  # type: ignore[no-any-return]

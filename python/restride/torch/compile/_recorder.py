@@ -118,7 +118,8 @@ class Recorder:
                 result = None  # it may return a view, which only its parts can tell
             else:
                 result = op(*args, **kwargs)
-        return self.add(op, args, kwargs, result)
+        # Such as the conjugate of a real tensor, which is the tensor itself.
+        return result if self.knows(result) else self.add(op, args, kwargs, result)
 
     def add(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """An op whose fake results are known."""

@@ -242,6 +242,10 @@ class Tracer:
                     (args, kwargs),
                 )
             return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "its data is not allocated yet" in str(error):  # C++ has read a fake's memory
+                spellings.refuse_values(name)()
+            raise
         finally:
             self._function = outer
 
