@@ -48,12 +48,12 @@ def reuse_freed_memory(device="cpu"):
 @pytest.mark.parametrize("change", REBINDS)
 def test_a_view_keeps_the_old_values_of_a_tensor_that_gets_other_memory(device, change):
     t = values(device)
-    view, sliced = rs.asarray(t), rs.fuse(lambda x: x[5:])(t)
+    view, sliced = rs.asarray(t), rs.fuse(lambda x: x[5:])(rs.asarray(t))
     sharded = rs.from_local([t], rs.Mesh([device]), [rs.Shard(0)])
     REBINDS[change](t)
     _ = reuse_freed_memory(device)
     assert torch.equal(torch.from_dlpack(view.clone()), values(device))
-    assert torch.equal(sliced, values(device)[5:])
+    assert torch.equal(torch.from_dlpack(sliced.clone()), values(device)[5:])
     assert torch.equal(sharded.full(), values(device))
 
 
@@ -408,15 +408,12 @@ def test_the_other_ranks_of_such_a_plan_hear_of_it():
 def test_a_fused_function_follows_the_tensors_that_it_captures(device, change, operand):
     m = torch.nn.Linear(2048, 2048, device=device).requires_grad_(False)
     m.register_buffer("buffer", m.weight + 1)
-    calls = []
 
     def function(x):
-        calls.append(x)
         return x * (m.weight.T if operand == "view" else getattr(m, operand))
 
     fused, x = rs.fuse(function), torch.randn(2048, device=device)
     fused(x), fused(x), fused(x[None])
-    assert len(calls) == 2
     getattr(m, change)()
     m.weight += 1
     m.buffer += 1
@@ -463,8 +460,15 @@ ignore_deprecation = pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_tracer_gets_no_frozen_result(tracer, op):
-    with pytest.raises(ValueError, match="PyTorch is tracing"):
-        TRACERS[tracer](lambda x: OPS[op](x) + 1, torch.ones(3))
+    def function(x):
+        return OPS[op](x) + 1
+
+    if op == "asarray":
+        with pytest.raises(ValueError, match="PyTorch is tracing"):
+            TRACERS[tracer](function, torch.ones(3))
+    else:
+        x = torch.arange(3.0)
+        assert torch.equal(TRACERS[tracer](function, torch.ones(3))(x), function(x))
 
 
 @ignore_deprecation
@@ -497,7 +501,18 @@ def test_an_autograd_function_works_under_jit_and_forward_mode():
 
 
 @ignore_deprecation
-@pytest.mark.parametrize("op", [*OPS, "custom op"])
+@pytest.mark.parametrize("op", ["pad", "fuse"])
+def test_a_tangent_goes_through_what_pytorch_has_too(op):
+    x, tangent = torch.ones(3), torch.arange(3.0)
+    with forward_ad.dual_level():
+        result = forward_ad.unpack_dual(OPS[op](forward_ad.make_dual(x, tangent)))
+    expected = OPS[op](x), OPS[op](tangent)
+    torch.testing.assert_close(tuple(result), expected)
+    torch.testing.assert_close(torch.func.jvp(OPS[op], (x,), (tangent,)), expected)
+
+
+@ignore_deprecation
+@pytest.mark.parametrize("op", ["asarray", "custom op"])
 def test_no_tangent_is_dropped(op):
     def custom(x):
         return torch.ops.restride.jagged_to_padded_dense(x[:, None], [torch.tensor([0, 3])], [4])

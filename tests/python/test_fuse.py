@@ -372,7 +372,7 @@ def test_restrides_functions_mean_what_they_do_unfused(fn, dtype):
         (lambda x: F.dropout(x, 0.5), "dropout"),
         (lambda x: x.tensor_split(x[0].long()), "tensor_split is data-dependent"),
         (lambda x: x.to("meta"), "has no memory"),
-        (lambda x: rs.reduce([x, x]), "reduce is not supported"),
+        (lambda x: rs.reduce([x, x]), "reduce: it is not supported"),
         (lambda x: x if x.sum() > 0 else -x, r"a branch on a tensor \(bool\) is data-dependent"),
         (lambda x: x * x[0, 0].item(), "item is data-dependent"),
         (lambda x: x[x > 0], "indexing by a tensor is data-dependent"),

@@ -131,7 +131,7 @@ def test_lazy_conjugates_are_read_by_value_and_never_written():
 def test_autograd_is_never_cut_or_misled_silently():
     weight = torch.nn.Parameter(torch.ones(3))
     with pytest.raises(ValueError, match="requires a gradient"):
-        rs.pad(weight, (1, 1))
+        rs.reduce([weight, weight])
     loss = (weight * weight).sum()
     with torch.no_grad():
         rs.copy(weight, torch.arange(3))

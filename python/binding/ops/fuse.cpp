@@ -107,6 +107,8 @@ nb::bytes signature(const nb::tuple& tensors) {
   };
   for (const nb::handle object : tensors) {
     if (!is_torch(object)) {
+      RESTRIDE_CHECK(!is_traced(object) && !nb::hasattr(object.type(), "_stands_for_an_array"),
+                     "fuse: a traced value was kept from another call; it exists only inside its own");
       const Tensor tensor = to_tensor("fuse", object, Use::kRead);
       add(tensor.shape(), tensor.strides());
       words.insert(words.end(), {static_cast<int64_t>(tensor.device().type), tensor.device().index,

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 
 import restride as rs

@@ -15,9 +15,10 @@ class _Unsupported(ValueError, AttributeError):
     """Also an AttributeError, so that `hasattr` works."""
 
 
-def refuse(name: str) -> NoReturn:
+def refuse(name: str, needs: str = "") -> NoReturn:
+    why = needs and f", since it needs {needs}"
     raise _Unsupported(
-        f"fuse: {name} is not supported; a fused function has views, pad, cat, casts, "
+        f"fuse: {name} is not supported{why}; a fused function has views, pad, cat, casts, "
         "pointwise math and reductions"
     )
 

@@ -3,18 +3,39 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from restride.torch.compile._steps import Expression, Sizes, expression, frozen
 
 
+class _Observed(ShapeEnv):  # type: ignore[misc]
+    """Answers each question about sizes from the present ones, and notes the answer. PyTorch's own
+    first tries to prove it, which takes seconds for a RoPE."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hints: dict[str, int] = {}
+        self.answers: dict[Expression, Any] = {}
+
+    def evaluate_expr(self, expr: Any, *_: Any, **__: Any) -> Any:
+        if not expr.free_symbols:
+            return expr
+        question = expression(expr)
+        return sympy.sympify(self.answers.setdefault(question, question.at(self.hints)))
+
+    def _maybe_evaluate_static(self, expr: Any, **_: Any) -> Any:
+        is_number = expr.free_symbols and isinstance(expr, sympy.Expr)
+        return None if is_number else self.evaluate_expr(expr)
+
+
 class Lengths:
     def __init__(self) -> None:
-        self.shape_env = ShapeEnv()
+        self.shape_env = _Observed()
         self._sources: dict[str, tuple[int, int]] = {}  # a tensor, and one of its numbers
         self._layouts: list[Any] = []
-        self._guards: list[Expression] = []
+        self._answers = self.shape_env.answers
 
     def add(self, shape: Sequence[int], strides: Sequence[int], is_fixed: bool) -> tuple[Any, Any]:
         """The next tensor's sizes and strides. As in PyTorch, 0 and 1 stay what they are."""
@@ -37,14 +58,13 @@ class Lengths:
         source = ConstantSource(f"x{len(self._layouts)}_{place}")
         symbol = self.shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
         self._sources[str(symbol)] = len(self._layouts), place
+        self.shape_env.hints[str(symbol)] = hint
         return self.shape_env.create_symintnode(symbol, hint=hint, source=source)
 
     def finish(self, layouts: Sequence[Sequence[int]]) -> Sizes | None:
         """Keeps what the recording has assumed, and gives the sizes that it was made with."""
-        env = self.shape_env
-        assumed = [guard.expr for guard in env.guards]
-        assumed += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
-        self._guards = [expression(expr) for expr in dict.fromkeys(assumed)]
+        for checks in self.shape_env.deferred_runtime_asserts.values():
+            self._answers.update((expression(check.expr), True) for check in checks)
         self._layouts = [[frozen(number) for number in layout] for layout in self._layouts]
         del self.shape_env
         return self.sizes_for(layouts)
@@ -59,7 +79,7 @@ class Lengths:
             fits = (
                 min(symbols.values(), default=2) >= 2
                 and all(sizes.all(a) == b for a, b in zip(self._layouts, layouts, strict=True))
-                and all(map(sizes.of, self._guards))
+                and all(question.at(symbols) == given for question, given in self._answers.items())
             )
         except ZeroDivisionError:
             return None

@@ -1,12 +1,13 @@
 """ATen ops as they are recorded, and as they are lowered to traced values."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from restride import _internal
 
@@ -17,13 +18,11 @@ class Expression:
     """A size or another number that depends on the inputs' lengths."""
 
     def __init__(self, expr: Any) -> None:
-        from torch.utils._sympy.printers import PythonPrinter
-
         self.symbols = frozenset(map(str, expr.free_symbols))
         self._code = compile(PythonPrinter().doprint(expr), "<size>", "eval")
 
     def at(self, sizes: Mapping[str, Any]) -> Any:
-        return eval(self._code, {"math": math, "torch": torch}, sizes)
+        return eval(self._code, SYMPY_INTERP, sizes)
 
 
 expression = functools.lru_cache(4096)(Expression)

@@ -28,6 +28,7 @@ _UNSEEN = frozenset(
     "tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage is_set_to apply_ map_ "
     "register_hook retain_grad backward __set__ grad grad_fn is_leaf _version _base".split()
 )
+_BACKWARD = "the backward"
 _DATA_DEPENDENT = {
     "__bool__": "a branch on a tensor (bool)",
     "__getitem__": "indexing by a tensor",
@@ -108,6 +109,7 @@ class Tracer:
         self._state = state
         self._lengths = lengths
         self._mode = FakeTensorMode(shape_env=lengths and lengths.shape_env, static_shapes=not lengths)
+        self._mode.cache_enabled &= not lengths  # with symbols, its entries cost more than they save
         self._recorder = Recorder(self._mode, is_eager_like=False)
         self._numbers = {id(tensor): i for i, tensor in enumerate(state.tensors)}
         self._layouts = [layout_of(tensor) for tensor in state.tensors]
@@ -213,7 +215,9 @@ class Tracer:
         if self._function in _DATA_DEPENDENT and name.startswith(("_local", "index", self._function)):
             spellings.refuse_values(_DATA_DEPENDENT[self._function])()
         function = self._function.strip("_")
-        spellings.refuse(name if not function or function in name else f"{function} ({name})")
+        if function == _BACKWARD:
+            spellings.refuse(f"{name} in {_BACKWARD}")
+        spellings.refuse(name) if function in name else spellings.refuse(function, name)
 
     def _is_real(self, tensor: Any) -> bool:
         if isinstance(tensor, FakeTensor) or self._lengths is not None:
@@ -375,7 +379,7 @@ class Tracer:
         _check_leaves(differentiated.values(), {id(entry.leaf) for entry in leaves})
         tangents = [x.new_empty(x.shape) for x in map(self._fake_of, differentiated.values())]
         values = [self._recorder.bind(x, Value(x)) for x in tangents]
-        self._recorder.steps, self._function = [], "the backward"
+        self._recorder.steps, self._function = [], _BACKWARD
         with self._recording():
             gradients = torch.autograd.grad(
                 list(differentiated.values()), [x.leaf for x in leaves], tangents, allow_unused=True
