@@ -7,6 +7,8 @@ option(RESTRIDE_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(RESTRIDE_BUILD_FUZZER "Build the header fuzzer (needs Clang)" OFF)
 option(RESTRIDE_WERROR "Treat warnings as errors" OFF)
 option(RESTRIDE_BUILD_BY_FOLDER "Compile each folder as one unit" ON)
+string(COMPARE EQUAL "${CMAKE_SYSTEM_PROCESSOR}" x86_64 is_x86)
+option(RESTRIDE_GENERATE_LOOPS "Generate the loops of formulas at run time, with Xbyak" ${is_x86})
 set(RESTRIDE_SYCL_COMPILER "" CACHE STRING "icpx, to build the module for Intel GPUs")
 set(RESTRIDE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 

@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv \
-                  libhwy-dev libfmt-dev nlohmann-json3-dev
+                  libhwy-dev libfmt-dev nlohmann-json3-dev libxbyak-dev
 TEST_PACKAGES := git libgtest-dev libbenchmark-dev openmpi-bin libopenmpi-dev mpich libmpich-dev \
                  iproute2 strace
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev

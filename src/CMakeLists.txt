@@ -1,5 +1,10 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX /backends/sycl/module/)
+if(RESTRIDE_GENERATE_LOOPS)
+  list(FILTER sources EXCLUDE REGEX /backends/cpu/no_generator/)
+else()
+  list(FILTER sources EXCLUDE REGEX /backends/cpu/x86/)
+endif()
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 
 # What is known of model types is in data files, compiled in as lists of string literals.
@@ -38,6 +43,9 @@ target_include_directories(restride_objects PUBLIC ${PROJECT_SOURCE_DIR}/include
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(restride_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
                       Threads::Threads ${CMAKE_DL_LIBS} PRIVATE restride_warnings)
+if(RESTRIDE_GENERATE_LOOPS)
+  target_link_libraries(restride_objects PRIVATE xbyak::xbyak)
+endif()
 # A fused multiply-add would round differently from target to target.
 target_compile_options(restride_objects PRIVATE -ffp-contract=off -fno-semantic-interposition)
 # The compiler turns a conditional on floats into a vector select only if comparisons cannot trap.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/host_allocator.h"
+#include "backends/cpu/formulas/generated_loop.h"
 #include "backends/cpu/program.h"
 #include "ops/trace.h"
 #include "plan/move/tensor_moves.h"
@@ -95,7 +96,7 @@ Traced rotate(const Traced& x, const Traced& cosines, const Traced& sines) {
 }
 
 TEST_F(CpuDecisions, RopeIsOneSweepAndOneStepForEachHalf) {
-  if (options_.kernels->run_chain == nullptr) GTEST_SKIP() << "this machine has no AVX2";
+  if (!cpu::generates_loops(*options_.kernels)) GTEST_SKIP() << "this machine has no AVX2";
   const std::string text =
       describe({{32, 4096, 128}, {4096, 128}, {4096, 128}},
                [](const auto& in) { return std::vector{rotate(in[0], in[1], in[2])}; });

@@ -203,7 +203,7 @@ class NestJob::Planner {
     for (BlockLoop::Sink& sink : sinks) sink.value = numbers[sink.value];
     const bool is_along_kept =
         extent == Extent::kKept || (extent == Extent::kWhole && nest_.is_columnar);
-    job_.loops_.emplace_back(formula, std::move(sources), std::move(sinks), shape_of(extent),
+    job_.loops_.emplace_back(formula, sources, sinks, shape_of(extent),
                              is_along_kept ? 0 : job_.band_.size() - 1, kernels_);
   }
 

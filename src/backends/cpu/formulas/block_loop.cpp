@@ -11,68 +11,47 @@ namespace {
 
 /// Enough to hide the calls, and few enough that several registers fit beside the sources.
 constexpr int64_t kBlockElements = 1024;
+/// One loop needs no register. With more, a lane would add too many terms in a row.
+constexpr int64_t kLoneBlockElements = 8192;
 
 }  // namespace
 
-BlockLoop::BlockLoop(const plan::Formula& formula, std::vector<Operand> sources,
-                     std::vector<Sink> sinks, const Dims& shape, int column_dim,
+BlockLoop::BlockLoop(const plan::Formula& formula, std::span<const Operand> sources,
+                     std::span<const Sink> sinks, const Dims& shape, int column_dim,
                      const Kernels& kernels)
     : shape_(shape), column_dim_(column_dim) {
   for (int d = 0; d < shape.size(); ++d) {
     if (d != column_dim && shape[d] > 1 && (row_dim_ < 0 || shape[d] >= shape[row_dim_]))
       row_dim_ = d;
   }
-  block_.columns = std::min(shape[column_dim], kBlockElements);
-  if (row_dim_ >= 0) block_.rows = std::min(shape[row_dim_], kBlockElements / block_.columns);
-  const int64_t elements = block_.rows * block_.columns;
-  const auto add = [&](const Operand& operand) -> Stream& {
-    return streams_.emplace_back(Stream{operand, row_dim_ < 0 ? 0 : operand.strides_bytes[row_dim_],
-                                        operand.strides_bytes[column_dim]});
+  std::vector<size_t> staged;
+  // True if it has one element for each row, and may keep that.
+  const auto add = [&](const Operand& operand, bool may_repeat) {
+    const Stream& stream = streams_.emplace_back(Stream{
+        operand, row_dim_ < 0 ? 0 : operand.strides_bytes[row_dim_], operand.strides_bytes[column_dim]});
+    if (may_repeat && stream.column_step == 0) return true;
+    if (shape[column_dim] > 1 && stream.column_step != operand.element_bytes)
+      staged.push_back(streams_.size() - 1);
+    return false;
   };
-  const auto stage = [&](Stream& stream) {
-    stream.staged_at = registers_at_;
-    registers_at_ += round_up(elements * stream.operand.element_bytes, kLineBytes);
-  };
-  const auto is_consecutive = [&](const Operand& operand) {
-    return shape[column_dim] == 1 || operand.strides_bytes[column_dim] == operand.element_bytes;
-  };
-  const auto add_sink = [&](const Sink& sink) -> Stream& {
-    Stream& stream = add(sink.place);
-    if (sink.op) {
-      stream.reduce =
-          kernels.find_reduce_rows(*sink.op, formula[sink.value].dtype, stream.column_step == 0);
-    }
-    return stream;
-  };
-
-  const auto direct = std::ranges::stable_partition(sinks, [&](const Sink& sink) {
-    const plan::Instruction& value = formula[sink.value];
-    return !sink.op || value.kind != plan::Instruction::Kind::kLoad ||
-           !is_consecutive(sources[value.args[0]]);
-  });
   CallOptions options;
-  for (const Sink& sink : std::span(sinks.begin(), direct.begin())) {
-    options.results.push_back(sink.value);
-    if (Stream& stream = add_sink(sink); sink.op || !is_consecutive(sink.place)) stage(stream);
-  }
+  for (const Sink& sink : sinks)
+    options.results.push_back({sink.value, sink.op, add(sink.place, sink.op.has_value())});
   num_results_ = streams_.size();
   for (int i = 0; i < std::ssize(sources); ++i) {
-    Stream& stream = add(sources[i]);
-    if (is_consecutive(sources[i])) continue;
-    stream.column_step == 0 ? options.one_per_row.push_back(i) : stage(stream);
+    if (add(sources[i], shape[column_dim] > 1)) options.one_per_row.push_back(i);
   }
-  for (const Sink& sink : direct) add_sink(sink).loaded = num_results_ + formula[sink.value].args[0];
+  calls_ = plan_calls(formula, kernels, std::move(options));
 
-  int64_t registers_bytes = 0;
-  if (num_results_ > 0) {
-    narrow_calls_ = plan_calls(formula, kernels, options);
-    options.uses_chains = true;
-    calls_ = plan_calls(formula, kernels, options);
-    registers_bytes = std::max(
-        calls_.reserve(elements),
-        narrow_calls_.reserve(block_.rows * std::min(block_.columns, kLeastChainColumns)));
+  const int64_t most = calls_.is_one_loop() && staged.empty() ? kLoneBlockElements : kBlockElements;
+  block_.columns = std::min(shape[column_dim], most);
+  if (row_dim_ >= 0) block_.rows = std::min(shape[row_dim_], most / block_.columns);
+  const int64_t elements = block_.rows * block_.columns;
+  for (const size_t i : staged) {
+    streams_[i].staged_at = registers_at_;
+    registers_at_ += round_up(elements * streams_[i].operand.element_bytes, kLineBytes);
   }
-  scratch_bytes_ = registers_at_ + registers_bytes;
+  scratch_bytes_ = registers_at_ + calls_.reserve(elements);
 }
 
 void BlockLoop::run(std::byte* const* addresses, int64_t count, std::byte* scratch,
@@ -120,30 +99,19 @@ void BlockLoop::run_block(KernelCalls::Block block, const Rows* places, Rows* ar
     if (stream.staged_at && i >= num_results_)
       copy(arrays[i], places[i], {stream.column_step, size}, size);
   }
-  (block.columns < kLeastChainColumns ? narrow_calls_ : calls_)
-      .run(block, arrays, scratch + registers_at_, pipeline);
-  for (size_t i = 0; i < streams_.size(); ++i) {
+  calls_.run(block, arrays, scratch + registers_at_, pipeline);
+  for (size_t i = 0; i < num_results_; ++i) {
     const Stream& stream = streams_[i];
     const int64_t size = stream.operand.element_bytes;
-    if (stream.reduce != nullptr) {
-      pipeline.advance(block.rows * block.columns);
-      stream.reduce(places[i], arrays[stream.loaded.value_or(i)], block.rows, block.columns);
-    } else if (stream.staged_at && i < num_results_) {
-      copy(places[i], arrays[i], {size, stream.column_step}, size);
-    }
+    if (stream.staged_at) copy(places[i], arrays[i], {size, stream.column_step}, size);
   }
 }
 
-int64_t BlockLoop::work() const {
-  return product(shape_) * (std::ssize(calls_.calls) +
-                            std::ranges::count_if(streams_, [](const Stream& stream) {
-                              return stream.reduce != nullptr;
-                            }));
-}
+int64_t BlockLoop::work() const { return product(shape_) * std::ssize(calls_.calls); }
 
 int64_t BlockLoop::size_bytes() const {
   return static_cast<int64_t>(sizeof(BlockLoop) + streams_.size() * sizeof(Stream)) +
-         calls_.size_bytes() + narrow_calls_.size_bytes();
+         calls_.size_bytes();
 }
 
 }  // namespace restride::cpu

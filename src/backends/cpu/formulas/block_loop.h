@@ -27,7 +27,7 @@ class BlockLoop {
   };
 
   /// Vectors run along `column_dim`.
-  BlockLoop(const plan::Formula& formula, std::vector<Operand> sources, std::vector<Sink> sinks,
+  BlockLoop(const plan::Formula& formula, std::span<const Operand> sources, std::span<const Sink> sinks,
             const Dims& shape, int column_dim, const Kernels& kernels);
 
   /// Only the first `count` indices of dimension 0, or all if it has fewer.
@@ -47,9 +47,6 @@ class BlockLoop {
     int64_t column_step = 0;
     /// Where its block lies in scratch memory, unless kernels use it in place.
     std::optional<int64_t> staged_at{};
-    ReduceRowsFn reduce = nullptr;
-    /// The source that a reduction reads, if it takes no computing.
-    std::optional<size_t> loaded{};
   };
 
   void run_block(KernelCalls::Block block, const Rows* places, Rows* arrays, std::byte* scratch,
@@ -59,11 +56,10 @@ class BlockLoop {
   int column_dim_;
   int row_dim_ = -1;
   KernelCalls::Block block_{1, 1};
-  /// The results, the sources, and the reductions of plain sources.
+  /// The results, and then the sources.
   std::vector<Stream> streams_;
   size_t num_results_ = 0;
   KernelCalls calls_;
-  KernelCalls narrow_calls_;  // for fewer columns than a chain needs
   int64_t registers_at_ = 0;
   int64_t scratch_bytes_ = 0;
 };

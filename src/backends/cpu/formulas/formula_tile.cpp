@@ -16,6 +16,8 @@ namespace {
 /// spread.
 constexpr int64_t kRegisterBytes = 2 * kKiB;
 constexpr size_t kUsualArrays = 80;
+/// Shorter rows are joined into one dense array.
+constexpr int64_t kLeastColumns = 16;
 
 /// A copy, a cast or a fill may lie beside a formula in one sweep.
 plan::Formula formula_of(const plan::Sweep::Part& part, DType dtype) {
@@ -53,7 +55,7 @@ FormulaTile::FormulaTile(plan::Formula formula, std::span<const plan::Operand> s
                   plan::Expr()};
   plan_staging(move, search);
   plan::canonicalize(move);
-  calls_ = plan_calls(formula, kernels, {.uses_chains = move.shape.back() >= kLeastChainColumns});
+  calls_ = plan_calls(formula, kernels);
   plan_blocks(std::move(move));
   registers_offset_ = next_offset_;
   scratch_end_ = std::max(scratch_end_, registers_offset_ + registers_bytes_);
@@ -101,7 +103,7 @@ void FormulaTile::plan_staging(plan::Move& move, bool search) {
   const plan::Move merged = canonical(move);
   const bool flattens =
       plan::inner_access(merged.shape, merged.dst) != plan::InnerAccess::kConsecutive ||
-      (merged.shape.size() > 1 && merged.shape.back() < kLeastChainColumns);
+      (merged.shape.size() > 1 && merged.shape.back() < kLeastColumns);
   for (size_t i = 0; i < move.sources.size(); ++i) {
     if (!flattens &&
         plan::inner_access(merged.shape, merged.sources[i]) == plan::InnerAccess::kConsecutive)
@@ -139,9 +141,7 @@ void FormulaTile::plan_blocks(plan::Move move) {
       last == 0
           ? -1
           : static_cast<int>(std::max_element(shape.begin(), shape.end() - 1) - shape.begin());
-  // A lone chain needs no register, and works the pipeline itself.
-  const bool is_one_chain = calls_.calls.size() == 1 && !calls_.calls[0].chain.empty();
-  const int64_t most = is_one_chain
+  const int64_t most = calls_.is_one_loop()
                            ? product(shape)
                            : kRegisterBytes / std::max<int64_t>(calls_.widest_element_bytes, 4);
 
@@ -150,10 +150,6 @@ void FormulaTile::plan_blocks(plan::Move move) {
   if (rows_dim >= 0) block[rows_dim] = std::min(shape[rows_dim], most / block[last]);
   Dims grid = shape;
   for (int d = 0; d <= last; ++d) grid[d] = ceil_div(shape[d], block[d]);
-  // Columns too few for a chain join the block before them.
-  const int64_t extra =
-      shape[last] % block[last] < kLeastChainColumns ? shape[last] % block[last] : 0;
-  if (extra > 0) --grid[last];
   Dims index = Dims::filled(shape.size(), 0);
   do {
     Dims start = index;
@@ -164,7 +160,6 @@ void FormulaTile::plan_blocks(plan::Move move) {
     for (const plan::Operand& operand : operands)
       block_offsets_.push_back(dot(start, operand.strides_bytes));
   } while (next_index(index, grid));
-  block[last] += extra;
 
   for (const plan::Operand& operand : operands)
     pitches_.push_back(rows_dim < 0 ? 0 : operand.strides_bytes[rows_dim]);

@@ -18,7 +18,6 @@ const std::vector<Kernels>& supported_kernels() {
       add_cast_kernels(target, kernels);
       add_reduce_kernels(target, kernels);
       add_pointwise_kernels(target, kernels);
-      add_chain_kernels(target, kernels);
       add_lookup_kernels(target, kernels);
       add_quantize_kernels(target, kernels);
       add_scan_kernels(target, kernels);

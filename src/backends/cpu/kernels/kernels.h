@@ -11,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/cpu/kernels/chain.h"
 #include "backends/cpu/kernels/prefetch_pipeline.h"
 #include "core/numbers/pointwise_traits.h"
 #include "restride/core/dtype.h"
@@ -88,6 +87,11 @@ using DivideFn = void (*)(std::byte* out, const std::byte* in, int64_t divisor, 
 using MultiplyFn = void (*)(std::byte* out, const std::byte* in, double factor, int64_t count);
 using MapFn = void (*)(std::byte* out, const std::byte* const* in, int64_t count);
 
+struct Rows {
+  std::byte* data;
+  int64_t pitch_bytes;
+};
+
 /// Combines each row of `terms` into the one total, or the row of totals, at its place in `totals`.
 using ReduceRowsFn = void (*)(Rows totals, Rows terms, int64_t rows, int64_t columns);
 
@@ -127,11 +131,9 @@ struct Kernels {
   MapFn (*find_map)(Pointwise op, DType dtype) = nullptr;
   /// For a kReduce instruction's op and dtype.
   ReduceRowsFn (*find_reduce_rows)(Pointwise op, DType dtype, bool gives_one_total) = nullptr;
-  /// Null on targets without conversions for float16.
-  ChainFn run_chain = nullptr;
 
   /// These stand in for an item of a task, and give the same bits. They are null on targets
-  /// without those conversions and a fused multiply-add.
+  /// without conversions for float16 and a fused multiply-add.
   void (*lookup)(const Solo& team, const tasks::LookupArguments& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
@@ -156,7 +158,6 @@ void add_permute_kernels(int64_t target, Kernels& kernels);
 void add_cast_kernels(int64_t target, Kernels& kernels);
 void add_reduce_kernels(int64_t target, Kernels& kernels);
 void add_pointwise_kernels(int64_t target, Kernels& kernels);
-void add_chain_kernels(int64_t target, Kernels& kernels);
 void add_lookup_kernels(int64_t target, Kernels& kernels);
 void add_quantize_kernels(int64_t target, Kernels& kernels);
 void add_scan_kernels(int64_t target, Kernels& kernels);

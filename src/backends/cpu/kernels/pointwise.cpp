@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "backends/cpu/kernels/approximations.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/targets.h"
 #include "core/numbers/dtype_traits.h"
@@ -57,22 +58,25 @@ void pick(std::byte* out, const std::byte* const* in, int64_t count) {
   }
 }
 
+template <class D, size_t kCount, class V = hn::Vec<D>>
+HWY_INLINE V polynomial(D d, V x, const std::array<float, kCount>& coefficients) {
+  V sum = hn::Set(d, coefficients[0]);
+  HWY_UNROLL(8)
+  for (size_t i = 1; i < kCount; ++i) sum = hn::MulAdd(sum, x, hn::Set(d, coefficients[i]));
+  return sum;
+}
+
 /// exp(x) is `scale * (1 + rest)`, for float32 in [-87, 88]. It takes half the instructions of
 /// Highway's, which has no such bounds.
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V exp_rest(D d, V x, V& scale) {
-  // In a sum with this, the last bits are the nearest integer and the exponent's bias.
-  const V anchor = hn::Set(d, 0x1.8p23F + 127);
+  const V anchor = hn::Set(d, kExpAnchor);
   const V shifted = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<float>), anchor);
   scale = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), shifted)));
   const V doublings = hn::Sub(shifted, anchor);
-  // log(2) in two parts, of which the first gives an exact product.
-  const V r = hn::MulAdd(doublings, hn::Set(d, 2.12194440e-4F),
-                         hn::MulAdd(doublings, hn::Set(d, -0.693359375F), x));
-  V sum = hn::Set(d, 0.00139412400F);
-  for (const float coefficient : {0.00836684369F, 0.0416663513F, 0.166665405F, 0.5F})
-    sum = hn::MulAdd(sum, r, hn::Set(d, coefficient));
-  return hn::MulAdd(sum, hn::Mul(r, r), r);
+  V r = x;
+  for (const float part : kMinusLog2) r = hn::MulAdd(doublings, hn::Set(d, part), r);
+  return hn::MulAdd(polynomial(d, r, kExpCoefficients), hn::Mul(r, r), r);
 }
 
 template <class D, class V = hn::Vec<D>>
@@ -89,26 +93,18 @@ HWY_INLINE V bounded_exp(D d, V x) {
 /// The normal distribution's tail beyond |x|, for float32. It is cut off at 12.
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V normal_tail(D d, V x) {
-  constexpr std::array kCoefficients = scalar::normal_tail_coefficients();
   const V a = hn::Min(hn::Abs(x), hn::Set(d, 12));
   const V t = hn::Div(hn::Set(d, 1), hn::MulAdd(a, hn::Set(d, 0.3F), hn::Set(d, 1)));
-  V sum = hn::Set(d, kCoefficients[0]);
-  HWY_UNROLL(8)
-  for (size_t i = 1; i < kCoefficients.size(); ++i)
-    sum = hn::MulAdd(sum, t, hn::Set(d, kCoefficients[i]));
+  const V sum = polynomial(d, t, scalar::normal_tail_coefficients());
   return hn::Mul(hn::Mul(sum, t), bounded_exp(d, hn::Mul(hn::Mul(a, a), hn::Set(d, -0.5F))));
 }
 
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V float_erf(D d, V x) {
   const V square = hn::Mul(x, x);
-  V near = hn::Set(d, -0.000675878779F);
-  for (const float coefficient :
-       {0.00511565711F, -0.0268352758F, 0.112833895F, -0.376126200F, 1.12837911F}) {
-    near = hn::MulAdd(near, square, hn::Set(d, coefficient));
-  }
+  const V near = polynomial(d, square, kErfCoefficients);
   const V tail = normal_tail(d, hn::Mul(x, hn::Set(d, std::numbers::sqrt2_v<float>)));
-  return hn::IfThenElse(hn::Lt(square, hn::Set(d, 0.75F * 0.75F)), hn::Mul(near, x),
+  return hn::IfThenElse(hn::Lt(square, hn::Set(d, kErfLimit)), hn::Mul(near, x),
                         hn::CopySignToAbs(hn::MulAdd(tail, hn::Set(d, -2), hn::Set(d, 1)), x));
 }
 
