@@ -456,6 +456,27 @@ TEST_P(BackendTest, LongFormulas) {
   }
 }
 
+/// Each term is used twice, far apart, so there are more live values than any CPU has registers.
+TEST_P(BackendTest, FormulasThatSpill) {
+  Scenario scenario(random_, bench_);
+  const DType dtype = DType::kFloat32;
+  const Layout layout = Layout::contiguous({3, 117});
+  Move move{layout.shape(), scenario.add(layout, dtype, 0), {}, Expr()};
+  FormulaBuilder builder;
+  std::vector<int> terms;
+  int value = builder.constant(encode_element(dtype, 3), dtype);
+  for (int s = 0; s < 36; ++s) {
+    move.sources.push_back(
+        scenario.add(Layout(layout.shape(), s % 9 == 0 ? Dims{1, 0} : Dims{120, 1}), dtype, 0));
+    terms.push_back(builder.apply(Pointwise::kSub, {builder.load(s, dtype), value}, dtype));
+    value = builder.apply(Pointwise::kMinimum, {value, terms.back()}, dtype);
+  }
+  for (const int term : terms) value = builder.apply(Pointwise::kSub, {term, value}, dtype);
+  move.expr = Expr::compute(builder.finish(value));
+  scenario.moves = {move};
+  EXPECT_TRUE(scenario.matches_reference());
+}
+
 /// Long rows and many tiles, cropped on both sides.
 TEST_P(BackendTest, LargeOddBoxes) {
   for (const DType dtype : one_of_each_size()) {

@@ -13,6 +13,10 @@ from on_devices import put
 
 UNARY = ["neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid"]
 BINARY = ["add", "sub", "mul", "div", "minimum", "maximum", "eq", "ne", "lt", "le", "gt", "ge"]
+MORE_FUNCTIONS = "erf expm1 log1p log2 log10 tan asin acos atan sinh cosh asinh acosh atanh".split()
+MORE_UNARY = "floor ceil trunc round bitwise_not logical_not isnan isinf sign reciprocal".split()
+MORE_BINARY = """pow atan2 fmod remainder floor_divide bitwise_and bitwise_or bitwise_xor
+    bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor""".split()
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*INTEGERS, *FLOATS, torch.complex64, torch.complex128]
@@ -96,6 +100,56 @@ def test_transcendental_functions_keep_the_documented_tolerance(numerics, name, 
     info = np.finfo(dtype)
     floor = info.eps if name in ("sin", "cos") else info.tiny
     np.testing.assert_allclose(getattr(numerics, name)(x), expected, rtol=4 * info.eps, atol=floor)
+
+
+@pytest.mark.parametrize("name", MORE_FUNCTIONS)
+def test_the_other_functions_keep_it_too(numerics, name):
+    rng = np.random.default_rng(0)
+    magnitudes = rng.choice([-1, 1], 50_000) * 10 ** rng.uniform(-38, 38, 50_000)
+    near_one = 1 + rng.choice([-1, 1], 20_000) * 10 ** rng.uniform(-8, 0, 20_000)
+    x = torch.tensor(
+        np.concatenate([SPECIAL, magnitudes, near_one, -near_one, rng.uniform(-90, 90, 50_000)])
+    )
+    for dtype in (torch.float32, torch.float64):
+        info, own = torch.finfo(dtype), x.to(dtype)
+        expected = getattr(torch, name)(own.double()).to(dtype)
+        torch.testing.assert_close(
+            getattr(numerics, name)(own), expected, rtol=4 * info.eps, atol=info.tiny, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("name", MORE_FUNCTIONS + MORE_UNARY + MORE_BINARY)
+def test_the_other_ops_on_real_dtypes(numerics, name):
+    for dtype in (torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32):
+        x, other = sample(dtype), sample(dtype, (37,), 1)
+        if not dtype.is_floating_point and dtype != torch.bool:
+            other = other.abs() if name == "pow" else other + (other == 0)
+        operands = (x, other) if name in MORE_BINARY else (x,)
+        agree(getattr(numerics, name), getattr(torch, name), *operands)
+
+
+@pytest.mark.parametrize("name", MORE_UNARY + MORE_BINARY[:5])
+def test_the_other_ops_on_special_values(numerics, name):
+    x = torch.tensor([0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 7, np.inf, -np.inf, np.nan])
+    operands = (x[:, None], x) if name in MORE_BINARY else (x,)
+    agree(getattr(numerics, name), getattr(torch, name), *operands)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin", "var"])
+def test_reductions_over_any_dimensions(numerics, name):
+    x = sample(torch.float64, (5, 300, 70)) + 100
+    for dims in [(2,), (1,), (0, 2), (0, 1, 2)]:
+        expected = getattr(torch, name)(x, dims)
+        torch.testing.assert_close(getattr(numerics, name)(x, dims), expected)
+        torch.testing.assert_close(getattr(numerics, name)(x.float(), dims), expected.float())
+
+
+def test_a_long_sum_does_not_stall_on_its_own_total(numerics):
+    x = torch.full((1 << 22,), 0.1)
+    for own, dim in [(x, 0), (x.view(-1, 4), 0), (x.view(4, -1), 1)]:
+        torch.testing.assert_close(
+            numerics.sum(own, dim), own.double().sum(dim).float(), rtol=1e-5, atol=0
+        )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

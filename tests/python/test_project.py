@@ -248,7 +248,7 @@ def test_bench_runs_every_suite_on_a_gpu(tmp_path):
     done = cli("bench", "--quick", "--device", "cuda", "--json", tmp_path / "b.json")
     assert done.returncode == 0, done.stderr
     suites = json.loads((tmp_path / "b.json").read_text())["suites"]
-    assert list(suites)[:4] == ["moves", "permutations", "fusion", "devices"]
+    assert list(suites)[:4] == ["moves", "permutations", "fusion", "layers"]
     assert all(suites.values())
 
 

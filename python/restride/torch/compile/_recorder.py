@@ -114,7 +114,7 @@ class Recorder:
         if written_by(op):
             return self._run_writing(op, args, kwargs)
         with self.fake_mode:
-            if not (is_view(op) or self._rule_for(op)) and expansion_of(op) == op.decompose:
+            if not (is_view(op) or _rules.rule_for(op)) and expansion_of(op) == op.decompose:
                 result = None  # it may return a view, which only its parts can tell
             else:
                 result = op(*args, **kwargs)
@@ -128,20 +128,14 @@ class Recorder:
             self._check_tensor(op, x)
         if is_view(op):
             self._add_view(op, args, kwargs, result)
-        elif rule := self._rule_for(op):
+        elif rule := _rules.rule_for(op):
             self._add_step(op, rule, args, kwargs, tensors_in(result))
         else:
             return self._expand(op, args, kwargs, result)
         return result
 
-    def _rule_for(self, op: Any) -> Any:
-        name = op.overloadpacket.__name__
-        if op.namespace != "aten" and name != "convert_element_type":
-            return None
-        return _rules.RULES.get(op.__name__) or _rules.RULES.get(name)
-
     def _check(self, op: Any, args: Any, kwargs: Any) -> None:
-        is_known = is_view(op) or written_by(op) or self._rule_for(op) or expansion_of(op)
+        is_known = is_view(op) or written_by(op) or _rules.rule_for(op) or expansion_of(op)
         if not is_known or torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported(op.overloadpacket.__name__)
         for x in tensors_in((args, kwargs)):

@@ -28,6 +28,13 @@ TAKE_COMPLEX = LIKE | frozenset(
 )
 
 
+def rule_for(op: Any) -> Rule | None:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" and name != "convert_element_type":
+        return None
+    return RULES.get(op.__name__) or RULES.get(name)
+
+
 def _pointwise(function: Callable[..., Any]) -> Rule:
     """Its tensors are brought to the result's dtype first."""
 
