@@ -2,6 +2,7 @@
 
 // A *part* is the columns of a row that one thread of a lookup loads and adds up.
 
+#include "core/numbers/number_cast.h"
 #include "tasks/tables.h"
 
 namespace restride::tasks {
@@ -142,15 +143,6 @@ using PooledPart = RowPart<kType, bits_of(kType) <= 8 ? kPooledColumns : kOctetC
 /// Without pooling the stores count most, and neighbours' octets join up. A part is whole words.
 template <RowType kType>
 using UnpooledPart = RowPart<kType, larger(kOctetColumns, 32 / bits_of(kType))>;
-
-template <class Codec>
-uint32_t encode_pair(float low, float high) {
-  if constexpr (requires { Codec::encode_pair(low, high); }) {
-    return Codec::encode_pair(low, high);
-  } else {
-    return Codec::encode(low) | uint32_t{Codec::encode(high)} << 16;
-  }
-}
 
 /// Stores `count` of the eight sums from number `kFrom` on, at element `first`.
 template <int kFrom, class Team, class Sums>

@@ -29,7 +29,7 @@ def aten_ops_of(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
     names = {event.name.removeprefix("aten::") for event in profile.events() if "aten::" in event.name}
-    return names - {"empty", "empty_strided", "detach", "as_strided", "alias"}
+    return names - {"empty", "empty_strided", "detach", "as_strided", "alias", "record_stream"}
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,6 +7,8 @@
 #include "binding/runtime/interop/interop.h"
 #include "binding/runtime/interop/torch/torch_tensors.h"
 #include "ops/trace.h"
+#include "runtime/device/thread_pool.h"
+#include "runtime/exec/executor.h"
 
 namespace restride::python {
 namespace {
@@ -50,6 +52,19 @@ class TraceOfCall {
     const Origin origin(inputs[0]);
     for (const Tensor& result : results) items.append(origin.give(result));
     return items;
+  }
+
+  /// For a call between PyTorch's own ops.
+  nb::list run_in_graph(const nb::tuple& inputs) const {
+    const runtime::OpenMpScope scope;
+    return run(inputs, nb::tuple());
+  }
+
+  void load_kernels(nb::handle where) const {
+    const Device device = to_device(where);
+    const ReleaseGil released;
+    for (const ops::Trace::Pass& pass : trace_.passes)
+      runtime::load_kernel(device, pass.plan, pass.tensors.size());
   }
 
   /// Equal for traces that run the same plans on the same tensors.
@@ -193,6 +208,8 @@ void bind_fuse(nb::module_& module, nb::module_& internal) {
   nb::class_<TraceOfCall>(internal, "Trace")
       .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&>())
       .def("run", &TraceOfCall::run)
+      .def("run_in_graph", &TraceOfCall::run_in_graph)
+      .def("load_kernels", &TraceOfCall::load_kernels)
       .def("explain", &TraceOfCall::explain)
       .def("fingerprint", &TraceOfCall::fingerprint);
   internal.def("signature", signature);

@@ -52,6 +52,7 @@ class NestJob::Planner {
   }
 
   void plan() {
+    if (is_cached_ && stages_.count() > 1 && !nest_.is_columnar) gather_strided_rows();
     std::vector<std::vector<bool>> needed(stages_.count());
     for (int stage = 0; stage < stages_.count(); ++stage) needed[stage] = stages_.needed_in(stage);
     for (int stage = 0; stage < stages_.count(); ++stage) {
@@ -92,6 +93,17 @@ class NestJob::Planner {
   using Kind = plan::Instruction::Kind;
   /// The dimensions of a band along which a value changes.
   enum class Extent : uint8_t { kKept, kReduced, kWhole };
+
+  /// Once, and not in each stage.
+  void gather_strided_rows() {
+    for (int value = 0; value < std::ssize(stored_); ++value) {
+      const std::optional<BlockLoop::Operand>& place = stored_[value];
+      if (!place || std::abs(place->strides_bytes.back()) <= place->element_bytes) continue;
+      const BlockLoop::Operand rows = add_scratch(value, Extent::kWhole);
+      add_loop({{value, rows}}, Extent::kWhole);
+      stored_[value] = rows;
+    }
+  }
 
   Extent extent_of(int value) const {
     if (!stages_.varies[value]) return Extent::kKept;

@@ -35,31 +35,36 @@ Access team_access(const Assignment& assignment, const plan::Operand& operand, i
   return operand.strides_bytes[along] == size && is_aligned ? Access::kAligned : Access::kStrided;
 }
 
-/// Those that have a value for every element, and so come from memory.
-std::vector<const plan::Operand*> streams_of(const Assignment& assignment,
-                                             std::span<const plan::Operand> operands) {
-  std::vector<const plan::Operand*> streams;
-  for (const plan::Operand& operand : operands) {
-    if (assignment.varies(operand) && operand.strides_bytes[vector_dim(assignment)] != 0)
-      streams.push_back(&operand);
-  }
-  return streams;
+bool is_common(const Assignment& assignment, const plan::Operand& operand) {
+  const Dims& strides = operand.strides_bytes;
+  return std::all_of(strides.begin(), strides.begin() + assignment.kept_dims(),
+                     [](int64_t stride) { return stride == 0; });
+}
+
+/// It has a value for every element, and so comes from memory or goes there.
+bool is_streamed(const Assignment& assignment, const plan::Operand& operand) {
+  return assignment.varies(operand) && operand.strides_bytes[vector_dim(assignment)] != 0;
 }
 
 /// Whole vectors, or else single elements, so that all lengths share two bodies.
 int team_lanes(const Assignment& assignment, Residues residues) {
-  const std::vector<const plan::Operand*> inputs = streams_of(assignment, assignment.inputs);
-  if (assignment.is_interpreted || inputs.empty()) return 1;
+  std::vector<const plan::Operand*> streams;
+  for (const std::vector<plan::Operand>* operands : {&assignment.outputs, &assignment.inputs}) {
+    for (const plan::Operand& operand : *operands) {
+      if (is_streamed(assignment, operand)) streams.push_back(&operand);
+    }
+  }
+  if (assignment.is_interpreted || streams.empty()) return 1;
   // The wider operands take two loads.
   int64_t narrowest = kVectorBytes;
   int64_t widest = 2;
-  for (const plan::Operand* input : inputs) {
-    narrowest = std::min(narrowest, itemsize(input->dtype));
-    widest = std::max(widest, itemsize(input->dtype));
+  for (const plan::Operand* stream : streams) {
+    narrowest = std::min(narrowest, itemsize(stream->dtype));
+    widest = std::max(widest, itemsize(stream->dtype));
   }
   const auto lanes = static_cast<int>(kVectorBytes / std::max({narrowest, widest / 2, int64_t{2}}));
-  const bool has_vectors = std::ranges::any_of(inputs, [&](const plan::Operand* input) {
-    return team_access(assignment, *input, lanes, residues) == Access::kAligned;
+  const bool has_vectors = std::ranges::any_of(streams, [&](const plan::Operand* stream) {
+    return team_access(assignment, *stream, lanes, residues) == Access::kAligned;
   });
   return has_vectors && assignment.shape[vector_dim(assignment)] % lanes == 0 ? lanes : 1;
 }
@@ -74,18 +79,26 @@ Body team_body(const Assignment& assignment, Residues residues) {
     }
     return described;
   };
+  TeamWork team{.outputs = describe(assignment.outputs),
+                .is_columnar = assignment.is_columnar,
+                .is_flat = assignment.reduced_dims == 1};
   int64_t words = 0;
-  for (const plan::Operand* input : streams_of(assignment, assignment.inputs))
-    words += ceil_div(lanes * itemsize(input->dtype), 4);
+  for (const plan::Operand& input : assignment.inputs) {
+    team.is_common.push_back(is_common(assignment, input));
+    if (is_streamed(assignment, input) && !team.is_common.back())
+      words += ceil_div(lanes * itemsize(input.dtype), 4);
+  }
   // A round's loads take up to half of a thread's registers.
-  int unroll = words <= 4 && lanes == 1 ? 8 : (words <= 8 ? 4 : 2);
-  if (assignment.is_columnar) unroll = tune("RS_CU", unroll); else unroll = tune("RS_U", unroll); // TUNE
+  team.unroll = words <= 4 && lanes == 1 ? 8 : (words <= 8 ? 4 : 2);
+  team.unroll = tune(assignment.is_columnar ? "RS_CU" : "RS_U", team.unroll); // TUNE
+  const int64_t totals = assignment.is_columnar ? lanes * std::ssize(assignment.outputs) : 0;
+  team.resident_blocks = words * team.unroll + totals <= 32 ? 4 : 3;
+  team.resident_blocks = tune("RS_B", team.resident_blocks); // TUNE
   Body body{.lanes = lanes,
             .inputs = describe(assignment.inputs),
             .formula = assignment.formula,
             .results = assignment.results,
-            .team = TeamWork{describe(assignment.outputs), assignment.is_columnar,
-                             assignment.reduced_dims == 1, unroll, tune("RS_B", words * unroll <= 32 ? 4 : 3)}};
+            .team = std::move(team)};
   for (plan::Instruction& instruction : body.formula) instruction.value = {};
   return body;
 }

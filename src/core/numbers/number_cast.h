@@ -133,6 +133,16 @@ struct Float8E8M0 {
   }
 };
 
+/// For a format of 16 bits. A GPU has one instruction for it.
+template <class Codec>
+uint32_t encode_pair(float low, float high) {
+  if constexpr (requires { Codec::encode_pair(low, high); }) {
+    return Codec::encode_pair(low, high);
+  } else {
+    return Codec::encode(low) | uint32_t{Codec::encode(high)} << 16;
+  }
+}
+
 /// Between two native types: integers wrap, floats round to nearest even.
 template <class To, class From>
 [[gnu::always_inline]] inline To number_cast(From value) {

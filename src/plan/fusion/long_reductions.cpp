@@ -1,5 +1,7 @@
 #include "plan/fusion/long_reductions.h"
 
+#include <algorithm>
+
 #include "plan/fusion/piece_lowering.h"
 
 namespace restride::plan {
@@ -8,10 +10,23 @@ namespace {
 /// The terms of a partial result, or 0 for none.
 int64_t terms_of_a_part(int64_t results, int64_t terms, bool is_columnar) {
   constexpr int64_t kMany = int64_t{1} << 18;
-  // With 64 rows to a part, the partial results are a few percent of the traffic.
-  const int64_t part = is_columnar ? std::max<int64_t>(64, 32768 / results) : 8192;
+  // With 64 rows to a part, the partial results are a few percent of the traffic. A column is
+  // added in order, so a long part would lose accuracy.
+  const int64_t part = is_columnar ? std::clamp<int64_t>(32768 / results, 64, 256) : 8192;
   const bool are_few = results < (is_columnar ? kMany : 256);
   return terms > (are_few ? 4 * part : kMany) ? part : 0;
+}
+
+/// The next size that cuts none of the move's loops, which may be a permuted view's dimensions.
+int64_t in_whole_loops(int64_t part, const Dims& loops, int reduced_dims) {
+  int64_t whole = 1;
+  int k = loops.size() - 1;
+  for (; k > loops.size() - reduced_dims && whole * loops[k] <= part; --k) whole *= loops[k];
+  const int64_t least = ceil_div(part, whole);
+  for (int64_t count = least; count <= 2 * least; ++count) {
+    if (loops[k] % count == 0) return whole * count;
+  }
+  return whole * least;
 }
 
 }  // namespace
@@ -23,6 +38,8 @@ NodePtr in_two_steps(const Node& reduction, Move move) {
   if (move.expr.reduced_dims == 0 || is_partial) return nullptr;
   // Not the piece's, so that all pieces of a reduction are treated alike.
   const int64_t results = product(reduction.shape);
+  const Dims loops = move.shape;
+  const int reduced_dims = move.expr.reduced_dims;
   canonicalize(move);
   const int64_t part = terms_of_a_part(results, terms, reduces_columns(move));
   if (part == 0) return nullptr;
@@ -30,7 +47,7 @@ NodePtr in_two_steps(const Node& reduction, Move move) {
   // A part has the inner reduced dimensions, and `size` indices of `dim`.
   int first = reduction.order.size();
   int dim = 0;
-  int64_t size = part;
+  int64_t size = in_whole_loops(part, loops, reduced_dims);
   while (true) {
     dim = static_cast<int>(reduction.order[--first]);
     if (x->shape[dim] >= size) break;

@@ -237,7 +237,24 @@ class PieceLowering {
     return value_of(*node.operands[which], map);
   }
 
+  /// Counts no further than `most`.
+  int count_ops(const Node& node, int most) const {
+    if (node.view || materialized_.contains(&node)) return 0;
+    int count = node.kind == Kind::kPointwise || node.kind == Kind::kCat ? 1 : 0;
+    for (size_t i = 0; i < std::min<size_t>(node.operands.size(), 3) && count < most; ++i)
+      count += count_ops(*node.operands[i], most - count);
+    return count;
+  }
+
+  /// Such as an attention mask, which each stage of a softmax would work out for each head.
+  [[gnu::noinline]] bool is_worth_a_table(const Node& node, const IndexMap& map) const {
+    constexpr int kLeastOps = 6;
+    return varies(map) && product(loops_) >= std::max(4 * product(node.shape), 64 * kKiB) &&
+           count_ops(node, kLeastOps) >= kLeastOps;
+  }
+
   Value applied(const Node& node, const IndexMap& map) {
+    if (is_worth_a_table(node, map)) return needs_own_pass(&node, "many rows of a reduction share it");
     std::array<int, 3> args{};
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Value value = value_of(*node.operands[i], map);

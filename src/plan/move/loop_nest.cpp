@@ -29,6 +29,21 @@ std::optional<Move> refined(Move move, const Dims& shape) {
   return move;
 }
 
+/// The same for a columnar nest, whose last kept dimension is the innermost in memory.
+std::optional<Move> fitted_to(const Move& move, const LoopNest& nest) {
+  if (!nest.is_columnar) return refined(move, nest.shape);
+  const int inner = nest.kept_dims() - 1;
+  Dims in_memory = nest.shape;
+  std::rotate(in_memory.begin() + inner, in_memory.begin() + inner + 1, in_memory.end());
+  std::optional<Move> fitted = refined(move, in_memory);
+  if (!fitted) return fitted;
+  const auto reorder = [&](Dims& dims) { std::rotate(dims.begin() + inner, dims.end() - 1, dims.end()); };
+  reorder(fitted->shape);
+  reorder(fitted->dst.strides_bytes);
+  for (Operand& source : fitted->sources) reorder(source.strides_bytes);
+  return fitted;
+}
+
 bool has_consecutive_rows(const Move& move) {
   return inner_access(move.shape, move.dst) == InnerAccess::kConsecutive &&
          std::ranges::none_of(move.sources, [&](const Operand& source) {
@@ -74,7 +89,7 @@ class NestFinder {
     const bool reduces = move.expr.reduced_dims > 0;
     if (reduces && (move.shape != nest.shape || move.expr.reduced_dims != nest.reduced_dims))
       return false;
-    const std::optional<Move> fitted = reduces ? move : refined(move, nest.shape);
+    const std::optional<Move> fitted = reduces ? move : fitted_to(move, nest);
     if (!fitted) return false;
     const LoopNest other = LoopNest::of(*fitted);
     // A transposing move is better off in tiles.

@@ -108,6 +108,8 @@ const Operand& leading_source(const Move& move) {
 }
 
 bool reduces_columns(const Move& move) {
+  // Scattered loads meet in the cache, and scattered stores cost more.
+  if (move.dst.strides_bytes.back() == itemsize(move.dst.dtype)) return false;
   return nearest_first(leading_source(move).strides_bytes)[0] ==
          move.shape.size() - move.expr.reduced_dims - 1;
 }

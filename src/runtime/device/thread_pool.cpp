@@ -1,5 +1,6 @@
 #include "runtime/device/thread_pool.h"
 
+#include <dlfcn.h>
 #include <hwy/cache_control.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -52,6 +53,11 @@ class Signal {
   std::atomic<int> sleepers_{0};
 };
 
+/// What a compiler calls for `#pragma omp parallel`.
+using OpenMpParallel = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
+thread_local bool wants_openmp = false;
+
 class ThreadPool {
  public:
   ThreadPool() { inside_.word = kClosed; }
@@ -61,17 +67,9 @@ class ThreadPool {
       work(0);
       return;
     }
-    grow(threads - 1);
     work_ = &work;
     threads_ = threads;
-    inside_.word = 0;  // opens the round, and publishes the two lines above
-    ++round_.word;
-    round_.wake_all();
-
-    call(0);
-    inside_.word |= kClosed;
-    for (uint32_t seen = 0; (seen = inside_.word) != kClosed;) inside_.wait_while(seen);
-
+    if (!wants_openmp || !run_on_openmp()) run_on_workers();
     const std::exception_ptr error = std::exchange(error_, nullptr);
     failed_ = false;
     busy_.store(false, std::memory_order_release);
@@ -80,6 +78,29 @@ class ThreadPool {
 
  private:
   static constexpr uint32_t kClosed = 1U << 31;
+
+  void run_on_workers() {
+    grow(threads_ - 1);
+    inside_.word = 0;  // opens the round, and publishes `work_` and `threads_`
+    ++round_.word;
+    round_.wake_all();
+
+    call(0);
+    inside_.word |= kClosed;
+    for (uint32_t seen = 0; (seen = inside_.word) != kClosed;) inside_.wait_while(seen);
+  }
+
+  bool run_on_openmp() {
+    static const auto kParallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    static const auto kNumber = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+    if (kParallel == nullptr || kNumber == nullptr) return false;
+    const auto serve_once = [](void* data) {
+      auto& pool = *static_cast<ThreadPool*>(data);
+      if (kNumber() < pool.threads_) pool.call(kNumber());
+    };
+    kParallel(serve_once, this, 0, 0);  // the whole team, because a smaller one would end threads
+    return true;
+  }
 
   void call(int64_t worker) {
     try {
@@ -151,6 +172,9 @@ void start_thread(std::function<void()> work) {
   const std::unique_ptr<sigset_t, decltype(restore)> restored(&previous, restore);
   std::thread(std::move(work)).detach();
 }
+
+OpenMpScope::OpenMpScope() : was_open_(std::exchange(wants_openmp, true)) {}
+OpenMpScope::~OpenMpScope() { wants_openmp = was_open_; }
 
 void run_on_pool(int64_t threads, FunctionRef<void(int64_t)> work) {
   if (threads <= 1) {

@@ -21,6 +21,19 @@ void start_thread(std::function<void()> work);
 /// includes nested use, the caller works alone. Rethrows the first exception.
 void run_on_pool(int64_t threads, FunctionRef<void(int64_t worker)> work);
 
+/// While it lives, this thread's `run_on_pool` uses the process's OpenMP threads, if it has any.
+/// They spin for milliseconds after each of PyTorch's ops, on the cores that our own would need.
+class OpenMpScope {
+ public:
+  OpenMpScope();
+  ~OpenMpScope();
+  OpenMpScope(const OpenMpScope&) = delete;
+  OpenMpScope& operator=(const OpenMpScope&) = delete;
+
+ private:
+  bool was_open_;
+};
+
 /// Hands one thread its ranges: first from a share of its own, in order, which a repeated call
 /// finds in that thread's cache; then from the others' shares.
 class RangeSource {

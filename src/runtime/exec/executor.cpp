@@ -3,6 +3,7 @@
 #include "runtime/exec/executor.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -139,6 +140,15 @@ void execute(const BoundPlan& bound) {
   } catch (...) {
     rethrow_naming(bound.op);
   }
+}
+
+void load_kernel(Device device, plan::Plan plan, size_t num_buffers) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(device);
+  std::vector<std::byte*> addresses(num_buffers);
+  for (size_t i = 0; i < num_buffers; ++i)
+    addresses[i] = std::bit_cast<std::byte*>((i + 1) << 40);  // only compared
+  const std::shared_ptr<const CompiledPlan> compiled = runtime->executor().compile(std::move(plan));
+  runtime->current_stream(device.index)->queue.prepare({"fuse", compiled, {}, addresses});
 }
 
 Executor::Executor(Runtime& runtime)

@@ -69,6 +69,8 @@ void execute(const Call& call, PlanKey& key, FunctionRef<plan::Plan()> make_plan
 std::shared_ptr<const BoundPlan> bind_plan(const Call& call, PlanKey& key,
                                            FunctionRef<plan::Plan()> make_plan);
 void execute(const BoundPlan& bound);
+/// Loads the kernel that the plan needs on that device, if its buffers will be aligned and apart.
+void load_kernel(Device device, plan::Plan plan, size_t num_buffers);
 
 /// Runs plans on one backend and owns all ordering: it checks devices, stages overlapping inputs,
 /// routes data between devices, waits between their streams, and keeps memory alive. Thread-safe.

@@ -9,6 +9,7 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from restride.torch.compile import _dynamo  # noqa: F401
 from restride.torch.compile._partition import partitioned
 from restride.torch.compile._recorder import tensors_in
+from restride.torch.compile._regions import Region, load_kernels
 
 
 def _compile(module: Any, example_inputs: Any) -> Any:
@@ -16,8 +17,12 @@ def _compile(module: Any, example_inputs: Any) -> Any:
     # It takes its inputs out of the list, so that a backward frees each when it is done with it.
     module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     module.recompile()
+    unloaded = [node.target for node in module.graph.nodes if isinstance(node.target, Region)]
 
     def run(inputs: list[Any]) -> Any:
+        if unloaded:
+            load_kernels(unloaded.copy())
+            unloaded.clear()
         return module.forward(inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]

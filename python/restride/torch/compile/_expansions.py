@@ -1,6 +1,7 @@
 """The ATen ops that are recorded as several others."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ aten = torch.ops.aten
 
 # PyTorch's own decompositions serve these, and every op that it tags as pointwise.
 _DECOMPOSED = frozenset(
-    "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data "
+    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
     "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward "
     "native_group_norm native_group_norm_backward linalg_vector_norm logsumexp std std_mean "
     "pixel_shuffle pixel_unshuffle channel_shuffle stack repeat rot90 triu tril masked_fill "
@@ -47,16 +48,31 @@ def _roll(x: Any, shifts: list[int], dims: Any = ()) -> Any:
     return x
 
 
+def _places(x: Any, dim: int) -> Any:
+    return torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
 def _extreme(reduce: Callable[..., Any]) -> Callable[..., Any]:
     def with_index(x: Any, dim: int, keepdim: bool = False) -> Any:
         if x.ndim == 0:
             return x, x.new_zeros((), dtype=torch.int64)
         best, size = reduce(x, dim, keepdim=True), x.shape[dim]
-        places = torch.arange(size, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
-        first = torch.where((x == best) | (x != x), places, size).amin(dim, keepdim=keepdim)
+        first = torch.where((x == best) | (x != x), _places(x, dim), size).amin(dim, keepdim=keepdim)
         return best if keepdim else best.squeeze(dim), first
 
     return with_index
+
+
+def picks_one_of_each_row(op: Any, args: Any) -> bool:
+    """As the backward of `max(dim)` does. No other scatter is taken, since an index could be wrong."""
+    if op is not aten.scatter.src:
+        return False
+    x, dim, index, source = args
+    return x.ndim == 0 or bool(index.shape == source.shape == (*x.shape[:dim], 1, *x.shape[dim:][1:]))
+
+
+def scatter_one(x: Any, dim: int, index: Any, source: Any) -> Any:
+    return torch.where(_places(x, dim) == index, source, x) if x.ndim else source.clone()
 
 
 def _position(reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,6 +82,18 @@ def _position(reduce: Callable[..., Any]) -> Callable[..., Any]:
         return _extreme(reduce)(x, dim, keepdim)[1]
 
     return index
+
+
+def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
+    """A row that is all masked gives zeros. Its maximum says so, without another reduction."""
+    dtype = dtype or x.dtype
+    x = x.to(dtype).to(torch.promote_types(dtype, torch.float32))
+    if x.numel() == 0:
+        return x.to(dtype)
+    most = x.amax(dim, keepdim=True)
+    is_masked = most == -math.inf
+    powers = (x - torch.where(is_masked, 0, most)).exp()
+    return (powers / torch.where(is_masked, 1, powers.sum(dim, keepdim=True))).to(dtype)
 
 
 def _count(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
@@ -80,6 +108,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "select_backward": _spread(aten.select),
     "diagonal_backward": _spread(aten.diagonal),
     "roll": _roll,
+    "_safe_softmax": _safe_softmax,
     "max.default": torch.amax,
     "min.default": torch.amin,
     "max.dim": _extreme(torch.amax),
@@ -95,7 +124,6 @@ _OWN: dict[str, Callable[..., Any]] = {
     "polar": lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()),
     "fmax": lambda x, other: torch.where((x >= other) | (other != other), x, other),
     "fmin": lambda x, other: torch.where((x <= other) | (other != other), x, other),
-
 }
 
 

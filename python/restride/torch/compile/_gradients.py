@@ -1,6 +1,6 @@
 """The backward of a fused function, which is fused too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,22 +10,32 @@ from restride.torch.compile._steps import Lowering, Sizes, Step, Value, name_of,
 from restride.torch.compile._tracing import Backward, Recording
 
 
+def _giving_statistics(steps: list[Step]) -> Iterator[Step]:
+    """The reductions, and the math on a total alone, such as a norm's rsqrt."""
+    statistics: set[Value] = set()
+    for step in steps:
+        operands = step.operands()
+        is_of_a_total = (
+            len(operands) == len(step.results) == 1
+            and operands[0] in statistics
+            and operands[0].shape == step.results[0].shape
+        )
+        if step.reduces or is_of_a_total:
+            statistics.update(step.results)
+            if not any(value.is_written for value in step.results):
+                yield step
+
+
 class Derivative:
     """It keeps the inputs that it needs and the results of reductions, and computes the rest of
     the forward again, which costs no memory traffic."""
 
     def __init__(self, recording: Recording, backward: Backward) -> None:
         self.backward = backward
-        forward = set(map(id, recording.steps))
-
-        def is_saved(step: Step) -> bool:
-            is_intact = not any(value.is_written for value in step.results)
-            return step.reduces and id(step) in forward and is_intact
-
         computed, _ = needed_for(
             recording.steps, [*recording.results, *(x.value for x in recording.inputs)]
         )
-        saved = set(map(id, filter(is_saved, computed)))
+        saved = set(map(id, _giving_statistics(computed)))
         self._steps, self.owners = needed_for(
             [*recording.steps, *backward.steps],
             backward.gradients.values(),

@@ -32,6 +32,7 @@ class _Recorded:
         self.values: dict[Node, Any] = {}
         self.owners: dict[Node, Node] = {}  # of the views
         self.symbols: dict[str, tuple[Node, int | None]] = {}  # an input, or one of its sizes
+        self.hints: dict[str, int | None] = {}
         self._recorder = Recorder(fake_mode, is_eager_like=True)
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -47,6 +48,7 @@ class _Recorded:
         for dim, size in sizes:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self.symbols.setdefault(str(size.node.expr), (node, dim))
+                self.hints[str(size.node.expr)] = size.node.hint
 
     def _add(self, node: Node) -> bool:
         op, result = node.target, node.meta.get("val")
@@ -202,7 +204,8 @@ class _Scheduler:
         if not outputs:
             return
         steps = [step for node in nodes for step in recorded.steps[node]]
-        symbols = sorted(symbols_of(steps, [*inputs.values(), *outputs.values()]))
+        names = sorted(symbols_of(steps, [*inputs.values(), *outputs.values()]))
+        symbols = {name: recorded.hints[name] for name in names}
         call = self.graph.call_function(
             Region(nodes, steps, inputs, outputs, symbols),
             (tuple(map(self._copy, inputs)), tuple(map(self._length, symbols))),

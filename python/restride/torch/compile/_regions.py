@@ -1,13 +1,15 @@
 """A region of a compiled graph, which restride runs as one fused function."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from restride import _internal
+from restride._core import get_num_threads
 from restride.torch.compile._steps import SYMBOLIC, Lowering, Sizes, Step, Value, frozen, needed_for
 
 MOST_TRACES = 4096
@@ -22,7 +24,7 @@ class Region:
         steps: list[Step],
         inputs: dict[Node, Value],
         outputs: dict[Node, Value],
-        symbols: list[str],
+        symbols: dict[str, Any],  # with their sizes in the first call
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self._steps, _ = needed_for(steps, outputs.values())
@@ -37,7 +39,21 @@ class Region:
             watcher(self, trace, self._sizes(lengths), tensors)
         if type(trace) is str:
             return self._run_unfused(tensors, self._sizes(lengths))
-        return trace.run(tensors, ())
+        return trace.run_in_graph(tensors)
+
+    def expected_trace(self) -> Any:
+        """For the sizes that the graph was made from, or None. Its tensors are never touched."""
+        if None in self._symbols.values():
+            return None
+        sizes = Sizes(self._symbols)
+        try:
+            tensors = tuple(
+                torch.empty_strided(sizes.all(x.shape), sizes.all(x.strides), dtype=x.dtype, device="cpu")
+                for x in self.inputs.values()
+            )
+            return _internal.Trace(functools.partial(self._lower, sizes), tensors, ())
+        except (ValueError, RuntimeError):  # refused, or larger than the host's memory
+            return None
 
     def _sizes(self, lengths: tuple[int, ...]) -> Sizes:
         return Sizes(dict(zip(self._symbols, lengths, strict=True)))
@@ -82,3 +98,15 @@ class Region:
         for node in self.nodes:
             value_of(node)
         return [known[node] for node in self.outputs]
+
+
+def load_kernels(regions: Iterable[Region]) -> None:
+    """Side by side, because compiling one for a GPU takes a second or two."""
+    loads = {}
+    with ThreadPoolExecutor(get_num_threads()) as pool:
+        for region in regions:
+            device = next(iter(region.outputs.values())).device
+            if device.type == "cuda" and (trace := region.expected_trace()):
+                key = device, *trace.fingerprint()
+                if key not in loads:  # if it fails, so will the region's call, which then says why
+                    loads[key] = pool.submit(trace.load_kernels, str(device))

@@ -14,6 +14,7 @@ from restride import _core
 from restride._fuse import spellings
 from restride._fuse.arguments import substituted, unpacked
 from restride._fuse.state import State
+from restride.torch.compile._expansions import picks_one_of_each_row, scatter_one
 from restride.torch.compile._recorder import (
     Recorder,
     Unsupported,
@@ -271,6 +272,9 @@ class Tracer:
         """Sees ATen's ops, below autograd."""
         if op is torch.ops.aten.lift_fresh.default:
             return self._lift(args[0])
+        if self._function == _BACKWARD and picks_one_of_each_row(op, args):
+            with _Ops(self):
+                return scatter_one(*args)
         tensors = tensors_in((args, kwargs))
         fakes = mapped(lambda x: self._fake_of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
         places = [kwargs[key] if key in kwargs else args[i] for i, key in written_by(op)]

@@ -87,10 +87,14 @@ void BlockLoop::run(std::byte* const* addresses, int64_t count, std::byte* scrat
 void BlockLoop::run_block(KernelCalls::Block block, const Rows* places, Rows* arrays,
                           std::byte* scratch, PrefetchPipeline& pipeline) const {
   const auto copy = [&](Rows to, Rows from, Offsets step, int64_t element_bytes) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      copy_elements(to.data + row * to.pitch_bytes, from.data + row * from.pitch_bytes, step,
-                    block.columns, element_bytes);
+    Offsets pitch{from.pitch_bytes, to.pitch_bytes};
+    auto [rows, columns] = block;
+    if (rows >= 8 && (pitch.src == element_bytes || pitch.dst == element_bytes)) {  // transposed
+      std::swap(step, pitch);
+      std::swap(rows, columns);
     }
+    for (int64_t row = 0; row < rows; ++row)
+      copy_elements(to.data + row * pitch.dst, from.data + row * pitch.src, step, columns, element_bytes);
   };
   for (size_t i = 0; i < streams_.size(); ++i) {
     const Stream& stream = streams_[i];

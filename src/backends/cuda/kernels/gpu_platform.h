@@ -45,6 +45,11 @@ inline float near_reciprocal(float x) {
 }
 
 template <>
+inline float native_function<Pointwise::kRsqrt>(float x) {
+  return rsqrtf(x);
+}
+
+template <>
 inline float native_function<Pointwise::kSigmoid>(float x) {
   return near_reciprocal(1 + expf(-x));
 }

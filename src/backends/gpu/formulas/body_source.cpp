@@ -19,15 +19,15 @@ std::string fetch(const BodyInput& input, std::string_view cursor) {
                      enumerator(input.access), input.is_invariant ? ", 1" : "", cursor);
 }
 
-/// Computes `values`, one for each output, after `statements`, and stores them.
+/// Runs `statements` and then `setters`, one for each output, and stores the lanes that they set.
 std::string produce(const Body& body, std::string_view count, std::string statements,
-                    const std::vector<std::string>& values) {
+                    const std::vector<std::string>& setters) {
   std::string before;
   std::string after;
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0; i < setters.size(); ++i) {
     before +=
         fmt::format("Batch<{}, {}> r{}{{}};\n", body.lanes * itemsize(body.output_dtype), count, i);
-    statements += fmt::format("set_lane(r{}, i, {});\n", i, values[i]);
+    statements += setters[i];
     after += fmt::format("io.template store<{0}>({1}, r{1});\n", enumerator(body.output_access), i);
   }
   return before + for_lanes(fmt::format("{} * kLanes", count), statements) + after;
@@ -64,13 +64,13 @@ std::string reduction_code(const Body& body) {
       type_of(wide), add("first", term),
       add(input.like == 0 ? "io.beside(first, s)" : "io.locate(s)",
           combined(accumulating_op(reducer.op, input.dtype), "total[i]", term)),
-      produce(body, "kUnroll", "", {result}));
+      produce(body, "kUnroll", "", {set_lane(0, result)}));
 }
 
 /// Keeps the elements packed.
 std::string plain_code(const Body& body) {
   if (body.inputs.empty())
-    return fmt::format("do {{\n{}}} while (io.advance());\n", produce(body, "1", "", {"v0"}));
+    return fmt::format("do {{\n{}}} while (io.advance());\n", produce(body, "1", "", {set_lane(0, "v0")}));
   return fmt::format(
       "const Cursor from = io.locate(1);\n"
       "do io.template store<{}>(0, arrived({}));\n"
@@ -128,7 +128,12 @@ class FormulaWriter {
     }
     std::vector<std::string> results;
     results.reserve(body_.results.size());
-    for (const int result : body_.results) results.push_back(fmt::format("v{}", result));
+    for (const int result : body_.results) {
+      const plan::Instruction& last = body_.formula[result];
+      results.push_back(is_paired(body_, result) && stages_[result] == last_stage_
+                            ? set_paired_lane(results.size(), last, fmt::format("v{}", last.args[0]))
+                            : set_lane(results.size(), fmt::format("v{}", result)));
+    }
     return text + loads(last_stage_) + produce(body_, "kUnroll", statements(last_stage_), results) +
            fmt::format("}} while ({});\n", body_.can_repeat() ? "io.advance()" : "false");
   }

@@ -20,10 +20,10 @@ class TeamWriter {
         is_loaded_(body.inputs.size()) {}
 
   std::string code() {
-    std::string text = load_constants(body_);
+    std::string text = load_constants(body_) + cursors();
     for (size_t i = 0; i < body_.inputs.size(); ++i) {
       const BodyInput& input = body_.inputs[i];
-      text += fmt::format("const Cursor from{} = io.locate({});\n", i, body_.results.size() + i);
+      if (is_read_at_its_use(i)) continue;
       text += input.is_invariant
                   ? fmt::format("const auto p{0} = arrived(io.template fetch_once<{1}, {2}>(from{0}));\n",
                                 i, itemsize(input.dtype), enumerator(input.access))
@@ -37,8 +37,8 @@ class TeamWriter {
     for (const int output : stages_.reduced_outputs) {
       const BodyInput& place = team_.outputs[output];
       text += fmt::format(
-          "Batch<{1} * kResultLanes, 1> r{0}{{}};\n{2}io.template store_once<{3}>(io.locate({0}), r{0});\n",
-          output, itemsize(place.dtype), for_lanes("kResultLanes", set_lane(output)),
+          "Batch<{1} * kResultLanes, 1> r{0}{{}};\n{2}io.template store_once<{3}>(to{0}, r{0});\n",
+          output, itemsize(place.dtype), for_lanes("kResultLanes", setter(output)),
           enumerator(place.access));
     }
     return text;
@@ -46,6 +46,24 @@ class TeamWriter {
 
  private:
   using Kind = plan::Instruction::Kind;
+
+  bool is_read_at_its_use(size_t input) const {
+    return team_.is_common[input] && !body_.inputs[input].is_invariant;
+  }
+
+  std::string cursors() const {
+    std::string text;
+    std::string moved;
+    for (size_t i = 0; i < team_.outputs.size(); ++i) {
+      text += fmt::format("Cursor to{0} = io.origin({0});\n", i);
+      moved += fmt::format("{}to{}", i == 0 ? "" : ", ", i);
+    }
+    for (size_t i = 0; i < body_.inputs.size(); ++i) {
+      text += fmt::format("Cursor from{} = io.origin({});\n", i, team_.outputs.size() + i);
+      if (!team_.is_common[i]) moved += fmt::format(", from{}", i);
+    }
+    return fmt::format("{}io.move_to_team({});\n", text, moved);
+  }
 
   std::string name_of(int value) const {
     const bool is_array = !stages_.varies[value] && body_.formula[value].kind != Kind::kConstant;
@@ -65,8 +83,12 @@ class TeamWriter {
                        value, for_lanes("kResultLanes", fmt::format("h{}[i] = {};\n", value, each)));
   }
 
-  std::string set_lane(int output) const {
-    return fmt::format("set_lane(r{}, i, {});\n", output, name_of(body_.results[output]));
+  std::string setter(int output) const {
+    const int value = body_.results[output];
+    const plan::Instruction& last = body_.formula[value];
+    return is_paired(body_, value) && stages_.varies[value]
+               ? set_paired_lane(output, last, name_of(last.args[0]))
+               : set_lane(output, name_of(value));
   }
 
   std::string invariants(int stage) const {
@@ -86,6 +108,7 @@ class TeamWriter {
     std::string before;
     std::string first_loads;
     std::string later_loads;
+    std::string vectors;
     std::string statements;
     for (int i = 0; i < std::ssize(needed); ++i) {
       if (!needed[i]) continue;
@@ -93,6 +116,11 @@ class TeamWriter {
       if (body_.formula[i].kind != Kind::kLoad) continue;
       const int number = body_.formula[i].args[0];
       const BodyInput& input = body_.inputs[number];
+      if (is_read_at_its_use(number)) {
+        vectors += fmt::format("const auto p{0} = arrived(io.template fetch<{1}, {2}>(from{0}, round, u));\n",
+                               number, itemsize(input.dtype), enumerator(input.access));
+        continue;
+      }
       (is_loaded_[number] ? later_loads : first_loads) +=
           fmt::format("p{0} = arrived(io.template fetch<{1}, {2}>(from{0}, round));\n", number,
                       itemsize(input.dtype), enumerator(input.access));
@@ -104,16 +132,14 @@ class TeamWriter {
       before += array(value, name_of(reduction.args[1]));
       statements += fmt::format("{0} = compute<{1}>({0}, {2});\n", name_of(value),
                                 enumerator(reduction.op), name_of(reduction.args[0]));
-      after += fmt::format("io.template combine<{}>(h{});\n", enumerator(reduction.op), value);
+      after += fmt::format("io.template combine<{}, {}>(h{});\n", enumerator(reduction.op), stage + 1 < stages_.count(), value);
     }
-    std::string vectors;
     std::string stores;
     for (const int output : stages_.varying_outputs) {
       if (stage + 1 < stages_.count()) break;
       const BodyInput& place = team_.outputs[output];
-      before += fmt::format("const Cursor to{0} = io.locate({0});\n", output);
       vectors += fmt::format("Batch<{}, 1> r{}{{}};\n", body_.lanes * itemsize(place.dtype), output);
-      statements += set_lane(output);
+      statements += setter(output);
       stores += fmt::format("io.template store<{1}>(to{0}, round, u, r{0});\n", output,
                             enumerator(place.access));
     }

@@ -86,6 +86,14 @@ void set_lane(Batch<kBytes, kCount>& batch, int index, T value) {
   batch[index / kLanes].set(index % kLanes, to_packed(value));
 }
 
+/// Rounds two lanes with one instruction. Lanes come in order, and an even one waits in its word.
+template <class T, int kBytes, size_t kCount>
+void set_paired_lane(Batch<kBytes, kCount>& batch, int index, float value) {
+  uint32_t& word = batch[index * 2 / kBytes].words[index * 2 % kBytes / 4];
+  word = index % 2 == 0 ? std::bit_cast<uint32_t>(value)
+                        : encode_pair<typename T::Codec>(std::bit_cast<float>(word), value);
+}
+
 template <class T>
 T constant(const uint8_t* constants, uint32_t index) {
   using Words = decltype(Packed<sizeof(T)>::words);

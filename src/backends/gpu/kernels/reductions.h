@@ -43,28 +43,50 @@ class ReductionIo {
   /// Then what a thread has loaded stays in its registers for the later stages.
   bool has_one_round() const { return after(0) >= job_.terms; }
 
-  Cursor locate(uint32_t operand) const {
+  /// For an operand that is the same for all teams; `move_to_team` then does the rest.
+  Cursor origin(uint32_t operand) const {
     const int64_t* const words = table_.operand(job_.arguments, operand);
-    return {words[kAddressWord] + offset_of(words, result_, 0, job_.kept_rank), 0, words};
+    return {static_cast<uint64_t>(words[kAddressWord]), 0, words};
+  }
+
+  template <class... Cursors>
+  void move_to_team(Cursors&... cursors) const {
+    uint32_t rest = result_;
+    uint32_t d = 0;
+    RESTRIDE_NO_UNROLL
+    for (; d + 1 < job_.kept_rank; ++d) {
+      const uint64_t index = following<Divisor>(job_)[d].divide(rest);
+      ((cursors.base += index * cursors.words[kFirstStrideWord + d]), ...);
+    }
+    ((cursors.base += uint64_t{rest} * cursors.words[kFirstStrideWord + d]), ...);
   }
 
   uint64_t address(const Cursor& cursor, uint32_t term) const {
-    if constexpr (Body::kIsFlat) {
-      return cursor.base + term * cursor.words[kFirstStrideWord + job_.kept_rank];
-    } else {
-      return cursor.base + offset_of(cursor.words, term, job_.kept_rank, job_.reduced_rank);
+    const int64_t* const strides = cursor.words + kFirstStrideWord;
+    uint64_t at = cursor.base;
+    uint32_t d = job_.kept_rank;
+    if constexpr (!Body::kIsFlat) {
+      RESTRIDE_NO_UNROLL
+      for (; d + 1 < job_.kept_rank + job_.reduced_rank; ++d)
+        at += following<Divisor>(job_)[d].divide(term) * strides[d];
     }
+    return at + term * strides[d];
   }
 
-  /// Terms past the end repeat the round's first.
+  template <int kSize, Access kAccess>
+  auto fetch(const Cursor& cursor, uint32_t round, int u) const {
+    std::array<Fetched<kSize, kLanes, kAccess>, 1> vector{};
+    vector[0].fetch(vector_at<kSize, kAccess>(cursor, round + u * members()));
+    return vector;
+  }
+
+  /// A whole round. Terms past the end repeat its first.
   template <int kSize, Access kAccess>
   auto fetch(const Cursor& cursor, uint32_t round) const {
     std::array<Fetched<kSize, kLanes, kAccess>, Body::kUnroll> vectors{};
     RESTRIDE_UNROLL
-    for (int u = 0; u < Body::kUnroll; ++u) {
-      const uint32_t term = has(round, u) ? round + u * members() : round;
-      vectors[u].fetch(span<kAccess>(cursor, address(cursor, term), kLanes));
-    }
+    for (int u = 0; u < Body::kUnroll; ++u)
+      vectors[u].fetch(vector_at<kSize, kAccess>(cursor, has(round, u) ? round + u * members() : round));
     return vectors;
   }
 
@@ -80,7 +102,7 @@ class ReductionIo {
   void store(const Cursor& cursor, uint32_t round, int u, const Batch<kBytes, 1>& vector) const {
     if (!exists_) return;
     store_vector<kBytes / kLanes, kAccess>(
-        span<kAccess>(cursor, address(cursor, round + u * members()), kLanes), vector[0]);
+        vector_at<kBytes / kLanes, kAccess>(cursor, round + u * members()), vector[0]);
   }
 
   template <Access kAccess, int kBytes>
@@ -90,8 +112,8 @@ class ReductionIo {
                                                  vector[0]);
   }
 
-  /// Gives every member the totals of its team. All threads of the block call it.
-  template <Pointwise kOp, class T>
+  /// Gives the first member the totals of its team, or all members. All threads of the block call it.
+  template <Pointwise kOp, bool kToAll, class T>
   void combine(std::array<T, kResultLanes>& totals) const {
     uint32_t apart = Body::kIsColumnar ? 1U << job_.teams_bits : 1;
     const uint32_t reach = apart << job_.members_bits;
@@ -114,7 +136,7 @@ class ReductionIo {
     RESTRIDE_UNROLL
     for (int i = 0; i < kResultLanes; ++i) totals[i] = first[i * kBlockThreads];
     RESTRIDE_NO_UNROLL
-    for (uint32_t t = apart; t < reach; t += apart) {
+    for (uint32_t t = apart; t < (kToAll || member_ == 0 ? reach : 0); t += apart) {
       RESTRIDE_UNROLL
       for (int i = 0; i < kResultLanes; ++i)
         totals[i] = compute<kOp>(totals[i], first[i * kBlockThreads + t]);
@@ -125,13 +147,10 @@ class ReductionIo {
  private:
   uint32_t members() const { return 1U << job_.members_bits; }
 
-  uint64_t offset_of(const int64_t* words, uint32_t index, uint32_t first, uint32_t rank) const {
-    uint64_t offset = 0;
-    uint32_t d = first;
-    RESTRIDE_NO_UNROLL
-    for (; d + 1 < first + rank; ++d)
-      offset += following<Divisor>(job_)[d].divide(index) * words[kFirstStrideWord + d];
-    return offset + index * words[kFirstStrideWord + d];
+  template <int kSize, Access kAccess>
+  Span vector_at(const Cursor& cursor, uint32_t term) const {
+    constexpr bool kIsRun = Body::kIsFlat && !Body::kIsColumnar && kLanes > 1 && kAccess == Access::kAligned;
+    return span<kAccess>(cursor, kIsRun ? cursor.base + uint64_t{term} * (kSize * kLanes) : address(cursor, term), kLanes);
   }
 
   template <Access kAccess>

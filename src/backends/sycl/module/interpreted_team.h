@@ -41,7 +41,8 @@ struct InterpretedTeam {
   template <int kSize, class Io>
   static void move(const Io& io, const MicroOp& step, uint32_t first, uint32_t count,
                    std::array<Register, kNumRegisters>& registers) {
-    const Cursor cursor = io.locate(step.index);
+    Cursor cursor = io.origin(step.index);
+    io.move_to_team(cursor);
     for (uint32_t i = 0; i < count; ++i) {
       uint8_t* const at = global(io.address(cursor, first + i));
       if (step.kind == MicroOp::Kind::kLoad) {
