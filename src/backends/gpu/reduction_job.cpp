@@ -5,12 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
-#include <cstdlib>
 
 namespace restride::gpu {
 namespace {
-
-int tune(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; } // TUNE
 
 constexpr int kBlockBits = std::countr_zero(kBlockThreads);
 /// About what the largest devices run at once.
@@ -89,11 +86,9 @@ Body team_body(const Assignment& assignment, Residues residues) {
       words += ceil_div(lanes * itemsize(input.dtype), 4);
   }
   // A round's loads take up to half of a thread's registers.
-  team.unroll = words <= 4 && lanes == 1 ? 8 : (words <= 8 ? 4 : 2);
-  team.unroll = tune(assignment.is_columnar ? "RS_CU" : "RS_U", team.unroll); // TUNE
-  const int64_t totals = assignment.is_columnar ? lanes * std::ssize(assignment.outputs) : 0;
-  team.resident_blocks = words * team.unroll + totals <= 32 ? 4 : 3;
-  team.resident_blocks = tune("RS_B", team.resident_blocks); // TUNE
+  team.unroll = words <= 4 ? 8 : (words <= 8 ? 4 : 2);
+  if (assignment.is_columnar && lanes > 1) team.unroll = words <= 4 ? 4 : 2;
+  team.resident_blocks = words * team.unroll <= 32 && (team.unroll < 8 || lanes == 1) ? 4 : 3;
   Body body{.lanes = lanes,
             .inputs = describe(assignment.inputs),
             .formula = assignment.formula,
@@ -113,10 +108,11 @@ int choose_members_bits(const Assignment& assignment, const Dims& shape, int64_t
   if (assignment.is_columnar) {
     // A warp reads a run of 32 vectors, or of 4 where there are few.
     const int across = bits_for(shape[vector_dim(assignment)]);
-    bits = std::min(bits, kBlockBits - std::min(across, tune("RS_W", 5)));
+    bits = std::min(bits, kBlockBits - std::min(across, 5));
     most = std::min(most, kBlockBits - std::min(across, 2));
   } else {
-    bits = std::max(bits, std::min(most, tune("RS_T", 0))); // TUNE
+    // Smaller teams would read less than a sector at a time.
+    bits = std::max(bits, std::min(bits_for(ceil_div(terms, 4)), 3));
   }
   while (bits < most && (results << bits) < kManyThreads) ++bits;
   return bits;

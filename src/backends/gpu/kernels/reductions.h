@@ -80,13 +80,14 @@ class ReductionIo {
     return vector;
   }
 
-  /// A whole round. Terms past the end repeat its first.
+  /// A whole round.
   template <int kSize, Access kAccess>
   auto fetch(const Cursor& cursor, uint32_t round) const {
     std::array<Fetched<kSize, kLanes, kAccess>, Body::kUnroll> vectors{};
     RESTRIDE_UNROLL
-    for (int u = 0; u < Body::kUnroll; ++u)
-      vectors[u].fetch(vector_at<kSize, kAccess>(cursor, has(round, u) ? round + u * members() : round));
+    for (int u = 0; u < Body::kUnroll; ++u) {
+      if (has(round, u)) vectors[u].fetch(vector_at<kSize, kAccess>(cursor, round + u * members()));
+    }
     return vectors;
   }
 
