@@ -69,7 +69,7 @@ class NestJob::Planner {
       for (int value = 0; is_cached_ && value < std::ssize(stored_); ++value) {
         const bool is_needed_again = std::any_of(needed.begin() + stage + 1, needed.end(),
                                                  [&](const auto& later) { return later[value]; });
-        if (needed[stage][value] && is_needed_again && is_costly(value) && !stored_[value] &&
+        if (needed[stage][value] && is_needed_again && plan::is_costly(nest_.formula[value]) && !stored_[value] &&
             extent_of(value) == Extent::kWhole) {
           sinks.push_back({value, add_scratch(value, Extent::kWhole)});
         }
@@ -114,11 +114,6 @@ class NestJob::Planner {
     Dims shape = extent == Extent::kKept ? Dims::filled(job_.band_.size(), 1) : job_.band_;
     shape[0] = extent == Extent::kReduced ? 1 : job_.band_[0];
     return shape;
-  }
-
-  bool is_costly(int value) const {
-    const plan::Instruction& instruction = nest_.formula[value];
-    return instruction.kind == Kind::kPointwise && traits_of(instruction.op).is_transcendental;
   }
 
   Dims dense_strides(const Dims& shape, int64_t element_bytes) const {

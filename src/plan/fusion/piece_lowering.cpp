@@ -14,6 +14,8 @@ using Kind = Node::Kind;
 constexpr int kMaxRepeatedValues = 1024;
 /// A reduction this short, as over the query heads of a group, is written out term by term.
 constexpr int64_t kMaxUnrolledTerms = 8;
+/// So is one over all of a model's heads, if its vectors run along kept dimensions.
+constexpr int64_t kMaxUnrolledRows = 32;
 /// Each may take a loop over the row that computes again what the earlier ones did.
 constexpr int kMaxReductions = 8;
 
@@ -270,6 +272,16 @@ class PieceLowering {
     return shape;
   }
 
+  [[gnu::noinline]] bool suits_unrolling(const Node& node, const IndexMap& map) const {
+    const int64_t terms = terms_of(node);
+    if (node.is_step || terms > kMaxUnrolledRows) return false;
+    if (terms <= kMaxUnrolledTerms) return true;
+    for (int k = 0; k < loops_.size(); ++k) {
+      if (loops_[k] > 1 && !depends_on(map, k)) return false;  // each total is used many times
+    }
+    return kept_ == loops_.size() && node.shape.back() >= kMaxUnrolledRows;
+  }
+
   [[gnu::noinline]] Value unrolled(const Node& node, IndexMap map) {
     const DType dtype = computed_in(node.dtype);
     Value total;
@@ -309,7 +321,7 @@ class PieceLowering {
   [[gnu::noinline]] Value reduced(const Node& node, IndexMap map) {
     if (const auto found = shortened_.find(&node); found != shortened_.end())
       return value_of(*found->second, map);
-    if (terms_of(node) <= kMaxUnrolledTerms && !node.is_step) return unrolled(node, std::move(map));
+    if (suits_unrolling(node, map)) return unrolled(node, std::move(map));
     if (!has_loops_for(node, map)) return std::nullopt;
     Affine term{0, Dims::filled(loops_.size(), 0)};
     int64_t step = 1;

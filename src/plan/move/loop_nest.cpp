@@ -51,11 +51,22 @@ bool has_consecutive_rows(const Move& move) {
          });
 }
 
-int64_t count_costly(const Formula& formula) {
-  return std::ranges::count_if(formula, [](const Instruction& instruction) {
-    return instruction.kind == Instruction::Kind::kPointwise &&
-           traits_of(instruction.op).is_transcendental;
-  });
+int64_t count_costly(const Formula& formula) { return std::ranges::count_if(formula, is_costly); }
+
+/// One that repeats, as RoPE's cosines do for each head, is computed once in a sweep's tile.
+bool has_only_distinct_costly_values(const Move& move) {
+  std::vector<bool> is_distinct;
+  for (const Instruction& instruction : *move.expr.formula) {
+    bool differs = false;
+    if (instruction.kind == Instruction::Kind::kLoad) {
+      const Operand& source = move.sources[instruction.args[0]];
+      differs = 2 * distinct_bytes(move.shape, source) > product(move.shape) * itemsize(source.dtype);
+    }
+    for (const int operand : instruction.operands()) differs = differs || is_distinct[operand];
+    if (is_costly(instruction) && !differs) return false;
+    is_distinct.push_back(differs);
+  }
+  return true;
 }
 
 /// Finds the nests that a move could join by the large sources that they have in common.
@@ -111,6 +122,10 @@ class NestFinder {
 };
 
 }  // namespace
+
+bool is_costly(const Instruction& instruction) {
+  return instruction.kind == Instruction::Kind::kPointwise && traits_of(instruction.op).is_transcendental;
+}
 
 LoopNest LoopNest::of(const Move& move) {
   LoopNest nest{.shape = move.shape,
@@ -227,7 +242,7 @@ NestedPlan find_nests(const Plan& plan, bool joins_costly) {
     const bool computes = move.expr.formula || move.expr.kind == Expr::Kind::kCopy;
     if (computes && finder.join(move)) continue;
     if (joins_costly && move.expr.formula && count_costly(*move.expr.formula) > 0 &&
-        has_consecutive_rows(move)) {
+        has_consecutive_rows(move) && has_only_distinct_costly_values(move)) {
       founders.emplace(finder.nests.size(), &move);
       finder.add(move);
     } else {

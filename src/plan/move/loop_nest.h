@@ -10,6 +10,9 @@
 
 namespace restride::plan {
 
+/// Worth keeping, and not computing again.
+bool is_costly(const Instruction& instruction);
+
 struct LoopNest {
   Dims shape;
   /// As in Expr.
