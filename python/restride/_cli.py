@@ -33,7 +33,18 @@ BENCH_SUITES = (
 )
 SUITES_BY_DEVICE = {
     "cpu": BENCH_SUITES,
-    "cuda": ("moves", "permutations", "fusion", "layers", "lengths", "models", "devices", "lookup", "sparse", "nccl"),
+    "cuda": (
+        "moves",
+        "permutations",
+        "fusion",
+        "layers",
+        "lengths",
+        "models",
+        "devices",
+        "lookup",
+        "sparse",
+        "nccl",
+    ),
     "xpu": ("moves",),
 }
 

@@ -83,13 +83,15 @@ std::string describe(const plan::Move& move, const plan::MoveWidths& widths,
 Explanation explain_trace(const Trace& trace, const TraceCall& call) {
   // New tensors get aligned addresses that no memory has.
   uintptr_t next_address = uintptr_t{1} << 60;
-  const std::vector<Tensor> tensors = tensors_of(trace, call, [&](const Layout& layout, DType dtype) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    Tensor tensor = Tensor::wrap(reinterpret_cast<void*>(next_address), layout.shape(), dtype, {.strides = layout.strides()});
-    if (tensor.numel() > 0)
-      next_address += round_up((layout.max_offset() + 1) * itemsize(dtype), 64);
-    return tensor;
-  });
+  const std::vector<Tensor> tensors =
+      tensors_of(trace, call, [&](const Layout& layout, DType dtype) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        Tensor tensor = Tensor::wrap(reinterpret_cast<void*>(next_address), layout.shape(), dtype,
+                                     {.strides = layout.strides()});
+        if (tensor.numel() > 0)
+          next_address += round_up((layout.max_offset() + 1) * itemsize(dtype), 64);
+        return tensor;
+      });
   const std::vector<std::string> names = names_of(trace, call);
 
   Explanation explanation;

@@ -16,7 +16,20 @@ namespace {
 
 constexpr int64_t kMaxChunks = 1 << 20;
 
-enum class Eager : uint8_t { kApply, kApplyInPlace, kStack, kRoll, kRepeat, kPad, kPixelShuffle, kSum, kMean, kAmax, kAmin, kVar };
+enum class Eager : uint8_t {
+  kApply,
+  kApplyInPlace,
+  kStack,
+  kRoll,
+  kRepeat,
+  kPad,
+  kPixelShuffle,
+  kSum,
+  kMean,
+  kAmax,
+  kAmin,
+  kVar
+};
 
 runtime::PlanKey& begin_key(Eager kind) {
   return runtime::PlanKey::begin(runtime::PlanKind::kTraced).add(static_cast<int64_t>(kind));
@@ -26,8 +39,9 @@ Tensor run_eagerly(std::string_view op, runtime::PlanKey& key, std::span<const T
                    const Tensor* out, FunctionRef<Traced(const std::vector<Traced>&)> function) {
   const ops::TraceCall call{op, inputs, {out, out != nullptr ? 1U : 0U}};
   ops::TraceCache& cache = process_wide([] { return ops::TraceCache(); });
-  const std::shared_ptr<const ops::Trace> trace = cache.get(
-      key, call, [&](const std::vector<Traced>& xs) { return std::vector<Argument>{function(xs)}; });
+  const std::shared_ptr<const ops::Trace> trace =
+      cache.get(key, call,
+                [&](const std::vector<Traced>& xs) { return std::vector<Argument>{function(xs)}; });
   return std::move(ops::run_trace(*trace, call)[0]);
 }
 

@@ -231,8 +231,8 @@ std::shared_ptr<const Trace> TraceCache::get(runtime::PlanKey& key, const TraceC
 std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
                                FunctionRef<Tensor(const Layout&, DType)> allocate) {
   std::vector<Tensor> tensors;
-  tensors.reserve(call.inputs.size() + trace.captured.size() + trace.written.size() + trace.shared.size() +
-                  trace.results.size() + trace.temporaries.size());
+  tensors.reserve(call.inputs.size() + trace.captured.size() + trace.written.size() +
+                  trace.shared.size() + trace.results.size() + trace.temporaries.size());
   tensors.insert(tensors.end(), call.inputs.begin(), call.inputs.end());
   tensors.insert(tensors.end(), trace.captured.begin(), trace.captured.end());
   for (const int input : trace.written) tensors.push_back(call.inputs[input]);
@@ -241,7 +241,8 @@ std::vector<Tensor> tensors_of(const Trace& trace, const TraceCall& call,
   tensors.insert(tensors.end(), call.out.begin(), call.out.end());
   for (size_t i = 0; i < trace.results.size() && call.out.empty(); ++i) {
     const auto& [layout, dtype, viewed] = trace.results[i];
-    tensors.push_back(viewed < 0 ? allocate(layout, dtype) : view_in(tensors[viewed], layout, dtype));
+    tensors.push_back(viewed < 0 ? allocate(layout, dtype)
+                                 : view_in(tensors[viewed], layout, dtype));
   }
   for (const plan::Temporary& temporary : trace.temporaries) {
     tensors.push_back(allocate(Layout::contiguous(temporary.shape), temporary.dtype));

@@ -14,8 +14,8 @@
 
 namespace restride::ops {
 
-/// Its tensors are numbered: inputs, captured tensors, written inputs again, the values that several
-/// results view, results, temporaries.
+/// Its tensors are numbered: inputs, captured tensors, written inputs again, the values that
+/// several results view, results, temporaries.
 struct Trace {
   struct Result {
     /// For a view, relative to that tensor's first element.

@@ -213,7 +213,8 @@ Traced pad(const Traced& x, const std::vector<int64_t>& amounts, PadMode mode) {
     if (before > 0) parts.push_back(border_of(node, d, before, true, mode));
     parts.push_back(node);
     if (after > 0) parts.push_back(border_of(node, d, after, false, mode));
-    node = plan::graph::slice(plan::graph::cat(std::move(parts), d), d, cropped, 1, padded.shape[d]);
+    node =
+        plan::graph::slice(plan::graph::cat(std::move(parts), d), d, cropped, 1, padded.shape[d]);
   }
   return ops::make_traced(x.state()->tracer, std::move(node));
 }

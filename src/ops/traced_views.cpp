@@ -19,9 +19,9 @@ Traced view_of(const Traced& x, const Layout& layout, decltype(State::derive) de
                  "fuse: a value is more than {} views from its source; split the function",
                  plan::graph::kMaxDepth);
   const plan::NodePtr node = derive(whole.current());
-  return Traced(std::make_shared<State>(
-      State{whole.tracer, layout, node->dtype, whole.input, node, x.state(), whole.node,
-            std::move(derive), std::move(replace), whole.views_deep + 1}));
+  return Traced(std::make_shared<State>(State{whole.tracer, layout, node->dtype, whole.input, node,
+                                              x.state(), whole.node, std::move(derive),
+                                              std::move(replace), whole.views_deep + 1}));
 }
 
 Traced reshaped_view(const Traced& x, const Layout& layout) {
@@ -223,7 +223,9 @@ Traced view_as_complex(const Traced& x) {
     if (shape[d] > 1) bits |= strides[d];
     strides[d] /= 2;
   }
-  RESTRIDE_CHECK(bits % 2 == 0, "view_as_complex: the strides are {}, and the offset {}; all but the last stride must be even",
+  RESTRIDE_CHECK(bits % 2 == 0,
+                 "view_as_complex: the strides are {}, and the offset {}; all but the last stride "
+                 "must be even",
                  to_string(x.strides()), offset);
   return converted_view(x, {shape, strides, offset / 2}, from_pairs, as_pairs);
 }

@@ -358,8 +358,8 @@ TEST_P(BackendTest, FormulasWithReductions) {
     Scenario scenario(random_, bench_);
     const auto dtype = random_.pick<DType>({DType::kFloat32, DType::kBFloat16, DType::kBFloat16,
                                             DType::kFloat16, DType::kFloat64, DType::kInt8});
-    const DType wide = !is_floating(dtype) ? DType::kInt64
-                                           : (is_minifloat(dtype) ? DType::kFloat32 : dtype);
+    const DType wide =
+        !is_floating(dtype) ? DType::kInt64 : (is_minifloat(dtype) ? DType::kFloat32 : dtype);
     const int reduced = random_.one_in(4) ? 2 : 1;
     const auto length = random_.pick<int64_t>(
         {i + 2, 8 * random_.between(1, 40), i % 4 == 0 ? random_.between(1000, 9000) : 64});
@@ -387,11 +387,14 @@ TEST_P(BackendTest, FormulasWithReductions) {
     const int w = builder.cast(builder.load(1, dtype), wide);
     int term = random_.one_in(3) ? x : builder.apply(kMul, {x, w}, wide);
     if (random_.one_in(3)) term = builder.apply(kSub, {term, builder.reduce(kMaximum, x)}, wide);
-    const int total = builder.reduce(random_.pick<Pointwise>({kAdd, kAdd, kMinimum, kMaximum}), term);
+    const int total =
+        builder.reduce(random_.pick<Pointwise>({kAdd, kAdd, kMinimum, kMaximum}), term);
     for (const Operand& result : results) {
       const bool is_whole = (outputs & 1) != 0 && result.buffer == 0;
-      const int value = is_whole ? builder.cast(builder.apply(kSub, {term, total}, wide), dtype) : total;
-      scenario.moves.push_back({shape, result, sources, Expr::compute(builder.finish(value), reduced)});
+      const int value =
+          is_whole ? builder.cast(builder.apply(kSub, {term, total}, wide), dtype) : total;
+      scenario.moves.push_back(
+          {shape, result, sources, Expr::compute(builder.finish(value), reduced)});
     }
     ASSERT_TRUE(scenario.matches_reference(results.size())) << "case " << i;
   }

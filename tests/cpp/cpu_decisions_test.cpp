@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "backends/cpu/host_allocator.h"
 #include "backends/cpu/formulas/generated_loop.h"
+#include "backends/cpu/host_allocator.h"
 #include "backends/cpu/program.h"
 #include "ops/trace.h"
 #include "plan/move/tensor_moves.h"

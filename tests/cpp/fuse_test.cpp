@@ -93,10 +93,9 @@ TEST(Fuse, HasWhatModelsAreMadeOf) {
             (Values{0, 0, 0, 1, 2, 3, 3}));
   EXPECT_EQ(of([](const Traced& x) { return pad(x, {2, 1}, PadMode::kCircular); }),
             (Values{2, 3, 0, 1, 2, 3, 0}));
-  EXPECT_EQ(of([](const Traced& x) {
-              return pixel_shuffle(traced::arange(x, 8).reshape({4, 1, 2}), 2);
-            }),
-            (Values{0, 2, 1, 3, 4, 6, 5, 7}));
+  EXPECT_EQ(
+      of([](const Traced& x) { return pixel_shuffle(traced::arange(x, 8).reshape({4, 1, 2}), 2); }),
+      (Values{0, 2, 1, 3, 4, 6, 5, 7}));
   EXPECT_EQ(of([](const Traced& x) { return masked_fill(clamp(x, 1, 2), eq(x, 1), 7); }),
             (Values{1, 7, 2, 2}));
   EXPECT_EQ(of([](const Traced& x) { return bitwise_xor(pow(relu(x - 1), 3), 1); }),

@@ -42,7 +42,8 @@ TEST(Sweeps, NarrowNeighboursJoinAndWideOnesDoNot) {
     const Layout src = Layout::contiguous({100, width});
     const Layout dst = Layout::contiguous({100, 4 * width});
     const std::vector<TensorSpec> sources(4, {&src, kF32});
-    EXPECT_EQ(group_into_sweeps(plan_cat({&dst, kF32}, sources, 1).moves(), kLimits).size(), expected)
+    EXPECT_EQ(group_into_sweeps(plan_cat({&dst, kF32}, sources, 1).moves(), kLimits).size(),
+              expected)
         << width;
   }
 }

@@ -298,8 +298,7 @@ void run_reference(std::span<const Move> moves, std::span<std::byte* const> addr
         const int reduced = move.expr.reduced_dims;
         if (reduced > 0 && std::all_of(index.end() - reduced, index.end(), std::logical_not()))
           find_totals(move, index, addresses, formula);
-        const ElementBytes value =
-            evaluate(formula, [&](int i) { return at(move.sources[i]); });
+        const ElementBytes value = evaluate(formula, [&](int i) { return at(move.sources[i]); });
         std::memcpy(at(move.dst), value.data(), itemsize(to));
         continue;
       }

@@ -33,7 +33,10 @@ def _twin(x):
 
 def _shared(results, inputs):
     return [
-        [x.numel() > 0 and x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr() for y in inputs]
+        [
+            x.numel() > 0 and x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
+            for y in inputs
+        ]
         for x in results
     ]
 
@@ -47,7 +50,9 @@ def _assert_close(ours, theirs, wide, slack=1):
     finite = theirs[theirs.isfinite()].abs()
     size = max(float(finite.max()), 1) if finite.numel() else 1
     error = slack * torch.finfo(ours.dtype).eps * (2 if ours.dtype in HALVES else 32)
-    close = functools.partial(torch.isclose, rtol=error, atol=error * min(size, 100) / 4, equal_nan=True)
+    close = functools.partial(
+        torch.isclose, rtol=error, atol=error * min(size, 100) / 4, equal_nan=True
+    )
     if wide is not None and wide.shape == ours.shape:
         theirs = torch.where(close(ours, wide.to(ours.dtype)), ours, theirs)
     assert close(ours, theirs).all(), f"{ours} is not {theirs}"
@@ -107,7 +112,11 @@ def compare_samples(name, dtype, device="cpu", way="plain", most=None):
     info, counts = op_infos()[name], Counter()
     op = info.inplace_variant if way == "in place" else info.op
     supported = info.supported_backward_dtypes if way == "gradients" else info.supported_dtypes
-    if op is None or dtype not in supported(device) or (way == "gradients" and not info.supports_autograd):
+    if (
+        op is None
+        or dtype not in supported(device)
+        or (way == "gradients" and not info.supports_autograd)
+    ):
         return counts
     torch.manual_seed(0)
     samples = list(info.sample_inputs(device, dtype, requires_grad=way == "gradients"))

@@ -224,7 +224,9 @@ class AliasingProgram:
         self._layouts = []
         for _ in range(rng.randint(1, 2)):
             shape = [rng.randint(1, 6) for _ in range(rng.randint(1, 3))]
-            self._layouts.append((shape, rng.sample(range(len(shape)), len(shape)), rng.randint(1, 2)))
+            self._layouts.append(
+                (shape, rng.sample(range(len(shape)), len(shape)), rng.randint(1, 2))
+            )
         self._steps, values = [], self.inputs()
         while len(self._steps) < 7:
             i, j = rng.randrange(len(values)), rng.randrange(len(values))

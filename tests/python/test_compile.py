@@ -27,7 +27,9 @@ def ran(monkeypatch):
 
     def watch(region, trace, sizes, tensors):
         assert not isinstance(trace, str), trace
-        counts.update(str(node.target).split(".")[1] for node in region.nodes if "aten." in str(node.target))
+        counts.update(
+            str(node.target).split(".")[1] for node in region.nodes if "aten." in str(node.target)
+        )
 
     torch.compiler.reset()
     monkeypatch.setattr(_regions, "watchers", [watch])
@@ -72,7 +74,8 @@ def test_models_with_dynamic_shapes_in_inference_and_in_bfloat16(name, ran):
     exact = torch.cat([x.flatten() for x in logits_and_gradients(model, batch)])
     with torch.autocast("cpu"):
         ours, theirs = (
-            torch.cat([x.flatten() for x in logits_and_gradients(m, batch)]) for m in (dynamic, model)
+            torch.cat([x.flatten() for x in logits_and_gradients(m, batch)])
+            for m in (dynamic, model)
         )
     assert (ours - exact).norm() < 2 * (theirs - exact).norm()
 
@@ -99,7 +102,9 @@ def test_one_graph_serves_every_length_with_pytorchs_strides(ran):
         x = torch.randn(3, length, 8, requires_grad=True)
         ours, theirs = fn(x, w), block(x, w)
         assert_close(ours, theirs, check_stride=True)
-        assert_close(*(torch.autograd.grad(y[0].sum(), (x, w)) for y in (ours, theirs)), rtol=1e-4, atol=1e-4)
+        assert_close(
+            *(torch.autograd.grad(y[0].sum(), (x, w)) for y in (ours, theirs)), rtol=1e-4, atol=1e-4
+        )
     assert counter.frame_count == 1
     assert ran["silu_backward"] == 3 and "mm" not in ran
 
@@ -122,7 +127,9 @@ def test_writes_aliases_and_random_numbers_are_eagers(ran):
     assert ran["exp"] == 1
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 400), marks=LONG)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "seeds", [range(12), pytest.param(range(12, 400), marks=LONG)], ids=["few", "many"]
+)
 def test_generated_programs(seeds, ran):
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -133,7 +140,12 @@ def test_generated_programs(seeds, ran):
             continue  # PyTorch's ops and ours round at other places
         graph = make_fx(lambda *xs, program=program: program(*xs))(*program.inputs)
         results = compiled(graph, dynamic=False)(*program.inputs)
-        assert_close(results, program.expected(), equal_nan=True, msg=lambda text, seed=seed: f"seed {seed}: {text}")
+        assert_close(
+            results,
+            program.expected(),
+            equal_nan=True,
+            msg=lambda text, seed=seed: f"seed {seed}: {text}",
+        )
     assert ran.total() > 2 * len(seeds)
 
 
@@ -190,7 +202,9 @@ def test_a_fused_function_is_part_of_another_backends_graph(backend):
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_fused_function_is_exported(strict):
     model, rows = Outer(), torch.export.Dim("rows")
-    program = torch.export.export(model, (torch.randn(3, 4),), dynamic_shapes=[{0: rows}], strict=strict)
+    program = torch.export.export(
+        model, (torch.randn(3, 4),), dynamic_shapes=[{0: rows}], strict=strict
+    )
     x = torch.randn(7, 4)
     assert_close(program.module()(x), model(x))
 
@@ -202,6 +216,10 @@ def test_explain_shows_regions_widths_and_bytes_saved():
     gate, up = torch.randn(16, 64, requires_grad=True), torch.randn(16, 64)
     report = rst.explain(fn, gate, up)
     forward, backward = report.regions
-    assert (forward.ops, forward.is_backward, backward.is_backward) == (("silu", "mul"), False, True)
+    assert (forward.ops, forward.is_backward, backward.is_backward) == (
+        ("silu", "mul"),
+        False,
+        True,
+    )
     assert forward.bytes_saved == 2 * gate.nbytes and forward.explanation.widths == [[4, 4, 4]]
     assert "silu_backward" in str(report) and gate.grad is None

@@ -56,7 +56,9 @@ def check_aliasing_program(seed):
         return seen, [[x is y for x in inputs] for y in tensors]
 
     ours, theirs = outcome(rs.fuse(program)), outcome(program)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text: f"seed {seed}: {text}")
+    torch.testing.assert_close(
+        ours, theirs, rtol=0, atol=0, msg=lambda text: f"seed {seed}: {text}"
+    )
     return len(ours[0][0])
 
 
@@ -67,7 +69,9 @@ def one_length(monkeypatch):
 
 
 def sampled(firsts):
-    return [pytest.param(first, marks=[pytest.mark.long] * (i > 0)) for i, first in enumerate(firsts)]
+    return [
+        pytest.param(first, marks=[pytest.mark.long] * (i > 0)) for i, first in enumerate(firsts)
+    ]
 
 
 @pytest.mark.parametrize("first", sampled(range(0, 2000, 200)))
@@ -329,7 +333,10 @@ def copy_of_a_transpose(x):
         (lambda x, b: x + b if torch.is_tensor(b) else x, [[1.0], [2.0]]),
         (lambda x: (x.sum(0), torch.ones(2).add_(x), F.dropout(x, 0.5, False)), [3.0]),
         (lambda x: einops.rearrange(x, "a (b c) -> c (b a)", b=2), [iota(3, 4)]),
-        (lambda x: einops.repeat(einops.reduce(x, "a (b 2) -> a b", "max"), "a b -> b a 3"), [iota(3, 4)]),
+        (
+            lambda x: einops.repeat(einops.reduce(x, "a (b 2) -> a b", "max"), "a b -> b a 3"),
+            [iota(3, 4)],
+        ),
     ],
 )
 def test_it_means_what_pytorch_means(fn, inputs):

@@ -28,7 +28,9 @@ def with_gradients(fn, inputs):
 def aten_ops_of(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
-    names = {event.name.removeprefix("aten::") for event in profile.events() if "aten::" in event.name}
+    names = {
+        event.name.removeprefix("aten::") for event in profile.events() if "aten::" in event.name
+    }
     return names - {"empty", "empty_strided", "detach", "as_strided", "alias", "record_stream"}
 
 
@@ -82,7 +84,9 @@ def without_gradient(x, w):
         lambda x, w: (x > 0, x.softmax(0), x.log_softmax(1) * w),
         lambda x, w: x.amax(1, keepdim=True) * w + x.var(0),
         lambda x, w: F.pad(x[None], (2, 3), "reflect") + F.pad(w[None], (4, 1), "circular"),
-        lambda x, w: torch.view_as_real(torch.view_as_complex(x.view(3, 2, 2)) * torch.complex(w[:2], w[2:])),
+        lambda x, w: torch.view_as_real(
+            torch.view_as_complex(x.view(3, 2, 2)) * torch.complex(w[:2], w[2:])
+        ),
         lambda x, w: rs.cat([rs.pad(x, (1, -1)), rs.silu(x) * w], 0),
     ],
 )
@@ -111,7 +115,9 @@ def test_a_write_to_an_input_is_in_the_graph():
         return x.mul_(w).sin()
 
     inputs = leaves((3, 4), (4,))
-    assert_close(with_gradients(outer(rs.fuse(inner)), inputs), with_gradients(outer(inner), inputs))
+    assert_close(
+        with_gradients(outer(rs.fuse(inner)), inputs), with_gradients(outer(inner), inputs)
+    )
     with pytest.raises(RuntimeError, match="leaf Variable"):
         rs.fuse(inner)(*inputs)
     assert_close(inputs, leaves((3, 4), (4,)))
@@ -166,4 +172,6 @@ def test_transforms_see_the_functions_ops():
 def test_moves_are_differentiable(ours, theirs, device):
     inputs = leaves((3, 4), (4, 3), device=device)
     assert_close(with_gradients(ours, inputs), with_gradients(theirs, inputs))
-    assert torch.autograd.gradgradcheck(lambda x, y: ours(x, y).double() ** 2, inputs, eps=1e-2, atol=1e-2)
+    assert torch.autograd.gradgradcheck(
+        lambda x, y: ours(x, y).double() ** 2, inputs, eps=1e-2, atol=1e-2
+    )

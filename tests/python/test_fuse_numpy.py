@@ -55,7 +55,10 @@ FUNCTIONS = [
     lambda x: np.stack([x, -x], -1),
     lambda x: np.roll(x, 5),
     lambda x: np.roll(x, (1, 2), (0, 1)),
-    *(lambda x, mode=mode: np.pad(x, ((1, 0), (2, 1)), mode) for mode in ("constant", "edge", "reflect", "wrap")),
+    *(
+        lambda x, mode=mode: np.pad(x, ((1, 0), (2, 1)), mode)
+        for mode in ("constant", "edge", "reflect", "wrap")
+    ),
     lambda x: (x / 2, x // 3, x % -3, x**2, x * 1.5, 2 - x, x + np.float32(1), x + np.arange(4)),
     lambda x: (x > 2, (x > 2) & (x < 9), ~(x == 3), np.where(x > 2, x, 0.5)),
     lambda x: (np.sqrt(abs(x)), np.tanh(x), np.sign(x), np.maximum(x, 3), np.clip(x, 2, 5)),
@@ -66,12 +69,16 @@ FUNCTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "order"), itertools.product(["float32", "int16", "float64"], "CF"))
+@pytest.mark.parametrize(
+    ("dtype", "order"), itertools.product(["float32", "int16", "float64"], "CF")
+)
 def test_results_writes_and_views_are_numpys(dtype, order):
     compared = 0
     for number, fn in enumerate(FUNCTIONS):
         ours, theirs = (np.array(iota(3, 4) - 2, dtype, order=order) for _ in range(2))
-        results, expected = (y if type(y) is tuple else (y,) for y in (rs.fuse(fn)(ours), fn(theirs)))
+        results, expected = (
+            y if type(y) is tuple else (y,) for y in (rs.fuse(fn)(ours), fn(theirs))
+        )
         for result, other in zip((*results, ours), (*expected, theirs), strict=True):
             assert type(result) is type(other), number
             np.testing.assert_allclose(result, other, 1e-6, strict=True, err_msg=f"{number}")

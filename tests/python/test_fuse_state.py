@@ -82,7 +82,9 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(s, marks=pytest.mark.long) for s in range(3, 30))])
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(s, marks=pytest.mark.long) for s in range(3, 30))]
+)
 def test_generated_changes_between_calls(seed):
     rng = random.Random(seed)
     ours, theirs = (type("Own", (Layer,), {"gain": 1})() for _ in range(2))
@@ -139,7 +141,12 @@ def test_modes():
         return x / 3 + torch.ones(3) * torch.is_grad_enabled(), F.softmax(x.bfloat16(), 0)
 
     fused, x = rs.fuse(fn), torch.arange(3)
-    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, functools.partial(torch.autocast, "cpu")):
+    for mode in (
+        torch.enable_grad,
+        torch.no_grad,
+        torch.inference_mode,
+        functools.partial(torch.autocast, "cpu"),
+    ):
         for dtype in (torch.float64, torch.float32):
             torch.set_default_dtype(dtype)
             with mode():
@@ -207,7 +214,9 @@ def test_a_new_length_is_not_traced(traces, needs_gradient):
         result, expected = fused(x, cos), fn(x, cos)
         torch.testing.assert_close(result, expected)
         if needs_gradient:
-            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, expected)))
+            torch.testing.assert_close(
+                *(torch.autograd.grad(y.sum(), x) for y in (result, expected))
+            )
     assert len(traces) == 2
 
 

@@ -114,7 +114,11 @@ def test_the_other_functions_keep_it_too(numerics, name):
         info, own = torch.finfo(dtype), x.to(dtype)
         expected = getattr(torch, name)(own.double()).to(dtype)
         torch.testing.assert_close(
-            getattr(numerics, name)(own), expected, rtol=4 * info.eps, atol=info.tiny, equal_nan=True
+            getattr(numerics, name)(own),
+            expected,
+            rtol=4 * info.eps,
+            atol=info.tiny,
+            equal_nan=True,
         )
 
 

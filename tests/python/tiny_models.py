@@ -17,8 +17,23 @@ CONFIGS = {
     "Llama": TEXT,
     "Qwen3Moe": TEXT | EXPERTS,
     "Gemma": TEXT,
-    "ViT": {"image_size": 16, "patch_size": 4, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4},
-    "Swin": {"image_size": 16, "patch_size": 2, "embed_dim": 16, "window_size": 2, "depths": [2, 1], "num_heads": [2, 2], "drop_path_rate": 0.0},
+    "ViT": {
+        "image_size": 16,
+        "patch_size": 4,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+    },
+    "Swin": {
+        "image_size": 16,
+        "patch_size": 2,
+        "embed_dim": 16,
+        "window_size": 2,
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "drop_path_rate": 0.0,
+    },
 }
 
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Fusion: a function of views, pads, pointwise ops and reductions, run without its intermediate tensors.
+// Fusion: a function of views, pads, pointwise ops and reductions, run without its intermediate
+// tensors.
 
 #include <functional>
 #include <memory>

@@ -30,11 +30,11 @@ RESTRIDE_API Tensor pixel_shuffle(const Tensor& x, int64_t factor, Where where =
 RESTRIDE_API Tensor sum(const Tensor& x, const Dims& dims, bool keepdim = false,
                         Where where = Where::current());
 RESTRIDE_API Tensor mean(const Tensor& x, const Dims& dims, bool keepdim = false,
-                        Where where = Where::current());
+                         Where where = Where::current());
 RESTRIDE_API Tensor amax(const Tensor& x, const Dims& dims, bool keepdim = false,
-                        Where where = Where::current());
+                         Where where = Where::current());
 RESTRIDE_API Tensor amin(const Tensor& x, const Dims& dims, bool keepdim = false,
-                        Where where = Where::current());
+                         Where where = Where::current());
 RESTRIDE_API Tensor var(const Tensor& x, const Dims& dims, bool keepdim = false,
                         double correction = 1, Where where = Where::current());
 
@@ -155,8 +155,7 @@ auto clamp(const T& x, const Low& low, const High& high, Where site = Where::cur
 }
 
 template <TensorLike T, TensorLike Mask>
-auto masked_fill(const T& x, const Mask& mask, const Scalar& value,
-                 Where site = Where::current()) {
+auto masked_fill(const T& x, const Mask& mask, const Scalar& value, Where site = Where::current()) {
   return where(mask, value, x, site).to(x.dtype());
 }
 

@@ -101,7 +101,8 @@ class TraceOfCall {
     for (size_t i = 0; fits && i < kinds_.size(); ++i) {
       const Tensor& tensor =
           i < call.inputs.size() ? call.inputs[i] : call.out[i - call.inputs.size()];
-      fits = kinds_[i] == std::tuple(std::cref(tensor.shape()), std::cref(tensor.strides()), tensor.dtype());
+      fits = kinds_[i] ==
+             std::tuple(std::cref(tensor.shape()), std::cref(tensor.strides()), tensor.dtype());
     }
     RESTRIDE_CHECK(fits, "fuse: a tensor changed its shape, strides or dtype during the call");
     return call;
@@ -122,8 +123,9 @@ nb::bytes signature(const nb::tuple& tensors) {
   };
   for (const nb::handle object : tensors) {
     if (!is_torch(object)) {
-      RESTRIDE_CHECK(!is_traced(object) && !nb::hasattr(object.type(), "_stands_for_an_array"),
-                     "fuse: a traced value was kept from another call; it exists only inside its own");
+      RESTRIDE_CHECK(
+          !is_traced(object) && !nb::hasattr(object.type(), "_stands_for_an_array"),
+          "fuse: a traced value was kept from another call; it exists only inside its own");
       const Tensor tensor = to_tensor("fuse", object, Use::kRead);
       add(tensor.shape(), tensor.strides());
       words.insert(words.end(), {static_cast<int64_t>(tensor.device().type), tensor.device().index,
@@ -147,9 +149,12 @@ void bind_traced(nb::module_& module) {
   nb::class_<Traced> type(module, "Traced", nb::is_final(),
                           "A tensor inside a fused function. It has no values yet.");
   // For `isinstance`. Setting the attribute would change the class's own class.
-  const nb::object poses = nb::module_::import_("builtins").attr("property")(
-      nb::cpp_function([](nb::handle /*self*/) { return nb::type<Tensor>(); }));
-  PyDict_SetItemString(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_dict, "__class__", poses.ptr());
+  const nb::object poses =
+      nb::module_::import_("builtins").attr("property")(nb::cpp_function([](nb::handle /*self*/) {
+        return nb::type<Tensor>();
+      }));
+  PyDict_SetItemString(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_dict, "__class__",
+                       poses.ptr());
   bind_shared_views(type);
   bind_math_methods(type);
   type.def("reshape",
@@ -158,8 +163,8 @@ void bind_traced(nb::module_& module) {
            })
       .def("clone", &Traced::clone)
       .def("_cast", [](const Traced& t, nb::handle dtype) { return t.to(to_dtype(dtype)); })
-      .def("_promoted",
-           [](const Traced& t, std::string_view dtype) { return ops::promoted(t, parse_dtype(dtype)); })
+      .def("_promoted", [](const Traced& t,
+                           std::string_view dtype) { return ops::promoted(t, parse_dtype(dtype)); })
       .def("_lazy_view", ops::lazy_view)
       .def("_assume_strides",
            [](const Traced& t, IntsArg strides) {

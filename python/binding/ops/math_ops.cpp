@@ -115,13 +115,17 @@ ArrayResult roll_op(ArrayArg x, IntsArg shifts, IntsArg dims) {
 
 ArrayResult repeat_op(ArrayArg x, const nb::args& counts) {
   const auto prepare = [&] {
-    return [times = spread_dims("repeat", counts)](const auto& input) { return repeat(input, times); };
+    return
+        [times = spread_dims("repeat", counts)](const auto& input) { return repeat(input, times); };
   };
-  return on_either("repeat", prepare, x, counts.size() == 1 ? nb::handle(counts[0]) : nb::handle(counts));
+  return on_either("repeat", prepare, x,
+                   counts.size() == 1 ? nb::handle(counts[0]) : nb::handle(counts));
 }
 
 ArrayResult pixel_shuffle_op(ArrayArg x, int64_t factor) {
-  const auto prepare = [&] { return [=](const auto& input) { return pixel_shuffle(input, factor); }; };
+  const auto prepare = [&] {
+    return [=](const auto& input) { return pixel_shuffle(input, factor); };
+  };
   return on_either("pixel_shuffle", prepare, x, nb::int_(factor));
 }
 
@@ -152,12 +156,15 @@ void for_each_reduction(const Define& define) {
     };
     define(name, function, doc);
   };
-  add("sum", [](const auto&... all) { return sum(all...); },
+  add(
+      "sum", [](const auto&... all) { return sum(all...); },
       "Sums along dim, or over all. Integers and bools give int64.");
   add("mean", [](const auto&... all) { return mean(all...); }, "The mean along dim, or of all.");
-  add("amax", [](const auto&... all) { return amax(all...); },
+  add(
+      "amax", [](const auto&... all) { return amax(all...); },
       "The greatest along dim, or of all. It is NaN if any is.");
-  add("amin", [](const auto&... all) { return amin(all...); },
+  add(
+      "amin", [](const auto&... all) { return amin(all...); },
       "The least along dim, or of all. It is NaN if any is.");
 }
 
@@ -254,7 +261,8 @@ void bind_math_methods(nb::handle type) {
           type, name + "_",
           [op](nb::handle self) -> SelfResult { return apply_in_place_op(op, {self}); },
           in_place.c_str());
-      if (traits.python_operator != nullptr) add_method(type, fmt::format("__{}__", traits.python_operator), apply);
+      if (traits.python_operator != nullptr)
+        add_method(type, fmt::format("__{}__", traits.python_operator), apply);
       continue;
     }
     add_method(

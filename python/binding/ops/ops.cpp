@@ -68,7 +68,8 @@ ArrayResult pad_op(ArrayArg x, IntsArg pad_amounts, nb::handle value, ArrayArg o
   const std::optional<PadMode> mode = to_pad_mode(mode_name.c_str());
   const Scalar border = value.is_none() ? Scalar(0) : to_scalar("pad", value);
   RESTRIDE_CHECK(!mode || value.is_none() || value.equal(nb::int_(0)),
-                 "pad: got a value with the mode '{}'; only 'constant' takes one", mode_name.c_str());
+                 "pad: got a value with the mode '{}'; only 'constant' takes one",
+                 mode_name.c_str());
   if (is_traced(x)) {
     const auto& input = nb::cast<const Traced&>(x);
     const std::vector<int64_t> amounts = to_ints("pad", "the amounts", pad_amounts);
@@ -104,7 +105,8 @@ void bind_ops(nb::module_& module) {
   module.def("contiguous", contiguous_op, "x"_a, "dtype"_a = nb::none(), "out"_a = nb::none(),
              "A row-major copy of x.");
   module.def(
-      "pad", pad_op, "x"_a, "pad"_a, "value"_a.none() = 0, "out"_a = nb::none(), nb::kw_only(), "mode"_a = "constant",
+      "pad", pad_op, "x"_a, "pad"_a, "value"_a.none() = 0, "out"_a = nb::none(), nb::kw_only(),
+      "mode"_a = "constant",
       "Pads by (before, after) pairs, from the last dimension outward. Negative amounts crop. "
       "The other modes are 'reflect', 'replicate' and 'circular'.");
   module.def(
@@ -133,10 +135,18 @@ void bind_ops(nb::module_& module) {
       },
       "xs"_a, "op"_a = "sum", "out"_a = nb::none(),
       "Combines tensors of one shape and dtype, in order, in one pass.");
-  module.def("view_as_real", [](ArrayArg x) { return view_op("view_as_real", x, [](const auto& t) { return view_as_real(t); }); }, "x"_a,
-             "A complex tensor as reals, with a last dimension of 2.");
-  module.def("view_as_complex", [](ArrayArg x) { return view_op("view_as_complex", x, [](const auto& t) { return view_as_complex(t); }); }, "x"_a,
-             "Reals whose last dimension is 2, as complex numbers.");
+  module.def(
+      "view_as_real",
+      [](ArrayArg x) {
+        return view_op("view_as_real", x, [](const auto& t) { return view_as_real(t); });
+      },
+      "x"_a, "A complex tensor as reals, with a last dimension of 2.");
+  module.def(
+      "view_as_complex",
+      [](ArrayArg x) {
+        return view_op("view_as_complex", x, [](const auto& t) { return view_as_complex(t); });
+      },
+      "x"_a, "Reals whose last dimension is 2, as complex numbers.");
 }
 
 }  // namespace restride::python

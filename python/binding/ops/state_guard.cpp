@@ -41,7 +41,8 @@ bool has_keys(nb::handle container, nb::handle expected) {
   if (count == 0) return true;
   if (PyDict_CheckExact(container.ptr())) {
     PyObject* key = nullptr;
-    for (Py_ssize_t i = 0, place = 0; PyDict_Next(container.ptr(), &place, &key, nullptr) != 0; ++i) {
+    for (Py_ssize_t i = 0, place = 0; PyDict_Next(container.ptr(), &place, &key, nullptr) != 0;
+         ++i) {
       if (!is_same(key, PyTuple_GET_ITEM(expected.ptr(), i))) return false;
     }
     return true;

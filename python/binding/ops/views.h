@@ -94,7 +94,8 @@ void bind_shared_views(nb::class_<T>& type) {
           },
           "A view with the dimensions in reverse order.")
       .def(
-          "view", [](const T& t, const nb::args& shape) { return t.view(spread_dims("view", shape)); },
+          "view",
+          [](const T& t, const nb::args& shape) { return t.view(spread_dims("view", shape)); },
           "The same memory in another shape. It raises if that needs a copy.")
       .def(
           "view_as_real", [](const T& t) { return view_as_real(t); },

@@ -115,7 +115,9 @@ def _apply_ufunc(ufunc: Any, inputs: Any, out: Any) -> Any:
     samples = [_sample(x) for x in inputs]
     with numpy.errstate(all="ignore"):
         sample = ufunc(*samples)
-    kinds = [getattr(x, "dtype", numpy.dtype(bool) if type(x) is bool else type(x)) for x in samples]
+    kinds = [
+        getattr(x, "dtype", numpy.dtype(bool) if type(x) is bool else type(x)) for x in samples
+    ]
     *dtypes, _ = ufunc.resolve_dtypes((*kinds, None))
     if len(set(dtypes)) > 1:
         refuse(f"numpy.{ufunc.__name__} of {' and '.join(map(str, dtypes))}")

@@ -217,7 +217,10 @@ class State:
 
     def _remember(self, holder: Any) -> None:
         if id(holder) not in self._contents:
-            self._contents[id(holder)] = holder, (dict if isinstance(holder, dict) else list)(holder)
+            self._contents[id(holder)] = (
+                holder,
+                (dict if isinstance(holder, dict) else list)(holder),
+            )
 
     def _walk(self, most_steps: int) -> None:
         while self._pending and len(self._steps) < most_steps:

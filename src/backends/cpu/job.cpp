@@ -39,7 +39,8 @@ struct SweepJob::Position {
   SmallBuffer<SourceCursor> sources;
   const TileProgram* program = nullptr;
 
-  explicit Position(const SweepJob& job) : targets(job.targets_.size()), sources(job.sources_.size()) {}
+  explicit Position(const SweepJob& job)
+      : targets(job.targets_.size()), sources(job.sources_.size()) {}
   TilePlace place() { return {targets.span(), sources.span()}; }
 };
 
@@ -75,7 +76,7 @@ SweepJob::SweepJob(const plan::Sweep& sweep, const Options& options, Traffic tra
 }
 
 void SweepJob::locate(std::span<std::byte* const> addresses, const Dims& index,
-                 Position& position) const {
+                      Position& position) const {
   for (size_t i = 0; i < targets_.size(); ++i) {
     const Walk& walk = targets_[i];
     position.targets[i] = addresses[walk.buffer] + (walk.offset_bytes + dot(index, walk.steps));
@@ -93,7 +94,7 @@ void SweepJob::locate(std::span<std::byte* const> addresses, const Dims& index,
 }
 
 void SweepJob::run(std::span<std::byte* const> addresses, int64_t begin, int64_t end,
-              Worker& worker) const {
+                   Worker& worker) const {
   std::array<Position, 2> positions = {Position(*this), Position(*this)};
   Position* current = positions.data();
   Position* next = &positions[1];

@@ -69,8 +69,8 @@ class NestJob::Planner {
       for (int value = 0; is_cached_ && value < std::ssize(stored_); ++value) {
         const bool is_needed_again = std::any_of(needed.begin() + stage + 1, needed.end(),
                                                  [&](const auto& later) { return later[value]; });
-        if (needed[stage][value] && is_needed_again && plan::is_costly(nest_.formula[value]) && !stored_[value] &&
-            extent_of(value) == Extent::kWhole) {
+        if (needed[stage][value] && is_needed_again && plan::is_costly(nest_.formula[value]) &&
+            !stored_[value] && extent_of(value) == Extent::kWhole) {
           sinks.push_back({value, add_scratch(value, Extent::kWhole)});
         }
       }
@@ -154,8 +154,9 @@ class NestJob::Planner {
     const int value = nest_.results[output];
     const BlockLoop::Operand target = add_operand(nest_.outputs[output], /*is_read=*/false);
     const int64_t terms = nest_.terms();
-    const bool is_one_run = target.strides_bytes == dense_strides(job_.band_, target.element_bytes) &&
-                            (!nest_.is_columnar || terms == 1);
+    const bool is_one_run =
+        target.strides_bytes == dense_strides(job_.band_, target.element_bytes) &&
+        (!nest_.is_columnar || terms == 1);
     if (!traffic_.is_non_temporal || !is_cached_ || !is_one_run) return {value, target};
     const BlockLoop::Operand computed = add_scratch(value, Extent::kWhole);
     job_.streamed_.push_back({target.number, computed.number, terms * target.element_bytes});
@@ -232,8 +233,9 @@ NestJob::NestJob(plan::LoopNest nest, const Options& options, Traffic traffic) {
   band_ = Dims(shape.subspan(nest.kept_dims() - 1));
   inner_extent_ = band_[0];
   // Columns need long runs, whatever their height.
-  const int64_t most = nest.is_columnar ? options.band_elements / 2
-                                        : std::max<int64_t>(options.band_elements / nest.terms(), 1);
+  const int64_t most = nest.is_columnar
+                           ? options.band_elements / 2
+                           : std::max<int64_t>(options.band_elements / nest.terms(), 1);
   band_[0] = std::min(inner_extent_, most);
   grid_.back() = ceil_div(inner_extent_, band_[0]);
   Planner(*this, nest, *options.kernels, traffic).plan();

@@ -66,7 +66,8 @@ std::vector<TiledBox> boxes_of(const plan::Sweep& sweep, const plan::Operand& ta
   return boxes;
 }
 
-plan::SweepLimits limits_for(std::span<const plan::Move> moves, Residues residues, const Options& options) {
+plan::SweepLimits limits_for(std::span<const plan::Move> moves, Residues residues,
+                             const Options& options) {
   const bool is_aligned = std::ranges::all_of(moves, [&](const plan::Move& move) {
     return has_whole_vectors(move.shape, move.dst, residues);
   });
@@ -200,8 +201,7 @@ FixedLaunchTable make_fixed_launch_table(const plan::Plan& plan, const Placing& 
       },
       options);
   const FixedKernel kernel{goes_by_lines && !sizes.empty() ? static_cast<int>(*sizes.begin()) : 0,
-                           has_tiles, runtime::computes_in_float64(plan),
-                           goes_by_lines};
+                           has_tiles, runtime::computes_in_float64(plan), goes_by_lines};
   return {std::move(launch_table), kernel};
 }
 

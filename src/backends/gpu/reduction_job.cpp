@@ -13,7 +13,9 @@ constexpr int kBlockBits = std::countr_zero(kBlockThreads);
 /// About what the largest devices run at once.
 constexpr int64_t kManyThreads = 128 * kKiB;
 
-int bits_for(int64_t count) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1))); }
+int bits_for(int64_t count) {
+  return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
+}
 
 int vector_dim(const Assignment& assignment) {
   return (assignment.is_columnar ? assignment.kept_dims() : assignment.shape.size()) - 1;
@@ -24,9 +26,11 @@ Access team_access(const Assignment& assignment, const plan::Operand& operand, i
   const int along = vector_dim(assignment);
   const int64_t size = itemsize(operand.dtype);
   int64_t bits = residues[operand.buffer] + operand.offset_bytes;
-  for (int d = 0; d < assignment.shape.size(); ++d) bits |= d == along ? 0 : operand.strides_bytes[d];
+  for (int d = 0; d < assignment.shape.size(); ++d)
+    bits |= d == along ? 0 : operand.strides_bytes[d];
   if (alignment_of(bits) < size) return Access::kUnaligned;
-  if (lanes == 1 || (!assignment.is_columnar && !assignment.varies(operand))) return Access::kAligned;
+  if (lanes == 1 || (!assignment.is_columnar && !assignment.varies(operand)))
+    return Access::kAligned;
   if (operand.strides_bytes[along] == 0) return Access::kBroadcast;
   const bool is_aligned = alignment_of(bits) >= std::min<int64_t>(lanes * size, kVectorBytes);
   return operand.strides_bytes[along] == size && is_aligned ? Access::kAligned : Access::kStrided;
@@ -153,7 +157,8 @@ void write_reduction_job(const Assignment& assignment, Residues residues, TableW
       Dims strides;
       for (const int d : order)
         strides.push_back(operand.strides_bytes[d] * (d == along ? body.lanes : 1));
-      writer.append_operand(operand, operand.strides_bytes[along], {strides.begin(), strides.end()});
+      writer.append_operand(operand, operand.strides_bytes[along],
+                            {strides.begin(), strides.end()});
     }
   }
   arguments.constants_at = writer.append_constants(assignment, body);
@@ -177,12 +182,11 @@ void write_reduction_job(const Assignment& assignment, Residues residues, TableW
     if (instruction.kind == plan::Instruction::Kind::kReduce && members_bits > 0)
       total_bytes = std::max(total_bytes, itemsize(instruction.dtype));
   }
-  writer.add_job(at, blocks,
-                 kBlockThreads * total_bytes * (assignment.is_columnar ? body.lanes : 1),
-                 fmt::format("reducing {} {}: {} out, {} lanes, teams of {}",
-                             assignment.is_columnar ? "columns" : "rows",
-                             to_string(assignment.shape), assignment.outputs.size(), body.lanes,
-                             1 << members_bits));
+  writer.add_job(
+      at, blocks, kBlockThreads * total_bytes * (assignment.is_columnar ? body.lanes : 1),
+      fmt::format("reducing {} {}: {} out, {} lanes, teams of {}",
+                  assignment.is_columnar ? "columns" : "rows", to_string(assignment.shape),
+                  assignment.outputs.size(), body.lanes, 1 << members_bits));
 }
 
 }  // namespace restride::gpu

@@ -149,8 +149,8 @@ class PieceLowering {
     auto [found, end] = source_numbers_.equal_range({operand.buffer, operand.offset_bytes});
     while (found != end && sources_[found->second] != operand) ++found;
     if (found == end) {
-      found = source_numbers_.emplace(std::pair(operand.buffer, operand.offset_bytes),
-                                      sources_.size());
+      found =
+          source_numbers_.emplace(std::pair(operand.buffer, operand.offset_bytes), sources_.size());
       sources_.push_back(operand);
     }
     return builder_.load(found->second, operand.dtype);
@@ -256,7 +256,8 @@ class PieceLowering {
   }
 
   Value applied(const Node& node, const IndexMap& map) {
-    if (is_worth_a_table(node, map)) return needs_own_pass(&node, "many rows of a reduction share it");
+    if (is_worth_a_table(node, map))
+      return needs_own_pass(&node, "many rows of a reduction share it");
     std::array<int, 3> args{};
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Value value = value_of(*node.operands[i], map);
@@ -268,7 +269,8 @@ class PieceLowering {
 
   static Dims reduced_shape(const Node& node) {
     Dims shape;
-    for (const int64_t d : node.order) shape.push_back(node.operands[0]->shape[static_cast<int>(d)]);
+    for (const int64_t d : node.order)
+      shape.push_back(node.operands[0]->shape[static_cast<int>(d)]);
     return shape;
   }
 
@@ -358,7 +360,8 @@ class PieceLowering {
 
 int64_t terms_of(const Node& reduction) {
   int64_t terms = 1;
-  for (const int64_t d : reduction.order) terms *= reduction.operands[0]->shape[static_cast<int>(d)];
+  for (const int64_t d : reduction.order)
+    terms *= reduction.operands[0]->shape[static_cast<int>(d)];
   return terms;
 }
 

@@ -83,7 +83,8 @@ NodePtr with_runs(const NodePtr& whole, int dim, int64_t start, std::span<const 
                   const NodePtr& part) {
   if (dim == whole->shape.size()) return graph::reshape(part, whole->shape);
   const int64_t size = whole->shape[dim];
-  const int64_t inner = product(Dims(std::span(whole->shape.begin() + dim + 1, whole->shape.end())));
+  const int64_t inner =
+      product(Dims(std::span(whole->shape.begin() + dim + 1, whole->shape.end())));
   const auto own = std::ranges::count_if(runs, [&](Run run) { return run.step >= inner; });
   const Run first = own == 0 ? Run{1, 1} : Run{runs[0].count, runs[0].step / inner};
   runs = runs.subspan(own == 0 ? 0 : 1);
@@ -126,8 +127,7 @@ Dims merged_for(const Dims& shape, int64_t start, std::span<const Run> runs) {
 
 }  // namespace
 
-NodePtr with_slice(const NodePtr& whole, int dim, int64_t start, int64_t step,
-                         NodePtr part) {
+NodePtr with_slice(const NodePtr& whole, int dim, int64_t start, int64_t step, NodePtr part) {
   const int64_t count = part->shape[dim];
   if (count == 0) return whole;
   if (step < 0) {
@@ -143,15 +143,12 @@ NodePtr with_slice(const NodePtr& whole, int dim, int64_t start, int64_t step,
     Dims rows = old->shape;
     rows[dim] = step;
     rows.insert(dim, count - 1);
-    const NodePtr rest =
-        graph::slice(graph::reshape(old, rows), dim + 1, 1, 1, step - 1);
+    const NodePtr rest = graph::slice(graph::reshape(old, rows), dim + 1, 1, 1, step - 1);
     rows[dim + 1] = 1;
-    const NodePtr column =
-        graph::reshape(graph::slice(part, dim, 0, 1, count - 1), rows);
-    part = graph::cat(
-        {graph::reshape(graph::cat({column, rest}, dim + 1), old->shape),
-         graph::slice(part, dim, count - 1, 1, 1)},
-        dim);
+    const NodePtr column = graph::reshape(graph::slice(part, dim, 0, 1, count - 1), rows);
+    part = graph::cat({graph::reshape(graph::cat({column, rest}, dim + 1), old->shape),
+                       graph::slice(part, dim, count - 1, 1, 1)},
+                      dim);
   }
   std::vector<NodePtr> pieces;
   add_range(pieces, whole, dim, {0, start});

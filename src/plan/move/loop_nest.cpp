@@ -37,7 +37,9 @@ std::optional<Move> fitted_to(const Move& move, const LoopNest& nest) {
   std::rotate(in_memory.begin() + inner, in_memory.begin() + inner + 1, in_memory.end());
   std::optional<Move> fitted = refined(move, in_memory);
   if (!fitted) return fitted;
-  const auto reorder = [&](Dims& dims) { std::rotate(dims.begin() + inner, dims.end() - 1, dims.end()); };
+  const auto reorder = [&](Dims& dims) {
+    std::rotate(dims.begin() + inner, dims.end() - 1, dims.end());
+  };
   reorder(fitted->shape);
   reorder(fitted->dst.strides_bytes);
   for (Operand& source : fitted->sources) reorder(source.strides_bytes);
@@ -60,7 +62,8 @@ bool has_only_distinct_costly_values(const Move& move) {
     bool differs = false;
     if (instruction.kind == Instruction::Kind::kLoad) {
       const Operand& source = move.sources[instruction.args[0]];
-      differs = 2 * distinct_bytes(move.shape, source) > product(move.shape) * itemsize(source.dtype);
+      differs =
+          2 * distinct_bytes(move.shape, source) > product(move.shape) * itemsize(source.dtype);
     }
     for (const int operand : instruction.operands()) differs = differs || is_distinct[operand];
     if (is_costly(instruction) && !differs) return false;
@@ -124,7 +127,8 @@ class NestFinder {
 }  // namespace
 
 bool is_costly(const Instruction& instruction) {
-  return instruction.kind == Instruction::Kind::kPointwise && traits_of(instruction.op).is_transcendental;
+  return instruction.kind == Instruction::Kind::kPointwise &&
+         traits_of(instruction.op).is_transcendental;
 }
 
 LoopNest LoopNest::of(const Move& move) {
@@ -187,15 +191,16 @@ void LoopNest::slice(int d, Interval range) {
 }
 
 Stages::Stages(const LoopNest& nest)
-    : Stages(nest.formula, nest.results, [&](int i) { return nest.varies(nest.inputs[i]); },
-             [&](int i) { return nest.varies(nest.outputs[i]); }) {}
+    : Stages(
+          nest.formula, nest.results, [&](int i) { return nest.varies(nest.inputs[i]); },
+          [&](int i) { return nest.varies(nest.outputs[i]); }) {}
 
 Stages::Stages(const Formula& of, std::span<const int> giving, FunctionRef<bool(int)> input_varies,
                FunctionRef<bool(int)> output_varies)
     : formula(of), results(giving), reductions(1) {
   for (const Instruction& instruction : formula) {
-    bool changes = instruction.kind == Instruction::Kind::kLoad &&
-                   input_varies(instruction.args[0]);
+    bool changes =
+        instruction.kind == Instruction::Kind::kLoad && input_varies(instruction.args[0]);
     int stage = 0;
     for (const int operand : instruction.operands()) {
       changes = changes || varies[operand];

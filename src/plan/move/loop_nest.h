@@ -40,8 +40,8 @@ struct LoopNest {
 };
 
 /// When the values of a nest with reductions are computed. Each *stage* is a loop over the reduced
-/// dimensions, and the reductions that it feeds are known from the next on. A softmax has three: for
-/// the maximum, for the sum, and for the result.
+/// dimensions, and the reductions that it feeds are known from the next on. A softmax has three:
+/// for the maximum, for the sum, and for the result.
 struct Stages {
   /// The two functions say whether an input or an output varies. The lists outlive this.
   Stages(const Formula& of, std::span<const int> giving, FunctionRef<bool(int)> input_varies,

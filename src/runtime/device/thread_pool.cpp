@@ -91,8 +91,10 @@ class ThreadPool {
   }
 
   bool run_on_openmp() {
-    static const auto kParallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-    static const auto kNumber = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+    static const auto kParallel =
+        reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    static const auto kNumber =
+        reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
     if (kParallel == nullptr || kNumber == nullptr) return false;
     const auto serve_once = [](void* data) {
       auto& pool = *static_cast<ThreadPool*>(data);

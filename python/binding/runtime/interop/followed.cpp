@@ -2,8 +2,7 @@
 
 namespace restride::python {
 
-Followed::Followed(nb::handle object)
-    : object_(hold(object)), place_(place_of(object)) {}
+Followed::Followed(nb::handle object) : object_(hold(object)), place_(place_of(object)) {}
 
 void Followed::add(std::vector<Followed>& list, nb::handle object) {
   if (!is_torch(object)) return;

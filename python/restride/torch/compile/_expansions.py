@@ -57,7 +57,9 @@ def _extreme(reduce: Callable[..., Any]) -> Callable[..., Any]:
         if x.ndim == 0:
             return x, x.new_zeros((), dtype=torch.int64)
         best, size = reduce(x, dim, keepdim=True), x.shape[dim]
-        first = torch.where((x == best) | (x != x), _places(x, dim), size).amin(dim, keepdim=keepdim)
+        first = torch.where((x == best) | (x != x), _places(x, dim), size).amin(
+            dim, keepdim=keepdim
+        )
         return best if keepdim else best.squeeze(dim), first
 
     return with_index
@@ -68,7 +70,9 @@ def picks_one_of_each_row(op: Any, args: Any) -> bool:
     if op is not aten.scatter.src:
         return False
     x, dim, index, source = args
-    return x.ndim == 0 or bool(index.shape == source.shape == (*x.shape[:dim], 1, *x.shape[dim:][1:]))
+    return x.ndim == 0 or bool(
+        index.shape == source.shape == (*x.shape[:dim], 1, *x.shape[dim:][1:])
+    )
 
 
 def scatter_one(x: Any, dim: int, index: Any, source: Any) -> Any:

@@ -107,7 +107,12 @@ class Differentiable:
     """A call's forward, whose results are `made` and then the statistics, and its backwards."""
 
     def __init__(
-        self, derivative: Derivative, sizes: Sizes, trace: Any, inputs: list[Value], made: list[Value]
+        self,
+        derivative: Derivative,
+        sizes: Sizes,
+        trace: Any,
+        inputs: list[Value],
+        made: list[Value],
     ) -> None:
         self._derivative, self._sizes, self._trace = derivative, sizes, trace
         self._inputs = inputs

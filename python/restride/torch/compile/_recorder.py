@@ -236,7 +236,9 @@ class Recorder:
                 # As for log_sigmoid's buffer, which only the op's own backward reads.
                 self._add_step(torch.ops.aten.zeros.default, _rules.RULES["zeros"], (), {}, [fake])
             else:
-                self._add_step(torch.ops.aten.clone.default, _rules.RULES["clone"], [part], {}, [fake])
+                self._add_step(
+                    torch.ops.aten.clone.default, _rules.RULES["clone"], [part], {}, [fake]
+                )
         return result
 
     def _run_writing(self, op: Any, args: Any, kwargs: Any) -> Any:

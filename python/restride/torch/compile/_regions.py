@@ -48,7 +48,9 @@ class Region:
         sizes = Sizes(self._symbols)
         try:
             tensors = tuple(
-                torch.empty_strided(sizes.all(x.shape), sizes.all(x.strides), dtype=x.dtype, device="cpu")
+                torch.empty_strided(
+                    sizes.all(x.shape), sizes.all(x.strides), dtype=x.dtype, device="cpu"
+                )
                 for x in self.inputs.values()
             )
             return _internal.Trace(functools.partial(self._lower, sizes), tensors, ())

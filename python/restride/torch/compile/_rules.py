@@ -271,7 +271,12 @@ _add_pad("replication", "replicate")
 
 def _reduction(reduce: Callable[..., Any]) -> Rule:
     def apply(
-        lowering: Lowering, results: list[Value], x: Any, dim: Any = None, keepdim: Any = False, **_: Any
+        lowering: Lowering,
+        results: list[Value],
+        x: Any,
+        dim: Any = None,
+        keepdim: Any = False,
+        **_: Any,
     ) -> Any:
         return reduce(x._cast(name_of(results[0].dtype)), dim, keepdim)
 

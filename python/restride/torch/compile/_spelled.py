@@ -38,7 +38,9 @@ def copy(dst: Any, src: Any, non_blocking: bool = False) -> Any:
 
 
 def contiguous(x: Any, dtype: Any = None, out: Any = None) -> Any:
-    return _given(x.to(_dtype(dtype) or x.dtype, memory_format=torch.contiguous_format, copy=True), out)
+    return _given(
+        x.to(_dtype(dtype) or x.dtype, memory_format=torch.contiguous_format, copy=True), out
+    )
 
 
 def pad(x: Any, pad: Any, value: Any = 0, out: Any = None, mode: str = "constant") -> Any:

@@ -109,8 +109,12 @@ class Tracer:
     def __init__(self, state: State, lengths: Any = None) -> None:
         self._state = state
         self._lengths = lengths
-        self._mode = FakeTensorMode(shape_env=lengths and lengths.shape_env, static_shapes=not lengths)
-        self._mode.cache_enabled &= not lengths  # with symbols, its entries cost more than they save
+        self._mode = FakeTensorMode(
+            shape_env=lengths and lengths.shape_env, static_shapes=not lengths
+        )
+        self._mode.cache_enabled &= (
+            not lengths
+        )  # with symbols, its entries cost more than they save
         self._recorder = Recorder(self._mode, is_eager_like=False)
         self._numbers = {id(tensor): i for i, tensor in enumerate(state.tensors)}
         self._layouts = [layout_of(tensor) for tensor in state.tensors]
@@ -213,7 +217,9 @@ class Tracer:
         self._is_only_for = self._is_only_for or reason
 
     def _refuse(self, name: str) -> NoReturn:
-        if self._function in _DATA_DEPENDENT and name.startswith(("_local", "index", self._function)):
+        if self._function in _DATA_DEPENDENT and name.startswith(
+            ("_local", "index", self._function)
+        ):
             spellings.refuse_values(_DATA_DEPENDENT[self._function])()
         function = self._function.strip("_")
         if function == _BACKWARD:
@@ -276,7 +282,9 @@ class Tracer:
             with _Ops(self):
                 return scatter_one(*args)
         tensors = tensors_in((args, kwargs))
-        fakes = mapped(lambda x: self._fake_of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+        fakes = mapped(
+            lambda x: self._fake_of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
+        )
         places = [kwargs[key] if key in kwargs else args[i] for i, key in written_by(op)]
         written = {self._recorder[self._fake_of(x)].owner for x in tensors_in(places)}
         writes_state = any(owner.is_input and owner not in self._fixed for owner in written)

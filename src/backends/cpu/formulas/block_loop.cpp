@@ -27,8 +27,9 @@ BlockLoop::BlockLoop(const plan::Formula& formula, std::span<const Operand> sour
   std::vector<size_t> staged;
   // True if it has one element for each row, and may keep that.
   const auto add = [&](const Operand& operand, bool may_repeat) {
-    const Stream& stream = streams_.emplace_back(Stream{
-        operand, row_dim_ < 0 ? 0 : operand.strides_bytes[row_dim_], operand.strides_bytes[column_dim]});
+    const Stream& stream =
+        streams_.emplace_back(Stream{operand, row_dim_ < 0 ? 0 : operand.strides_bytes[row_dim_],
+                                     operand.strides_bytes[column_dim]});
     if (may_repeat && stream.column_step == 0) return true;
     if (shape[column_dim] > 1 && stream.column_step != operand.element_bytes)
       staged.push_back(streams_.size() - 1);
@@ -94,12 +95,14 @@ void BlockLoop::run_block(KernelCalls::Block block, const Rows* places, Rows* ar
       std::swap(rows, columns);
     }
     for (int64_t row = 0; row < rows; ++row)
-      copy_elements(to.data + row * pitch.dst, from.data + row * pitch.src, step, columns, element_bytes);
+      copy_elements(to.data + row * pitch.dst, from.data + row * pitch.src, step, columns,
+                    element_bytes);
   };
   for (size_t i = 0; i < streams_.size(); ++i) {
     const Stream& stream = streams_[i];
     const int64_t size = stream.operand.element_bytes;
-    arrays[i] = stream.staged_at ? Rows{scratch + *stream.staged_at, block.columns * size} : places[i];
+    arrays[i] =
+        stream.staged_at ? Rows{scratch + *stream.staged_at, block.columns * size} : places[i];
     if (stream.staged_at && i >= num_results_)
       copy(arrays[i], places[i], {stream.column_step, size}, size);
   }

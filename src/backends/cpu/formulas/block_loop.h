@@ -27,8 +27,8 @@ class BlockLoop {
   };
 
   /// Vectors run along `column_dim`.
-  BlockLoop(const plan::Formula& formula, std::span<const Operand> sources, std::span<const Sink> sinks,
-            const Dims& shape, int column_dim, const Kernels& kernels);
+  BlockLoop(const plan::Formula& formula, std::span<const Operand> sources,
+            std::span<const Sink> sinks, const Dims& shape, int column_dim, const Kernels& kernels);
 
   /// Only the first `count` indices of dimension 0, or all if it has fewer.
   void run(std::byte* const* addresses, int64_t count, std::byte* scratch,

@@ -24,7 +24,10 @@ bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::k
 class CallPlanner {
  public:
   CallPlanner(const plan::Formula& formula, const Kernels& kernels, CallOptions options)
-      : formula_(formula), kernels_(kernels), options_(std::move(options)), values_(formula.size()) {
+      : formula_(formula),
+        kernels_(kernels),
+        options_(std::move(options)),
+        values_(formula.size()) {
     if (options_.results.empty()) options_.results = {{static_cast<int>(formula.size()) - 1}};
     const bool generates = generates_loops(kernels);
     for (size_t i = 0; i < formula.size(); ++i) {
@@ -114,9 +117,11 @@ class CallPlanner {
   /// With whole rows.
   Array array_for(int number) {
     Value& value = values_[number];
-    if (value.array.kind == Array::Kind::kConstant) out_.constants[value.array.index].is_repeated = true;
+    if (value.array.kind == Array::Kind::kConstant)
+      out_.constants[value.array.index].is_repeated = true;
     if (value.array.kind != Array::Kind::kOnePerRow) return value.array;
-    if (!value.spread) value.spread = add_call({.arrays = {value.array}}, new_register(formula_[number].dtype));
+    if (!value.spread)
+      value.spread = add_call({.arrays = {value.array}}, new_register(formula_[number].dtype));
     return *value.spread;
   }
 
@@ -124,7 +129,8 @@ class CallPlanner {
   void store(int number, int result) {
     const CallOptions::Result& own = options_.results[result];
     Call call{.arrays = {array_for(number)}};
-    if (own.op) call.reduce = kernels_.find_reduce_rows(*own.op, formula_[number].dtype, own.has_one_per_row);
+    if (own.op)
+      call.reduce = kernels_.find_reduce_rows(*own.op, formula_[number].dtype, own.has_one_per_row);
     add_call(std::move(call), place_of(result));
   }
 
@@ -133,7 +139,8 @@ class CallPlanner {
       Value& value = values_[number];
       value.array = emit(formula_[number]);
       for (const int result : value.results) {
-        const bool is_fresh = result == value.results[0] && value.array.kind == Array::Kind::kRegister;
+        const bool is_fresh =
+            result == value.results[0] && value.array.kind == Array::Kind::kRegister;
         if (options_.results[result].op || !is_fresh) {
           store(number, result);
         } else {
@@ -172,7 +179,8 @@ class CallPlanner {
     int add(Array array, DType dtype) {
       call.arrays.push_back(array);
       const Role role = array.kind == Array::Kind::kConstant ? Role::kOneForAll : Role::kOnePerRow;
-      const bool has_rows = array.kind == Array::Kind::kOperand || array.kind == Array::Kind::kRegister;
+      const bool has_rows =
+          array.kind == Array::Kind::kOperand || array.kind == Array::Kind::kRegister;
       return builder.add_array({dtype, has_rows ? Role::kElements : role});
     }
 
@@ -191,8 +199,9 @@ class CallPlanner {
     const bool is_power_of_two = instruction.kind == Kind::kConstant &&
                                  instruction.dtype == DType::kFloat32 && (bits & 0x7FFFFF) == 0;
     return loop.steps[number] =
-               is_power_of_two ? loop.builder.number(std::bit_cast<float>(bits))
-                               : loop.builder.load(loop.add(values_[number].array, instruction.dtype));
+               is_power_of_two
+                   ? loop.builder.number(std::bit_cast<float>(bits))
+                   : loop.builder.load(loop.add(values_[number].array, instruction.dtype));
   }
 
   int generate(int number, Loop& loop) const {
@@ -209,7 +218,8 @@ class CallPlanner {
       return is_half(from) && !is_loaded ? builder.round(in[0], from) : in[0];
     }
     if (instruction.op != Pointwise::kWhere) return builder.apply(instruction.op, in[0], in.back());
-    if (in.size() == 4) return builder.where(formula_[instruction.args[0]].op, in[0], in[1], in[2], in[3]);
+    if (in.size() == 4)
+      return builder.where(formula_[instruction.args[0]].op, in[0], in[1], in[2], in[3]);
     return builder.where(Pointwise::kNe, in[0], builder.number(0), in[1], in[2]);
   }
 
@@ -219,7 +229,8 @@ class CallPlanner {
     if (own.has_one_per_row && ++loop.num_row_totals > VectorCode::kMostRowTotals) return false;
     const int array = loop.add(place_of(result), formula_[number].dtype);
     int step = loop.steps.at(number);
-    if (own.op && !own.has_one_per_row) step = loop.builder.apply(*own.op, loop.builder.load(array), step);
+    if (own.op && !own.has_one_per_row)
+      step = loop.builder.apply(*own.op, loop.builder.load(array), step);
     loop.builder.code.stores.push_back({step, array, own.op.value_or(Pointwise::kAdd)});
     return true;
   }
@@ -256,7 +267,9 @@ class CallPlanner {
 
 /// A call's output never shares a register with its inputs, whose elements may be smaller.
 void reuse_registers(KernelCalls& plan) {
-  const auto is_read = [](const Array& array) { return array.kind == Array::Kind::kRegister && !array.is_written; };
+  const auto is_read = [](const Array& array) {
+    return array.kind == Array::Kind::kRegister && !array.is_written;
+  };
   std::vector<int> uses_left(plan.num_registers);
   for (const Call& call : plan.calls) {
     for (const Array& array : call.arrays) {
@@ -310,7 +323,8 @@ KernelCalls plan_calls(const plan::Formula& formula, const Kernels& kernels, Cal
 
 int64_t KernelCalls::reserve(int64_t elements) {
   for (Constant& constant : constants)
-    constant.block = repeat_value(constant.value, constant.element_bytes, constant.is_repeated ? elements : 1);
+    constant.block =
+        repeat_value(constant.value, constant.element_bytes, constant.is_repeated ? elements : 1);
   register_bytes = round_up(elements * widest_element_bytes, kLineBytes);
   return num_registers * register_bytes;
 }
@@ -364,8 +378,7 @@ void KernelCalls::run(Block block, const Rows* operands, std::byte* registers,
 
 int64_t KernelCalls::size_bytes() const {
   size_t bytes = loops.size() * kKiB;  // most are shared
-  for (const Call& call : calls)
-    bytes += sizeof(call) + call.arrays.size() * sizeof(Array);
+  for (const Call& call : calls) bytes += sizeof(call) + call.arrays.size() * sizeof(Array);
   for (const Constant& constant : constants) bytes += constant.block.size();
   return static_cast<int64_t>(bytes);
 }

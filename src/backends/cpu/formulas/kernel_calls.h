@@ -81,7 +81,8 @@ struct CallOptions {
   std::vector<int> one_per_row{};
 };
 
-KernelCalls plan_calls(const plan::Formula& formula, const Kernels& kernels, CallOptions options = {});
+KernelCalls plan_calls(const plan::Formula& formula, const Kernels& kernels,
+                       CallOptions options = {});
 
 /// One at a time, `step` apart.
 void copy_elements(std::byte* to, const std::byte* from, Offsets step, int64_t count,

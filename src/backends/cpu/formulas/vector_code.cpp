@@ -13,8 +13,9 @@ using Predicate = VectorCode::Predicate;
 
 bool VectorCodeBuilder::takes(Pointwise op) {
   using enum Pointwise;
-  constexpr std::array kTaken = {kNeg,     kAbs,     kAdd,   kSub, kMul,  kDiv,     kSqrt, kRsqrt, kMinimum,
-                                 kMaximum, kWhere, kExp, kTanh, kSigmoid, kErf,  kNdtr,  kGelu};
+  constexpr std::array kTaken = {kNeg,  kAbs,     kAdd,     kSub,     kMul,   kDiv,
+                                 kSqrt, kRsqrt,   kMinimum, kMaximum, kWhere, kExp,
+                                 kTanh, kSigmoid, kErf,     kNdtr,    kGelu};
   return std::ranges::count(kTaken, op) > 0;
 }
 
@@ -44,7 +45,8 @@ int VectorCodeBuilder::where(Pointwise comparison, int a, int b, int yes, int no
   if (comparison == kEq || comparison == kNe)
     return select(comparison == kEq ? Predicate::kEq : Predicate::kNe, a, b, yes, no);
   if (comparison == kGt || comparison == kGe) std::swap(a, b);
-  return select(comparison == kLt || comparison == kGt ? Predicate::kLt : Predicate::kLe, a, b, yes, no);
+  return select(comparison == kLt || comparison == kGt ? Predicate::kLt : Predicate::kLe, a, b, yes,
+                no);
 }
 
 int VectorCodeBuilder::apply(Pointwise op, int a, int b) {
@@ -68,7 +70,8 @@ int VectorCodeBuilder::apply(Pointwise op, int a, int b) {
       return step(Op::kDiv, {number(1), step(Op::kSqrt, {a})});
     case kMinimum:
     case kMaximum:
-      return select(Predicate::kUnordered, b, b, b, step(op == kMinimum ? Op::kMin : Op::kMax, {b, a}));
+      return select(Predicate::kUnordered, b, b, b,
+                    step(op == kMinimum ? Op::kMin : Op::kMax, {b, a}));
     case kExp:
       return exp(a);
     case kTanh:
@@ -100,7 +103,8 @@ int VectorCodeBuilder::with_sign_of(int magnitude, int x) {
 }
 
 VectorCodeBuilder::Exponential VectorCodeBuilder::exponential(int x) {
-  const int anchored = step(Op::kMulAdd, {x, number(std::numbers::log2e_v<float>), number(kExpAnchor)});
+  const int anchored =
+      step(Op::kMulAdd, {x, number(std::numbers::log2e_v<float>), number(kExpAnchor)});
   const int doublings = step(Op::kSub, {anchored, number(kExpAnchor)});
   int r = x;
   for (const float part : kMinusLog2) r = step(Op::kMulAdd, {doublings, number(part), r});
@@ -111,7 +115,8 @@ VectorCodeBuilder::Exponential VectorCodeBuilder::exponential(int x) {
 int VectorCodeBuilder::exp(int x) {
   const auto [doublings, anchored, rest] = exponential(clamp(x, -104, 89));
   // A softmax has many masked elements, and a product that underflows is slow.
-  const int mantissa = select(Predicate::kLt, x, number(-104), number(0), step(Op::kAdd, {rest, number(1)}));
+  const int mantissa =
+      select(Predicate::kLt, x, number(-104), number(0), step(Op::kAdd, {rest, number(1)}));
   if (code.vector_bytes == 64) return step(Op::kScale, {mantissa, doublings});
   // In two halves, because a float cannot hold every such power.
   const int first = step(Op::kMulAdd, {doublings, number(0.5F), number(kExpAnchor)});
@@ -128,7 +133,8 @@ int VectorCodeBuilder::sigmoid(int x) {
 
 int VectorCodeBuilder::tanh(int x) {
   const int twice = step(Op::kAdd, {x, x});
-  const Exponential e = exponential(step(Op::kMin, {number(20), apply(Pointwise::kAbs, twice, twice)}));
+  const Exponential e =
+      exponential(step(Op::kMin, {number(20), apply(Pointwise::kAbs, twice, twice)}));
   const int scale = power_of_two(e.anchored);
   const int expm1 = step(Op::kMulAdd, {e.rest, scale, step(Op::kSub, {scale, number(1)})});
   return with_sign_of(step(Op::kDiv, {expm1, step(Op::kAdd, {expm1, number(2)})}), x);
@@ -136,9 +142,12 @@ int VectorCodeBuilder::tanh(int x) {
 
 /// Beyond |x|. Its exp is the one that GELU's derivative has too.
 int VectorCodeBuilder::normal_tail(int x) {
-  const int t = step(Op::kDiv, {number(1), step(Op::kMulAdd, {apply(Pointwise::kAbs, x, x), number(0.3F), number(1)})});
+  const int t =
+      step(Op::kDiv,
+           {number(1), step(Op::kMulAdd, {apply(Pointwise::kAbs, x, x), number(0.3F), number(1)})});
   const int bell = exp(step(Op::kMul, {step(Op::kMul, {x, x}), number(-0.5F)}));
-  return step(Op::kMul, {step(Op::kMul, {polynomial(t, scalar::normal_tail_coefficients()), t}), bell});
+  return step(Op::kMul,
+              {step(Op::kMul, {polynomial(t, scalar::normal_tail_coefficients()), t}), bell});
 }
 
 int VectorCodeBuilder::ndtr(int x) {

@@ -89,7 +89,9 @@ class VectorCodeBuilder {
   int add_array(VectorCode::Array array);
   int load(int array) { return step(Op::kLoad, {}, array); }
   int number(float value);
-  int round(int value, DType dtype) { return step(Op::kRound, {value}, static_cast<uint32_t>(dtype)); }
+  int round(int value, DType dtype) {
+    return step(Op::kRound, {value}, static_cast<uint32_t>(dtype));
+  }
   int apply(Pointwise op, int a, int b);
   int where(Pointwise comparison, int a, int b, int yes, int no);
 

@@ -43,7 +43,8 @@ class BodyWriter {
   int constant(uint32_t bits) { return add({.immediate = bits}); }
   int upper_half(int value) { return add({Op::kAnd, {value, constant(0xFFFF0000), -1, -1}}); }
   int unless_nan(int value, int instead, int otherwise) {
-    return add({Op::kSelect, {value, value, instead, otherwise},
+    return add({Op::kSelect,
+                {value, value, instead, otherwise},
                 static_cast<uint32_t>(VectorCode::Predicate::kUnordered)});
   }
 
@@ -86,11 +87,13 @@ class BodyWriter {
       }
       for (int v = 0; v < vectors_; ++v) add(Kind::kAccumulate, {values[v], -1}, number);
     } else if (pairs_) {
-      add(Kind::kStorePairs, {add(Kind::kShiftRight, {biased(values[0]), -1}), biased(values[1])}, array);
+      add(Kind::kStorePairs, {add(Kind::kShiftRight, {biased(values[0]), -1}), biased(values[1])},
+          array);
     } else {
       const bool is_cut = code_.arrays[array].dtype == DType::kBFloat16;
       for (int v = 0; v < vectors_; ++v) {
-        add(Kind::kStore, {is_cut ? add(Kind::kShiftRight, {biased(values[v]), -1}) : values[v], -1}, array, v);
+        add(Kind::kStore,
+            {is_cut ? add(Kind::kShiftRight, {biased(values[v]), -1}) : values[v], -1}, array, v);
       }
     }
   }

@@ -189,7 +189,9 @@ class LoopWriter : public Xbyak::CodeGenerator {
   /// Called between turns, where only the totals are live.
   void write_stroke() {
     L(stroke_);
-    const auto saved = [&](int store) { return ptr[rsp + 16 + code_.stores[store].array * bytes_]; };
+    const auto saved = [&](int store) {
+      return ptr[rsp + 16 + code_.stores[store].array * bytes_];
+    };
     push(rax);  // aligns the stack
     for (const auto& [store, reg] : totals_) vmovaps(saved(store), vector(reg));
     mov(rdi, ptr[rbp]);
@@ -230,7 +232,8 @@ class LoopWriter : public Xbyak::CodeGenerator {
       mov(rax, table_entry(array));
       const Vector first = vector(temporary_.getIdx(), 16);
       load_element(first, code_.arrays[array].dtype, rax);
-      vbroadcastss(Xbyak::Ymm(temporary_.getIdx(), temporary_.getKind(), temporary_.getBit()), first);
+      vbroadcastss(Xbyak::Ymm(temporary_.getIdx(), temporary_.getKind(), temporary_.getBit()),
+                   first);
       select(temporary_, kUnordered, temporary_, temporary_, pooled(kQuietNan), temporary_);
       vmovaps(slot(array), temporary_);
     }
@@ -257,7 +260,8 @@ class LoopWriter : public Xbyak::CodeGenerator {
     const Xbyak::RegExp from = address_of(operation);
     if (stride_ == Stride::kElement) return load_element(vector(to.getIdx(), 16), dtype, from);
     const Vector lanes = is_masked() ? to | left_ | T_z : to;
-    if (dtype == DType::kFloat32 || operation.kind == Kind::kLoadPairs) return vmovups(lanes, ptr[from]);
+    if (dtype == DType::kFloat32 || operation.kind == Kind::kLoadPairs)
+      return vmovups(lanes, ptr[from]);
     if (dtype == DType::kFloat16) return vcvtph2ps(lanes, ptr[from]);
     dtype == DType::kBool ? vpmovzxbd(lanes, ptr[from]) : vpmovzxwd(lanes, ptr[from]);
     vpslld(to, to, dtype == DType::kBool ? 23 : 16);
@@ -343,8 +347,11 @@ class LoopWriter : public Xbyak::CodeGenerator {
   }
 
   void write_body(const Body& body) {
-    const auto spilled = [&](int number) { return slot(static_cast<int>(code_.arrays.size()) + number); };
-    RegisterFile file(body, free_registers_, [&](int reg, int number) { vmovaps(spilled(number), vector(reg)); });
+    const auto spilled = [&](int number) {
+      return slot(static_cast<int>(code_.arrays.size()) + number);
+    };
+    RegisterFile file(body, free_registers_,
+                      [&](int reg, int number) { vmovaps(spilled(number), vector(reg)); });
     const auto source = [&](int value) {
       if (file.register_of(value) >= 0) return Source{vector(file.register_of(value))};
       if (!body[value].is_invariant()) return Source{spilled(file.slot_of(value))};
@@ -392,22 +399,35 @@ class LoopWriter : public Xbyak::CodeGenerator {
     num_spills_ = std::max(num_spills_, file.num_slots());
   }
 
-  void compute(const Operation& operation, const Vector& to, const Vector& a, const Xbyak::Operand& b) {
+  void compute(const Operation& operation, const Vector& to, const Vector& a,
+               const Xbyak::Operand& b) {
     if (operation.kind == Kind::kBias) return bias(to, a);
     if (operation.kind == Kind::kShiftRight) return vpsrld(to, a, 16);
     switch (operation.step.op) {
-      case Op::kAdd: return vaddps(to, a, b);
-      case Op::kSub: return vsubps(to, a, b);
-      case Op::kMul: return vmulps(to, a, b);
-      case Op::kDiv: return vdivps(to, a, b);
-      case Op::kMin: return vminps(to, a, b);
-      case Op::kMax: return vmaxps(to, a, b);
-      case Op::kAnd: return vandps(to, a, b);
-      case Op::kOr: return vorps(to, a, b);
-      case Op::kXor: return vxorps(to, a, b);
-      case Op::kSqrt: return vsqrtps(to, a);
-      case Op::kShiftLeft: return vpslld(to, a, operation.step.immediate);
-      case Op::kScale: return vscalefps(to, a, b);
+      case Op::kAdd:
+        return vaddps(to, a, b);
+      case Op::kSub:
+        return vsubps(to, a, b);
+      case Op::kMul:
+        return vmulps(to, a, b);
+      case Op::kDiv:
+        return vdivps(to, a, b);
+      case Op::kMin:
+        return vminps(to, a, b);
+      case Op::kMax:
+        return vmaxps(to, a, b);
+      case Op::kAnd:
+        return vandps(to, a, b);
+      case Op::kOr:
+        return vorps(to, a, b);
+      case Op::kXor:
+        return vxorps(to, a, b);
+      case Op::kSqrt:
+        return vsqrtps(to, a);
+      case Op::kShiftLeft:
+        return vpslld(to, a, operation.step.immediate);
+      case Op::kScale:
+        return vscalefps(to, a, b);
       default:  // to float16 and back
         vcvtps2ph(vector(to.getIdx(), bytes_ / 2), a, 0);
         return vcvtph2ps(to, vector(to.getIdx(), bytes_ / 2));
@@ -447,7 +467,8 @@ class LoopWriter : public Xbyak::CodeGenerator {
 }  // namespace x86
 
 bool generates_loops(const Kernels& kernels) {
-  static const bool kMayRunCode = Xbyak::CodeGenerator(1, Xbyak::DontSetProtectRWE).setProtectModeRE(false);
+  static const bool kMayRunCode =
+      Xbyak::CodeGenerator(1, Xbyak::DontSetProtectRWE).setProtectModeRE(false);
   return kernels.vector_bytes >= 32 && kMayRunCode;
 }
 

@@ -70,7 +70,8 @@ std::string reduction_code(const Body& body) {
 /// Keeps the elements packed.
 std::string plain_code(const Body& body) {
   if (body.inputs.empty())
-    return fmt::format("do {{\n{}}} while (io.advance());\n", produce(body, "1", "", {set_lane(0, "v0")}));
+    return fmt::format("do {{\n{}}} while (io.advance());\n",
+                       produce(body, "1", "", {set_lane(0, "v0")}));
   return fmt::format(
       "const Cursor from = io.locate(1);\n"
       "do io.template store<{}>(0, arrived({}));\n"
@@ -130,9 +131,10 @@ class FormulaWriter {
     results.reserve(body_.results.size());
     for (const int result : body_.results) {
       const plan::Instruction& last = body_.formula[result];
-      results.push_back(is_paired(body_, result) && stages_[result] == last_stage_
-                            ? set_paired_lane(results.size(), last, fmt::format("v{}", last.args[0]))
-                            : set_lane(results.size(), fmt::format("v{}", result)));
+      results.push_back(
+          is_paired(body_, result) && stages_[result] == last_stage_
+              ? set_paired_lane(results.size(), last, fmt::format("v{}", last.args[0]))
+              : set_lane(results.size(), fmt::format("v{}", result)));
     }
     return text + loads(last_stage_) + produce(body_, "kUnroll", statements(last_stage_), results) +
            fmt::format("}} while ({});\n", body_.can_repeat() ? "io.advance()" : "false");

@@ -234,8 +234,8 @@ void write_stages(const Assignment& assignment, const Body& body, std::vector<Mi
     for (const int reduction : reductions)
       micro_ops.push_back(constant_op(formula[formula[reduction].args[1]], register_of(reduction)));
     const auto loop = static_cast<uint32_t>(micro_ops.size());
-    write_round(reductions, stage + 1 == stages.count() ? stages.varying_outputs
-                                                        : std::span<const int>());
+    write_round(reductions,
+                stage + 1 == stages.count() ? stages.varying_outputs : std::span<const int>());
     micro_ops.push_back({.kind = MicroOp::Kind::kNextTerms, .index = loop});
     for (const int reduction : reductions) {
       const int total = register_of(reduction);

@@ -55,11 +55,13 @@ std::string set_lane(size_t output, std::string_view value) {
 
 bool is_paired(const Body& body, int value) {
   const plan::Instruction& cast = body.formula[value];
-  return body.lanes % 2 == 0 && cast.kind == plan::Instruction::Kind::kCast && is_minifloat(cast.dtype) &&
-         itemsize(cast.dtype) == 2 && body.formula[cast.args[0]].dtype == DType::kFloat32;
+  return body.lanes % 2 == 0 && cast.kind == plan::Instruction::Kind::kCast &&
+         is_minifloat(cast.dtype) && itemsize(cast.dtype) == 2 &&
+         body.formula[cast.args[0]].dtype == DType::kFloat32;
 }
 
-std::string set_paired_lane(size_t output, const plan::Instruction& cast, std::string_view operand) {
+std::string set_paired_lane(size_t output, const plan::Instruction& cast,
+                            std::string_view operand) {
   return fmt::format("set_paired_lane<{}>(r{}, i, {});\n", type_of(cast.dtype), output, operand);
 }
 

@@ -25,9 +25,11 @@ class TeamWriter {
       const BodyInput& input = body_.inputs[i];
       if (is_read_at_its_use(i)) continue;
       text += input.is_invariant
-                  ? fmt::format("const auto p{0} = arrived(io.template fetch_once<{1}, {2}>(from{0}));\n",
-                                i, itemsize(input.dtype), enumerator(input.access))
-                  : fmt::format("Batch<{}, kUnroll> p{}{{}};\n", body_.lanes * itemsize(input.dtype), i);
+                  ? fmt::format(
+                        "const auto p{0} = arrived(io.template fetch_once<{1}, {2}>(from{0}));\n",
+                        i, itemsize(input.dtype), enumerator(input.access))
+                  : fmt::format("Batch<{}, kUnroll> p{}{{}};\n",
+                                body_.lanes * itemsize(input.dtype), i);
     }
     for (int stage = 0; stage < stages_.count(); ++stage) {
       text += invariants(stage);
@@ -80,7 +82,8 @@ class TeamWriter {
 
   std::string array(int value, std::string_view each) const {
     return fmt::format("std::array<{}, kResultLanes> h{};\n{}", type_of(body_.formula[value].dtype),
-                       value, for_lanes("kResultLanes", fmt::format("h{}[i] = {};\n", value, each)));
+                       value,
+                       for_lanes("kResultLanes", fmt::format("h{}[i] = {};\n", value, each)));
   }
 
   std::string setter(int output) const {
@@ -117,8 +120,9 @@ class TeamWriter {
       const int number = body_.formula[i].args[0];
       const BodyInput& input = body_.inputs[number];
       if (is_read_at_its_use(number)) {
-        vectors += fmt::format("const auto p{0} = arrived(io.template fetch<{1}, {2}>(from{0}, round, u));\n",
-                               number, itemsize(input.dtype), enumerator(input.access));
+        vectors += fmt::format(
+            "const auto p{0} = arrived(io.template fetch<{1}, {2}>(from{0}, round, u));\n", number,
+            itemsize(input.dtype), enumerator(input.access));
         continue;
       }
       (is_loaded_[number] ? later_loads : first_loads) +=
@@ -132,13 +136,15 @@ class TeamWriter {
       before += array(value, name_of(reduction.args[1]));
       statements += fmt::format("{0} = compute<{1}>({0}, {2});\n", name_of(value),
                                 enumerator(reduction.op), name_of(reduction.args[0]));
-      after += fmt::format("io.template combine<{}, {}>(h{});\n", enumerator(reduction.op), stage + 1 < stages_.count(), value);
+      after += fmt::format("io.template combine<{}, {}>(h{});\n", enumerator(reduction.op),
+                           stage + 1 < stages_.count(), value);
     }
     std::string stores;
     for (const int output : stages_.varying_outputs) {
       if (stage + 1 < stages_.count()) break;
       const BodyInput& place = team_.outputs[output];
-      vectors += fmt::format("Batch<{}, 1> r{}{{}};\n", body_.lanes * itemsize(place.dtype), output);
+      vectors +=
+          fmt::format("Batch<{}, 1> r{}{{}};\n", body_.lanes * itemsize(place.dtype), output);
       statements += setter(output);
       stores += fmt::format("io.template store<{1}>(to{0}, round, u, r{0});\n", output,
                             enumerator(place.access));

@@ -113,7 +113,8 @@ class ReductionIo {
                                                  vector[0]);
   }
 
-  /// Gives the first member the totals of its team, or all members. All threads of the block call it.
+  /// Gives the first member the totals of its team, or all members. All threads of the block call
+  /// it.
   template <Pointwise kOp, bool kToAll, class T>
   void combine(std::array<T, kResultLanes>& totals) const {
     uint32_t apart = Body::kIsColumnar ? 1U << job_.teams_bits : 1;
@@ -150,8 +151,11 @@ class ReductionIo {
 
   template <int kSize, Access kAccess>
   Span vector_at(const Cursor& cursor, uint32_t term) const {
-    constexpr bool kIsRun = Body::kIsFlat && !Body::kIsColumnar && kLanes > 1 && kAccess == Access::kAligned;
-    return span<kAccess>(cursor, kIsRun ? cursor.base + uint64_t{term} * (kSize * kLanes) : address(cursor, term), kLanes);
+    constexpr bool kIsRun =
+        Body::kIsFlat && !Body::kIsColumnar && kLanes > 1 && kAccess == Access::kAligned;
+    return span<kAccess>(
+        cursor, kIsRun ? cursor.base + uint64_t{term} * (kSize * kLanes) : address(cursor, term),
+        kLanes);
   }
 
   template <Access kAccess>

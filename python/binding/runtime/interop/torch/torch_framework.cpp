@@ -45,11 +45,12 @@ Tensor TorchFramework::empty_strided(const Layout& layout, DType dtype, Device d
   const AcquireGil acquired;
   nb::handle& allocate = allocators_[{dtype, device.type, device.index}];
   if (!allocate) {
-    allocate = nb::module_::import_("functools")
-                   .attr("partial")(module_.attr("empty_strided"),
-                                    "dtype"_a = module_.attr(to_python(to_string(dtype))),
-                                    "device"_a = module_.attr("device")(to_python(to_string(device))))
-                   .release();
+    allocate =
+        nb::module_::import_("functools")
+            .attr("partial")(module_.attr("empty_strided"),
+                             "dtype"_a = module_.attr(to_python(to_string(dtype))),
+                             "device"_a = module_.attr("device")(to_python(to_string(device))))
+            .release();
   }
   nb::object object;
   dlpack::View view{};
@@ -60,7 +61,9 @@ Tensor TorchFramework::empty_strided(const Layout& layout, DType dtype, Device d
     throw MemoryError(nb::str(error.value()).c_str());
   }
   if (api_.borrow(object.ptr(), &view) != 0) throw nb::python_error();
-  Tensor result = Tensor::wrap(view.data, layout.shape(), dtype, {.strides = layout.strides(), .owner = hold(object), .device = device});
+  Tensor result =
+      Tensor::wrap(view.data, layout.shape(), dtype,
+                   {.strides = layout.strides(), .owner = hold(object), .device = device});
   result.storage()->kind = runtime::Storage::Kind::kFramework;
   result.storage()->framework = this;
   return result;
@@ -99,10 +102,10 @@ nb::object TorchFramework::hand_over(const Tensor& tensor) const {
       object == nullptr)
     return {};
   if (api_.borrow(object, &view) != 0) throw nb::python_error();
-  const bool is_whole = view.data == tensor.data_ptr() &&
-                        view.dtype.bits == 8 * itemsize(tensor.dtype()) &&
-                        std::ranges::equal(std::span(view.shape, view.ndim), tensor.shape()) &&
-                        (view.strides == nullptr ? tensor.is_contiguous() : has_strides(view, tensor));
+  const bool is_whole =
+      view.data == tensor.data_ptr() && view.dtype.bits == 8 * itemsize(tensor.dtype()) &&
+      std::ranges::equal(std::span(view.shape, view.ndim), tensor.shape()) &&
+      (view.strides == nullptr ? tensor.is_contiguous() : has_strides(view, tensor));
   return is_whole ? nb::borrow(object) : nb::object();
 }
 

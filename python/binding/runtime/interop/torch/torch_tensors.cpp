@@ -81,7 +81,8 @@ void refuse_if_recorded(std::string_view op, nb::handle tensor) {
   if (!may_be_recorded()) return;
   static nb::handle find_reason;  // the GIL guards it
   if (!find_reason)
-    find_reason = nb::getattr(nb::module_::import_("restride._recording"), "objection_to").release();
+    find_reason =
+        nb::getattr(nb::module_::import_("restride._recording"), "objection_to").release();
   if (const nb::object reason = find_reason(tensor); !reason.is_none())
     fail<NeedsRecording>("{}: {}", op, nb::str(reason).c_str());
 }
