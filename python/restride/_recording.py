@@ -18,7 +18,7 @@ def torch_modes(torch: Any) -> Any:
         or torch.autograd.forward_ad._current_level >= 0
     ):
         return FOLLOWED
-    modes = native.is_grad_enabled(), native.get_default_dtype()
+    modes: tuple[Any, ...] = native.is_grad_enabled(), native.get_default_dtype()
     if native._len_torch_function_stack():
         stack = torch.overrides._get_current_function_mode_stack()
         if any(type(mode).__name__ not in _HARMLESS_MODES for mode in stack):

@@ -108,7 +108,7 @@ def _widened(x):
 
 
 def compare_samples(name, dtype, device="cpu", way="plain", most=None):
-    """`way` is "plain", "in place" or "gradients". Counts the tensors compared, and each refusal."""
+    """`way` is "plain", "in place" or "gradients". Counts comparisons, and each refusal."""
     info, counts = op_infos()[name], Counter()
     op = info.inplace_variant if way == "in place" else info.op
     supported = info.supported_backward_dtypes if way == "gradients" else info.supported_dtypes

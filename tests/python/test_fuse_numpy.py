@@ -70,7 +70,7 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize(
-    ("dtype", "order"), itertools.product(["float32", "int16", "float64"], "CF")
+    ("dtype", "order"), list(itertools.product(["float32", "int16", "float64"], "CF"))
 )
 def test_results_writes_and_views_are_numpys(dtype, order):
     compared = 0

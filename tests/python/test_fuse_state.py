@@ -165,7 +165,7 @@ def test_what_no_guard_can_see_is_traced_at_each_call(convert):
         fused, results = rs.fuse(fn), []
         table[:] = 2
         for _ in range(2):
-            table += 1
+            table[:] += 1
             results.append(float(fused(x)[2]))
         assert results == expected
         assert reason in str(fused.explain(x))

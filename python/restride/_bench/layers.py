@@ -53,7 +53,7 @@ def measure(settings: Settings, device: str, elements: int, beside_the_copy: Rac
         for width in WIDTHS[:1] if settings.quick else WIDTHS:
             inputs = _inputs(kinds, 1 << 12 if settings.quick else elements, width, device)
             wide = [x.float() for x in inputs]
-            ways = {"restride": rs.fuse(function), "torch": function}
+            ways: dict[str, Any] = {"restride": rs.fuse(function), "torch": function}
             if settings.compile:
                 torch.compiler.reset()
                 ways["torch.compile"] = torch.compile(function, dynamic=False)

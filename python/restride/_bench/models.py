@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import restride as rs
-from restride._bench.measure import Row, Settings, Work, race, seconds_of
 from restride._bench.cold import wait_for_idle_workers
+from restride._bench.measure import Row, Settings, Work, race, seconds_of
 
 BACKENDS = {"restride": "restride", "torch.compile": "inductor"}
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "RESTRIDE_CACHE_DIR")

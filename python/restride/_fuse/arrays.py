@@ -100,7 +100,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 
 
 def _first_traced(values: Any) -> "TracedArray":
-    return next(x for x in values if type(x) is TracedArray)  # type: ignore[no-any-return]
+    return next(x for x in values if type(x) is TracedArray)
 
 
 def _apply_ufunc(ufunc: Any, inputs: Any, out: Any) -> Any:

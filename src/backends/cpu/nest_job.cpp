@@ -85,6 +85,7 @@ class NestJob::Planner {
       }
     }
     std::vector<BlockLoop::Sink> sinks;
+    sinks.reserve(stages_.reduced_outputs.size());
     for (const int output : stages_.reduced_outputs) sinks.push_back(sink_for(output));
     add_loop(sinks, Extent::kKept);
   }

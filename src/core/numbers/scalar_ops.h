@@ -98,6 +98,7 @@ template <class T>
 }
 
 template <Pointwise kOp, class T>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a table, of which one row is compiled
 [[gnu::always_inline]] inline auto apply(T a, T b) {
   // Integers wrap, which only unsigned ones as wide as int may.
   using Wide = std::conditional_t<std::is_integral_v<T>,

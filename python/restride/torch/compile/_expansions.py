@@ -66,7 +66,7 @@ def _extreme(reduce: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def picks_one_of_each_row(op: Any, args: Any) -> bool:
-    """As the backward of `max(dim)` does. No other scatter is taken, since an index could be wrong."""
+    """As the backward of `max(dim)` does. In other scatters an index could be wrong."""
     if op is not aten.scatter.src:
         return False
     x, dim, index, source = args

@@ -188,7 +188,7 @@ class AnyLength:
         self._kinds = modes, [_kind_of(x) for x in state.tensors]
         self._lengths = Lengths()
         self._program: Program | None = None
-        # A function can tell a symbol from an int, or fail on one. It is then traced for each length.
+        # A function can tell a symbol from an int, or fail on one. Each length is then traced.
         fakes_log = logging.getLogger("torch._subclasses.fake_tensor")
         was_disabled, fakes_log.disabled = fakes_log.disabled, True
         try:
@@ -209,7 +209,7 @@ class AnyLength:
         if self._program is None or self._kinds != (modes, [_kind_of(x) for x in tensors]):
             return None
         sizes = self._lengths.sizes_for(_layouts_of(tensors))
-        return sizes and TorchCall(self._program, sizes, tensors, places)
+        return None if sizes is None else TorchCall(self._program, sizes, tensors, places)
 
 
 def trace(state: State, places: Any, modes: Any, recordings: list[Any] | None) -> Call:

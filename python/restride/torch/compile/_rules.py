@@ -110,7 +110,7 @@ for _name in (
     "bitwise_right_shift sign reciprocal relu silu"
 ).split():
     RULES[_name] = _pointwise(getattr(rs, _name))
-for _name, _function in {
+_SPELLED_OUT: dict[str, Callable[..., Any]] = {
     "add": lambda x, other, alpha=1: rs.add(x, _scaled(other, alpha)),
     "sub": lambda x, other, alpha=1: rs.sub(x, _scaled(other, alpha)),
     "rsub": lambda x, other, alpha=1: rs.sub(other, _scaled(x, alpha)),
@@ -130,8 +130,8 @@ for _name, _function in {
     "clone": lambda x, **_: x,
     "flip": lambda x, dims: x.flip(dims) if x.ndim else x,
     "constant_pad_nd": rs.pad,
-}.items():
-    RULES[_name] = _pointwise(_function)
+}
+RULES.update({name: _pointwise(function) for name, function in _SPELLED_OUT.items()})
 for _name in "abs isnan isinf".split():
     RULES[_name] = _plain(getattr(rs, _name))
 RULES["complex"] = _plain(rs.complex_of)

@@ -187,7 +187,7 @@ _MOVED: dict[str, Callable[..., Any]] = {
 
 
 def call(name: str, *args: Any) -> Any:
-    if name in _MOVED and args[3 if name == "pad" else 2] is None:
-        if torch_modes(torch) is not FOLLOWED:
-            return _MOVED[name](*args)
+    is_new = name in _MOVED and args[3 if name == "pad" else 2] is None
+    if is_new and torch_modes(torch) is not FOLLOWED:
+        return _MOVED[name](*args)
     return SPELLED[name](*args)

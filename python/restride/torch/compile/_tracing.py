@@ -224,7 +224,9 @@ class Tracer:
         function = self._function.strip("_")
         if function == _BACKWARD:
             spellings.refuse(f"{name} in {_BACKWARD}")
-        spellings.refuse(name) if function in name else spellings.refuse(function, name)
+        if function in name:
+            spellings.refuse(name)
+        spellings.refuse(function, name)
 
     def _is_real(self, tensor: Any) -> bool:
         if isinstance(tensor, FakeTensor) or self._lengths is not None:

@@ -291,27 +291,27 @@ void reduce_each_row(Rows totals, Rows terms, int64_t rows, int64_t columns) {
     if constexpr (std::is_floating_point_v<T>) {
       const hn::ScalableTag<T> d;
       constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
-      const auto next = [&]() HWY_ATTR {
+      const auto at = [&](int64_t column) HWY_ATTR {
         auto x = hn::Zero(d);
-        std::memcpy(static_cast<void*>(&x), from + i * sizeof(T), sizeof(x));
-        i += kLanes;
+        std::memcpy(static_cast<void*>(&x), from + column * sizeof(T), sizeof(x));
         return x;
       };
       if (columns >= kLanes) {
-        auto a = next();
+        auto a = at(0);
+        i = kLanes;
         if (columns >= 4 * kLanes) {
-          auto b = next();
-          auto c = next();
-          auto e = next();
-          while (i + 4 * kLanes <= columns) {
-            a = combine_vectors<kOp>(d, a, next());
-            b = combine_vectors<kOp>(d, b, next());
-            c = combine_vectors<kOp>(d, c, next());
-            e = combine_vectors<kOp>(d, e, next());
+          auto b = at(kLanes);
+          auto c = at(2 * kLanes);
+          auto e = at(3 * kLanes);
+          for (i = 4 * kLanes; i + 4 * kLanes <= columns; i += 4 * kLanes) {
+            a = combine_vectors<kOp>(d, a, at(i));
+            b = combine_vectors<kOp>(d, b, at(i + kLanes));
+            c = combine_vectors<kOp>(d, c, at(i + 2 * kLanes));
+            e = combine_vectors<kOp>(d, e, at(i + 3 * kLanes));
           }
           a = combine_vectors<kOp>(d, combine_vectors<kOp>(d, a, b), combine_vectors<kOp>(d, c, e));
         }
-        while (i + kLanes <= columns) a = combine_vectors<kOp>(d, a, next());
+        for (; i + kLanes <= columns; i += kLanes) a = combine_vectors<kOp>(d, a, at(i));
         total = apply<kOp>(total, combine_lanes<kOp>(d, a));
       }
     }

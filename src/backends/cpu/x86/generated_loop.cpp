@@ -479,7 +479,8 @@ GeneratedLoop generate_loop(const VectorCode& code) {
   if (kept.size() == kMostKept) kept.clear();
   try {
     auto writer = std::make_shared<const x86::LoopWriter>(code);
-    const auto run = std::bit_cast<LoopFn>(writer->getCode() + x86::LoopWriter::kEntry);
+    const auto run =
+        reinterpret_cast<LoopFn>(writer->getCode<uint8_t*>() + x86::LoopWriter::kEntry);
     return kept[code] = {run, std::move(writer)};
   } catch (const Xbyak::Error& error) {
     fail<Error>("cannot generate a formula's loop: {}", error.what());
