@@ -25,6 +25,7 @@ MACHINES = {
     "h200": "H200",
     "xeon-16": "16 Xeon cores",
     "epyc-2": "2 EPYC cores",
+    "epyc-2-avx2": "2 EPYC cores, AVX2",
     "opencl": "OpenCL CPU device",
 }
 CPUS = ("xeon-16", "epyc-2")
@@ -87,7 +88,7 @@ def ratios(machine: str, suite: str, *notes: str) -> Table:
     for row in rows:
         cells = [cell(ratio(row, name) if name in row["timings"] else None) for name in names]
         table.append([row["case"], *cells, *(cell(row["notes"][note]) for note in notes)])
-    if suite in ("moves", "fusion", "layers", "lookup"):
+    if suite in ("moves", "fusion", "lookup"):
         means = [summed_up(geometric_mean, (ratio(row, name) for row in rows)) for name in names]
         table.append(["**Geometric mean**", *means, *[""] * len(notes)])
     return table
@@ -111,13 +112,38 @@ def times(machine: str, suite: str, unit: str, beside: str = "restride") -> Tabl
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     rows = [r for r in rows_of(machine, suite) if not r["baseline"] and beside in r["timings"]]
     names = contenders(rows)
-    return [[f"{MACHINES[machine]}, {unit}", *names]] + [
+    return [[f"{MACHINES[machine]}, {unit}", *(NAMES.get(name, name) for name in names)]] + [
         [
             row["case"],
             *(cell(scale * seconds(row, n) if n in row["timings"] else None) for n in names),
         ]
         for row in rows
     ]
+
+
+def layers(*of: str) -> Table:
+    """For each layer and direction, the geometric mean over its widths."""
+    table = [["Layer", *(f"{MACHINES[m]}: {NAMES.get(n, n)}" for m in of for n in COLOURS)]]
+    groups: dict[str, dict[str, list[Row]]] = {}
+    for machine in of:
+        for row in rows_of(machine, "layers"):
+            layer = re.sub(r" \d+", "", row["case"])
+            groups.setdefault(layer, {}).setdefault(machine, []).append(row)
+    for layer, own in groups.items():
+        means = (geometric_mean(ratio(row, n) for row in own[m]) for m in of for n in COLOURS)
+        table.append([layer, *map(cell, means)])
+    return table
+
+
+def models(machine: str) -> Table:
+    compilers = ("restride", "torch.compile")
+    firsts = [f"First result, s: {NAMES.get(name, name)}" for name in compilers]
+    table = [[f"{MACHINES[machine]}, ms", *(NAMES.get(name, name) for name in COLOURS), *firsts]]
+    for row in rows_of(machine, "models"):
+        steps = [1e3 * seconds(row, name) for name in COLOURS]
+        waits = [row["notes"][f"{name}'s first result ms"] / 1e3 for name in compilers]
+        table.append([row["case"], *map(cell, steps + waits)])
+    return table
 
 
 def speedups(suite: str) -> Table:
@@ -218,6 +244,8 @@ TABLES: dict[str, Callable[..., Table]] = {
         machines,
         ratios,
         permutations,
+        layers,
+        models,
         times,
         speedups,
         headline_ratios,

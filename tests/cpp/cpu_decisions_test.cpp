@@ -115,6 +115,31 @@ TEST_F(CpuDecisions, QueriesAndRepeatedKeysTakeTurnsAndKeysAreComputedOnce) {
   EXPECT_TRUE(contains(text, "8 in, 4 out"));
 }
 
+TEST_F(CpuDecisions, CosinesThatBothHalvesShareStayInTiles) {
+  const std::string text = describe({{32, 4096, 128}, {4096, 64}}, [](const auto& in) {
+    const Traced angles = cat({in[1], in[1]}, 1);
+    return std::vector{rotate(in[0], cos(angles), sin(angles))};
+  });
+  EXPECT_TRUE(contains(text, "once {"));
+}
+
+TEST_F(CpuDecisions, ANormIsOneLoopForItsSumOneForItsScaleAndOneForItsResult) {
+  if (!cpu::generates_loops(*options_.kernels)) GTEST_SKIP() << "this machine has no AVX2";
+  const std::string text = describe({{4096, 1024}, {1024}}, [](const auto& in) {
+    return std::vector{in[0] * rsqrt(mean(in[0] * in[0], {1}, /*keepdim=*/true)) * in[1]};
+  });
+  EXPECT_TRUE(contains(text, "3 loops of 1, 1, 1 steps"));
+}
+
+TEST_F(CpuDecisions, AValueIsComputedOnceForItselfAndForItsColumnSums) {
+  const std::string text = describe({{200, 1024}}, [](const auto& in) {
+    const Traced y = gelu(in[0]);
+    return std::vector{y, sum(y, {0})};
+  });
+  EXPECT_TRUE(contains(text, "bands of"));
+  EXPECT_EQ(std::ranges::count(text, '\n'), 1);
+}
+
 TEST_F(CpuDecisions, CosinesAreComputedOnceForAllHeadsOfATile) {
   const std::string text = describe({{32, 4096, 128}, {4096, 128}}, [](const auto& in) {
     return std::vector{rotate(in[0], cos(in[1]), sin(in[1]))};

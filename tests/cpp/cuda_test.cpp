@@ -4,6 +4,8 @@
 #include "backends/cuda/gpu.h"
 #include "core/system/shared_library.h"
 #include "gpu_support.h"
+#include "ops/trace.h"
+#include "runtime/exec/executor.h"
 #include "support.h"
 
 namespace restride::test {
@@ -175,6 +177,20 @@ TEST_F(Cuda, NewShapesAndNumbersNeedNoCompiler) {
   const int compilations = HostCompiler::compilations;
   for (const int64_t n : {2, 5, 8, 33, 64, 100}) use(n);
   EXPECT_EQ(HostCompiler::compilations, compilations);
+}
+
+TEST_F(Cuda, AKernelThatWasLoadedAheadIsNotCompiledAgain) {
+  start();
+  const std::vector<Tensor> inputs = {iota({4, 64}).to(cuda_device(0))};
+  const ops::Trace trace = ops::make_trace({"test", inputs}, [](const std::vector<Traced>& in) {
+    return std::vector<Argument>{in[0] - amax(in[0], {1}, /*keepdim=*/true)};
+  });
+  const int before = HostCompiler::compilations;
+  runtime::load_kernel(cuda_device(0), trace.passes[0].plan, trace.passes[0].tensors.size());
+  EXPECT_EQ(HostCompiler::compilations, before + 1);
+  ops::run_trace(trace, {"test", inputs});
+  synchronize();
+  EXPECT_EQ(HostCompiler::compilations, before + 1);
 }
 
 TEST_F(Cuda, KernelsComeFromTheDiskUnlessTheEntryIsDamaged) {

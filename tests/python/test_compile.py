@@ -161,6 +161,19 @@ print(x.grad.tolist(), "restride._core" in sys.modules)
     assert run_python(code, env=env) == "[2.0, 2.0] True\n"
 
 
+def test_a_region_is_traced_ahead_as_its_first_call_will_be(monkeypatch):
+    """A GPU's kernels are compiled from those traces, side by side."""
+    pairs = []
+
+    def watch(region, trace, sizes, tensors):
+        pairs.append((region.expected_trace().fingerprint(), trace.fingerprint()))
+
+    monkeypatch.setattr(_regions, "watchers", [watch])
+    x = distinct(6, 40).float().T.requires_grad_()
+    compiled(lambda x: (x * 2).softmax(0), dynamic=True)(x).backward(torch.ones_like(x))
+    assert len(pairs) == 2 and all(ahead == real for ahead, real in pairs)
+
+
 def test_options_are_refused():
     with pytest.raises(Exception, match="got mode; the restride backend has none"):
         compiled(torch.sin, mode="max-autotune")(torch.ones(2))

@@ -50,6 +50,13 @@ def test_layers_run_nothing_of_pytorchs_either_way(name, rows, width, device):
     assert not aten_ops_of(lambda: torch.autograd.grad(fused(*inputs), inputs, tangent))
 
 
+def test_a_norm_keeps_its_inputs_and_one_number_for_each_row():
+    x, w = leaves((5, 64), (64,))
+    kept = rs.fuse(LAYERS["RMSNorm"][0])(x, w).grad_fn.saved_tensors
+    assert [tuple(own.shape) for own in kept] == [(5, 64), (64,), (5, 1)]
+    assert_close(kept[2], (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -39,8 +39,11 @@ Node over(Kind kind, const NodePtr& x) {
 
 NodePtr finish(Node node) {
   if (checked_numel("fuse", node.shape) == 0) node.inner_extent = 0;
-  for (const NodePtr& operand : node.operands)
+  for (const NodePtr& operand : node.operands) {
     node.depth = std::max(node.depth, operand->depth + 1);
+    node.follows_a_reduction |=
+        operand->follows_a_reduction || operand->kind == Node::Kind::kReduce;
+  }
   RESTRIDE_CHECK(node.depth <= kMaxDepth,
                  "fuse: a value is more than {} ops from the inputs; split the function",
                  kMaxDepth);

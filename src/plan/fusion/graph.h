@@ -66,6 +66,8 @@ struct Node {
   /// Absent if it reads nothing along its last dimension, and so limits nothing.
   std::optional<int64_t> inner_extent{};
   int depth = 0;
+  /// Among the nodes that it is computed from.
+  bool follows_a_reduction = false;
 };
 
 namespace graph {

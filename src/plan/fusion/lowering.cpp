@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <unordered_set>
 
+#include "core/check.h"
 #include "plan/fusion/long_reductions.h"
 #include "plan/fusion/piece_lowering.h"
 
@@ -119,6 +121,9 @@ class Lowering {
   }
 
   void materialize(const Node& node, std::string reason) {
+    if (!begun_.insert(&node).second && !substitutes_.materialized.contains(&node))
+      fail<Error>("fuse: cannot plan a value of shape {}, as {}; split the function there",
+                  to_string(node.shape), reason);
     const int number = static_cast<int>(result.temporaries.size());
     const Materialized buffer{{first_temporary_ + number, Layout::contiguous(node.shape)},
                               node.is_unrounded ? DType::kFloat32 : node.dtype};
@@ -133,7 +138,8 @@ class Lowering {
 
   int first_temporary_;
   Substitutes substitutes_;
-  std::vector<size_t> written_in_;  // for each temporary, its pass
+  std::unordered_set<const Node*> begun_;  // one that needed itself would overflow the stack
+  std::vector<size_t> written_in_;         // for each temporary, its pass
 };
 
 }  // namespace

@@ -278,6 +278,7 @@ class PieceLowering {
     const int64_t terms = terms_of(node);
     if (node.is_step || terms > kMaxUnrolledRows) return false;
     if (terms <= kMaxUnrolledTerms) return true;
+    if (node.follows_a_reduction) return false;  // which would need the loops for itself
     for (int k = 0; k < loops_.size(); ++k) {
       if (loops_[k] > 1 && !depends_on(map, k)) return false;  // each total is used many times
     }
