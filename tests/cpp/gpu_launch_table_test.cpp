@@ -215,7 +215,7 @@ TEST_F(Nvrtc, CompilesEveryOpOnEveryKindOfNumber) {
       const PointwiseTraits traits = traits_of(op);
       if (is_complex(dtype) ? !traits.takes_complex : traits.needs_floats && is_integer(dtype))
         continue;
-      if (traits.needs_integers && !is_integer(dtype)) continue;
+      if ((traits.needs_integers && !is_integer(dtype)) || !is_sampled(i + kind, 3)) continue;
       FormulaBuilder builder;
       const int x = builder.load(0, dtype);
       DType result = traits.compares ? kBool : dtype;

@@ -50,7 +50,9 @@ SIGNATURE_OPS = {
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[LONG] * (name in ("Gemma", "ViT"))) for name in CONFIGS]
+)
 def test_models_match_eager_in_outputs_and_gradients(name, device, ran):
     model, batch = tiny_model(name).to(device), batch_for(name)
     with torch.backends.cudnn.flags(allow_tf32=False):
@@ -149,6 +151,7 @@ def test_generated_programs(seeds, ran):
     assert ran.total() > 2 * len(seeds)
 
 
+@LONG
 def test_it_is_found_by_name_and_needs_no_compiler(tmp_path):
     code = """
 import sys, torch

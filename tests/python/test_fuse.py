@@ -74,14 +74,16 @@ def sampled(firsts):
     ]
 
 
-@pytest.mark.parametrize("first", sampled(range(0, 2000, 200)))
+@pytest.mark.parametrize("first", sampled(range(0, 2000, 100)))
 @pytest.mark.parametrize("kind", [Program, AliasingProgram])
 def test_generated_programs(kind, first, one_length):
     check = check_program if kind is Program else check_aliasing_program
-    assert sum(map(check, range(first, first + 200))) > 300
+    assert sum(map(check, range(first, first + 100))) > 150
 
 
-@pytest.mark.parametrize(("scale", "count"), [(10, 40), (400, 20)])
+@pytest.mark.parametrize(
+    ("scale", "count"), [(10, 40), (400, 6), pytest.param(400, 20, marks=pytest.mark.long)]
+)
 def test_generated_programs_large_enough_for_tiles_and_threads(scale, count, one_length):
     for seed in range(count):
         check_program(seed, scale=scale)
@@ -95,7 +97,13 @@ def test_generated_programs_on_a_device(wiring, first, one_length):
             check_program(seed, lambda x: put(x, devices[1]), scale=400 if seed % 5 == 0 else 1)
 
 
-@pytest.mark.parametrize("variant", rope.VARIANTS, ids=lambda variant: variant.name)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(variant, id=variant.name, marks=[pytest.mark.long] * (i not in (1, 2, 3)))
+        for i, variant in enumerate(rope.VARIANTS)
+    ],
+)
 def test_rope_variants_are_one_pass_each_way_and_match_autograd(variant):
     inputs = variant.inputs(tokens=24)
     wide = [x.double().requires_grad_() for x in inputs]

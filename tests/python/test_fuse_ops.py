@@ -60,14 +60,6 @@ def counts_of(names, ways, device, most):
     return counts
 
 
-def test_a_sample_of_each_op(record_property):
-    counts = Counter()
-    for number, name in enumerate(TAKEN):
-        counts += counts_of([name], [WAYS[0], WAYS[1 + number % 4]], "cpu", most=1)
-    record_property("compared", counts["compared"])
-    assert not refusals(counts) and counts["compared"] > 1.5 * len(TAKEN)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TAKEN)

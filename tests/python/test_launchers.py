@@ -75,8 +75,10 @@ def free_port():
         return server.getsockname()[1]
 
 
-@pytest.mark.parametrize("through_store", [False, True])
-@pytest.mark.parametrize("survivor", [0, 1])
+@pytest.mark.parametrize(
+    ("survivor", "through_store"),
+    [(0, False), (1, False), (0, True), pytest.param(1, True, marks=pytest.mark.long)],
+)
 def test_a_process_that_has_been_in_a_group_meets_a_fresh_one(through_store, survivor):
     ports = [free_port()] * 2 + [free_port()]
     code = """if True:

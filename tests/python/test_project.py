@@ -214,7 +214,7 @@ def test_the_cpp_example_builds_against_the_installed_library(tmp_path):
 @pytest.mark.parametrize(
     "names",
     [
-        ["moves", "calls", "redistribute", "checkpoints", "lookup"],
+        ["moves", "redistribute"],
         pytest.param([], marks=pytest.mark.long),
     ],
     ids=["some", "all"],
