@@ -49,6 +49,8 @@ def stub_of(module: ModuleType) -> str:
     generator.put(module)
     # A result that may be of several kinds must still be usable without a cast.
     text = re.sub(r"-> object:", "-> typing.Any:", generator.get())
+    # A traced value poses as a Tensor only at run time.
+    text = re.sub(r" +@property\n +@staticmethod\n +def __class__.*\n", "", text)
     return text + DEFINITIONS
 
 
