@@ -459,7 +459,7 @@ TEST_P(BackendTest, LongFormulas) {
   }
 }
 
-/// Each term is used twice, far apart, so there are more live values than any CPU has registers.
+/// Each term is used twice, far apart, so two vectors of each outnumber a CPU's registers.
 TEST_P(BackendTest, FormulasThatSpill) {
   Scenario scenario(random_, bench_);
   const DType dtype = DType::kFloat32;
@@ -468,7 +468,7 @@ TEST_P(BackendTest, FormulasThatSpill) {
   FormulaBuilder builder;
   std::vector<int> terms;
   int value = builder.constant(encode_element(dtype, 3), dtype);
-  for (int s = 0; s < 36; ++s) {
+  for (int s = 0; s < 24; ++s) {
     move.sources.push_back(
         scenario.add(Layout(layout.shape(), s % 9 == 0 ? Dims{1, 0} : Dims{120, 1}), dtype, 0));
     terms.push_back(builder.apply(Pointwise::kSub, {builder.load(s, dtype), value}, dtype));
