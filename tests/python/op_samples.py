@@ -80,6 +80,7 @@ def compare(op, sample, fuse=rs.fuse, has_values=True):
 
     tensors = _tensors(leaves) or [torch.zeros(1, device=sample.kwargs.get("device"))]
     theirs_given, ours_given = ([_twin(x) for x in tensors] for _ in range(2))
+    versions = [x._version for x in theirs_given]
     try:
         theirs = function(*theirs_given)
         their_gradients = _gradients(theirs, theirs_given)
@@ -93,8 +94,8 @@ def compare(op, sample, fuse=rs.fuse, has_values=True):
     assert [x.requires_grad for x in ours] == [x.requires_grad for x in theirs]
     for own, other, exact in zip(ours, theirs, wide, strict=True):
         _assert_close(*((own, other) if has_values else (own.zero_(), other.zero_())), exact)
-    for own, other in zip(ours_given, theirs_given, strict=True):
-        if other._version:
+    for own, other, version in zip(ours_given, theirs_given, versions, strict=True):
+        if other._version != version:
             _assert_close(own, other, wide[0])
         else:
             torch.testing.assert_close(own, other, rtol=0, atol=0, equal_nan=True)
@@ -124,7 +125,7 @@ def compare_samples(name, dtype, device="cpu", way="plain", most=None):
         try:
             counts["compared"] += compare(op, sample, has_values="empty" not in name)
         except ValueError as error:
-            if not str(error).startswith("fuse: "):
+            if not str(error).startswith(("fuse: ", "asarray: ")):
                 raise
             counts[str(error).partition(";")[0]] += 1
         except AssertionError as error:

@@ -19,7 +19,7 @@ _DECOMPOSED = frozenset(
     "leaky_relu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward softplus "
     "softplus_backward mish mish_backward threshold threshold_backward log_sigmoid_forward "
     "log_sigmoid_backward sigmoid_backward tanh_backward hardshrink softshrink _prelu_kernel "
-    "_prelu_kernel_backward native_dropout_backward mse_loss mse_loss_backward eye linspace".split()
+    "_prelu_kernel_backward native_dropout_backward mse_loss mse_loss_backward eye".split()
 )
 # Their decompositions lose accuracy, or reach ops that only look alike.
 _LEFT = frozenset("erfc logit sinc round ldexp frexp nextafter copysign signbit".split())
