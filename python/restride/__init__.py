@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from _restride_autoload import check_folder as _check_folder
 from restride import _core
 from restride._core import *  # noqa: F403
 from restride._fuse import fuse as fuse
@@ -20,3 +21,7 @@ if not TYPE_CHECKING:
     # `from restride import *` leaves these two of Python's own alone.
     __all__ = [name for name in __all__ if name not in ("pow", "round")]
     __all__ += ["__version__", "fuse", "init", "sparse", "spawn"]
+
+# Under `restride check`, that starts the simulation, also for a program that has no use for PyTorch.
+if _check_folder() is not None:
+    __import__("torch")

@@ -128,10 +128,22 @@ def _info(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from restride._check import check
+    from restride._check import check, script_command
 
-    names = ("devices", "peer_access", "seed", "alias", "trace")
-    return check(args.script, args.arguments, **{name: getattr(args, name) for name in names})
+    is_command = args.program[:1] == ["--"]
+    program = args.program[is_command:]
+    if not program:
+        raise ValueError("check: name a script, or a command after --")
+    if args.nproc is not None and not 1 <= args.nproc <= 64:
+        raise ValueError(f"check: --nproc is {args.nproc}; it must be from 1 to 64")
+    # A script may follow -- too, as any positional argument may.
+    if not is_command or (program[0].endswith(".py") and os.path.isfile(program[0])):
+        program = script_command(program[0], program[1:], args.nproc)
+    elif args.nproc is not None:
+        raise ValueError("check: --nproc takes a script; a command starts its own processes")
+    devices = max(4, args.nproc or 0) if args.devices is None else args.devices
+    names = ("peer_access", "seed", "alias", "trace")
+    return check(program, devices=devices, **{name: getattr(args, name) for name in names})
 
 
 def _bench(args: argparse.Namespace) -> int:
@@ -192,20 +204,24 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser(
         "check",
-        help="run a PyTorch script on simulated devices, and find races",
+        help="run a PyTorch program on simulated devices, and find races",
+        usage="%(prog)s [options] SCRIPT ...\n       %(prog)s [options] -- COMMAND ...",
         allow_abbrev=False,
     )
     check.set_defaults(run=_check)
     add = check.add_argument
-    add("--devices", type=int, default=4, metavar="N", help="how many (default 4)")
+    add("--devices", type=int, metavar="N", help="how many (default 4, or one for each rank)")
+    add("--nproc", type=int, metavar="N", help="start N ranks of the script, as torchrun does")
     add("--alias", choices=("cuda", "xpu"), help="let this name the simulated devices too")
     add("--peer-access", default="all", metavar="WIRING", help="all, none, ring or line")
     add("--seed", type=int, default=0, metavar="N", help="picks the order of unordered work")
     add("--trace", metavar="FILE", help="save a trace that Perfetto opens")
-    add("script", metavar="SCRIPT")
     add(
-        "arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own"
-    ).required = False
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="...",
+        help="a script, or -- and a command, all of whose Python processes are checked",
+    )
 
     bench = commands.add_parser(
         "bench", help="measure restride beside the installed peers", allow_abbrev=False

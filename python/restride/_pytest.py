@@ -1,10 +1,13 @@
-"""The pytest plug-in. It does nothing unless one of its options is given."""
+"""The pytest plug-in. It does nothing unless one of its options is given, or under `restride check`."""
 
+import shutil
+import tempfile
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from _restride_autoload import check_folder
 from restride import _core, _internal
 
 
@@ -45,10 +48,36 @@ class _FailRaces:
         return report
 
 
+class _Verdict:
+    """Says how much was checked, also by pytest-xdist's workers, and fails a run in vain."""
+
+    def __init__(self, config: Any) -> None:
+        folder = getattr(config, "workerinput", {}).get("restride_log_folder")
+        self._folder = folder or tempfile.mkdtemp(prefix="restride-check-")
+        self._is_worker = folder is not None
+        if not self._is_worker:
+            config.add_cleanup(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+        _internal.sim_keep_log(self._folder)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["restride_log_folder"] = self._folder
+
+    def pytest_sessionfinish(self, session: Any) -> None:
+        has_passed = session.exitstatus == pytest.ExitCode.OK and not self._is_worker
+        if has_passed and _internal.read_verdict(self._folder).operations == 0:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.write_line(f"restride: {_internal.read_verdict(self._folder).summary}")
+
+
 # Before any conftest.py, which may ask for the devices.
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: Any) -> None:
     options = early_config.known_args_namespace
+    if options.sim_devices is not None or check_folder() is not None:
+        early_config.pluginmanager.register(_FailRaces())
     if options.sim_devices is None:
         if options.sim_alias:
             raise pytest.UsageError("--sim-alias needs --sim-devices")
@@ -59,10 +88,12 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
         simulate(options.sim_devices, options.sim_peer_access, alias=options.sim_alias)
     except (ValueError, _core.Error) as error:
         raise pytest.UsageError(f"--sim-devices: {error}") from None
-    early_config.pluginmanager.register(_FailRaces())
 
 
 def pytest_configure(config: Any) -> None:
+    runs_tests = not config.getoption("collectonly")
+    if config.getoption("sim_devices") is not None and check_folder() is None and runs_tests:
+        config.pluginmanager.register(_Verdict(config))
     if config.getoption("restride_fbgemm"):
         from restride.torch import accelerate_fbgemm
 

@@ -1,6 +1,7 @@
 #include "distributed/channels.h"
 
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/stand_ins.h"
 #include "distributed/transport/nccl/nccl.h"
 #include "distributed/transport/sim/sim_transport.h"
@@ -99,6 +100,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
     // The mailbox never reads it, and must not keep it alive.
     const auto posting = std::make_shared<Posting>(true, shape_only(x), peer_, tag_);
     posting->notice = notice_;
+    posting->line_of_call = checked_line(runtime::CallScope::current());
     posting->on_done = [expected = communicator_.watchdog().expect_send()](const Posting&) {};
     communicator_.mailbox().post(posting);
     communicator_.mailbox().keep_moving(communicator_.shared_from_this());
@@ -178,7 +180,8 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
 
   void use_mailbox() {
     transport_ =
-        make_sim_transport(communicator_.mailbox(), context(1), communicator_.weak_from_this());
+        make_sim_transport(communicator_.mailbox(), context(1), communicator_.weak_from_this(),
+                           communicator_.channels().follows_nccl_);
     communicator_.watchdog().guard(transport_);
   }
 
@@ -245,9 +248,10 @@ std::shared_ptr<PendingCall> Channels::send(const MessageCall& call, bool is_asy
   // The caller's stream waits only for a copy, so that ranks may all send before they receive.
   const bool is_captured =
       device != Device() && runtime::working_stream(x).state()->queue.is_capturing();
-  Channel::Job job{.work = nullptr,
-                   .device = device,
-                   .token = is_captured ? nullptr : channel->reserve_copy(x.nbytes())};
+  Channel::Job job{
+      .work = nullptr,
+      .device = device,
+      .token = is_captured || follows_nccl_ ? nullptr : channel->reserve_copy(x.nbytes())};
   if (!job.token) {
     const auto work = job.work = std::make_shared<runtime::AsyncWork>(std::vector{x});
     return pending_on_device("send", communicator_, {work, channel->start(std::move(job))});
@@ -270,7 +274,9 @@ std::shared_ptr<PendingCall> Channels::receive_at_once(const MessageCall& call) 
   if (!call.peer) return nullptr;
   const Tensor& out = call.tensor;
   const auto peer = static_cast<int>(*call.peer);
-  const std::shared_ptr<Channel> channel = find({false, peer, call.tag});
+  const Key key(false, peer, call.tag);
+  const bool is_certain = follows_nccl_ && peer != communicator_.peers().rank();
+  const std::shared_ptr<Channel> channel = is_certain ? open(key, {}) : find(key);
   // In this order: a receive that has just been matched is deferred by then.
   if (!channel || communicator_.mailbox().has_open_receive(peer, call.tag) ||
       !channel->is_ready_for(out.device())) {
@@ -281,6 +287,7 @@ std::shared_ptr<PendingCall> Channels::receive_at_once(const MessageCall& call) 
   const auto posting = std::make_shared<Posting>(false, shape_only(out), peer, call.tag);
   posting->takes_any_shape = call.takes_any_shape;
   posting->notice = channel->notice();
+  posting->line_of_call = checked_line(runtime::CallScope::current());
   posting->on_done = [&watchdog = communicator_.watchdog(), is_settled](const Posting& done) {
     if (done.error) watchdog.fail(done.error);
     *is_settled = true;

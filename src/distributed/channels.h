@@ -26,6 +26,11 @@ class Channels {
 
   explicit Channels(Communicator& communicator) : communicator_(communicator) {}
 
+  /// Before the first message, on all ranks: those between simulated devices follow NCCL's rules
+  /// to the letter. They have one tag, a send lasts until its receive has begun, and a receive is
+  /// enqueued at once, so both ends must be on devices.
+  void follow_nccl() { follows_nccl_ = true; }
+
   /// Null if the message goes through the mailbox.
   std::shared_ptr<PendingCall> send(const MessageCall& call, bool is_async);
   /// Null unless it is certain, before the notice comes, that the channel's next message is this
@@ -43,6 +48,7 @@ class Channels {
   std::shared_ptr<Channel> open(const Key& key, Notice notice);
 
   Communicator& communicator_;
+  bool follows_nccl_ = false;
   std::atomic<bool> has_any_{false};
   std::mutex mutex_;
   std::map<Key, std::shared_ptr<Channel>> channels_;

@@ -2,6 +2,7 @@
 
 #include "core/small_buffer.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/stand_ins.h"
 #include "distributed/work.h"
 #include "runtime/device/runtime.h"
@@ -319,6 +320,7 @@ Work start_or_throw(Communicator& communicator, const Collective& call) {
 }  // namespace
 
 Tensor collect_now(Communicator& communicator, const Collective& call) {
+  note_group_call(call.name(), communicator);
   if (call.needs_preface) {
     std::optional<Tensor> result;
     after_preface(communicator, call,
@@ -342,6 +344,7 @@ Tensor collect_now(Communicator& communicator, const Collective& call) {
 }
 
 Work start(Communicator& communicator, const Collective& call) {
+  note_group_call(call.name(), communicator);
   communicator.check_usable(call.name());
   try {
     return start_or_throw(communicator, call);

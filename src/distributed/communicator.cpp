@@ -5,6 +5,7 @@
 
 #include "core/small_buffer.h"
 #include "core/text.h"
+#include "distributed/deadlock.h"
 #include "distributed/transport/nccl/nccl.h"
 #include "distributed/transport/sim/sim_transport.h"
 #include "plan/schedule/collectives.h"
@@ -27,6 +28,16 @@ bool has_remote_sources(const plan::Exchange& exchange) {
              return std::ranges::any_of(move.sources, plan::is_remote, &plan::Operand::buffer);
            });
   });
+}
+
+MismatchError mismatch_of(std::string_view op, std::span<const Signature> ranks) {
+  const std::string report = fmt::format("{}: {}", op, explain_disagreement(ranks));
+  // Where all refuse the same bad argument, there is no conflict.
+  if (!find_difference(ranks).empty() ||
+      std::ranges::any_of(ranks, &std::string::empty, &Signature::refusal)) {
+    report_conflict(report);
+  }
+  return MismatchError(report);
 }
 
 bool any_is_enqueued(std::span<const Signature> ranks) {
@@ -238,20 +249,27 @@ Watchdog::Settled Communicator::agree_later(std::string_view op,
                                             std::shared_ptr<const PreparedCall> call) {
   auto is_settled = std::make_shared<std::atomic<bool>>(false);
   watchdog_.begin_comparison();
-  queue_.submit(
-      [this, self = shared_from_this(), op = std::string(op), call = std::move(call), is_settled] {
-        try {
-          if (!lockstep_.agree(op, call->digest)) {
-            Signature own = call->signature;
-            own.is_enqueued = true;
-            explain_mismatch(op, own);
-          }
-        } catch (...) {
-          watchdog_.fail(std::current_exception());
-        }
-        *is_settled = true;
-        watchdog_.end_comparison();
-      });
+  queue_.submit([this, self = shared_from_this(), op = std::string(op), call = std::move(call),
+                 is_settled, site = runtime::CallScope::current()] {
+    const runtime::CallScope scope(site);
+    try {
+      if (!lockstep_.agree(op, call->digest)) {
+        Signature own = call->signature;
+        own.is_enqueued = true;
+        explain_mismatch(op, own);
+      }
+    } catch (const PeerLostError& error) {
+      // The program gets it in some later call.
+      const std::string line = checked_line(site);
+      watchdog_.fail(std::make_exception_ptr(PeerLostError(
+          line.empty() ? error.what()
+                       : fmt::format("{}\n  rank {} at {}", error.what(), peers_.rank(), line))));
+    } catch (...) {
+      watchdog_.fail(std::current_exception());
+    }
+    *is_settled = true;
+    watchdog_.end_comparison();
+  });
   return is_settled;
 }
 
@@ -267,7 +285,7 @@ void Communicator::refuse(std::string_view op, Signature signature, bool is_on_d
   }
   lockstep_.agree(op, signature.digest(peers_.rank()));
   const std::vector<Signature> ranks = all_signatures(op, signature);
-  const MismatchError mismatch(fmt::format("{}: {}", op, explain_disagreement(ranks)));
+  const MismatchError mismatch = mismatch_of(op, ranks);
   if (any_is_enqueued(ranks)) {
     watchdog_.fail(std::make_exception_ptr(mismatch));
     watchdog_.close();
@@ -276,7 +294,8 @@ void Communicator::refuse(std::string_view op, Signature signature, bool is_on_d
   throw MismatchError(mismatch);
 }
 
-std::vector<Signature> Communicator::all_signatures(std::string_view op, const Signature& own) {
+std::vector<Signature> Communicator::all_signatures(std::string_view op, Signature own) {
+  own.line_of_call = checked_line(runtime::CallScope::current());
   std::vector<Signature> ranks;
   for (const std::string& text : share(op, "its signature", own.encode())) {
     ranks.push_back(Signature::decode(text));
@@ -286,8 +305,7 @@ std::vector<Signature> Communicator::all_signatures(std::string_view op, const S
 
 void Communicator::explain_mismatch(std::string_view op, const Signature& own) {
   const std::vector<Signature> ranks = all_signatures(op, own);
-  const auto mismatch = std::make_exception_ptr(
-      MismatchError(fmt::format("{}: {}", op, explain_disagreement(ranks))));
+  const auto mismatch = std::make_exception_ptr(mismatch_of(op, ranks));
   // A device that has begun cannot take it back, so that ends the group for all.
   if (any_is_enqueued(ranks) && !own.is_enqueued) {
     watchdog_.fail(mismatch);

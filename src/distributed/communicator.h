@@ -87,7 +87,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void run_on_device(std::string_view op, const std::shared_ptr<const PreparedCall>& call,
                      std::span<const Tensor* const> tensors);
   Watchdog::Settled agree_later(std::string_view op, std::shared_ptr<const PreparedCall> call);
-  std::vector<Signature> all_signatures(std::string_view op, const Signature& own);
+  std::vector<Signature> all_signatures(std::string_view op, Signature own);
   [[noreturn]] void explain_mismatch(std::string_view op, const Signature& own);
   void connect_gpu(std::string_view op, Device device);
 

@@ -2,6 +2,7 @@
 
 #include "distributed/collective.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/stand_ins.h"
 #include "runtime/device/call_site.h"
 
@@ -18,7 +19,11 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
                  {.needs_host = true}),
         posting_(std::make_shared<Posting>(call.is_send, on_host_.all()[0], call.peer, call.tag)) {
     posting_->takes_any_shape = call.takes_any_shape;
-    if (!call.is_send && tensor_.device() != Device()) {
+    posting_->line_of_call = checked_line(runtime::CallScope::current());
+    if (call.is_send || tensor_.device() == Device()) return;
+    if (tensor_.device().type == DeviceType::kSim) {
+      claim_tensor();
+    } else {
       work_ = std::make_shared<runtime::AsyncWork>(std::vector{tensor_});
     }
   }
@@ -42,6 +47,7 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
     if (posting_->error) return true;
     if (sequel_) return sequel_->is_completed();
     std::call_once(copied_, [&] {
+      if (claim_) claim_->join();
       on_host_.finish();
       is_lost_ = !posting_->is_send && tensor_.storage()->is_abandoned();
     });
@@ -49,15 +55,21 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
   }
 
   Tensor wait(std::optional<Seconds> timeout) override {
+    runtime::CallScope::name_group_call(posting_->op());
     if (communicator_->peers().has_forked()) communicator_->check_usable(posting_->op());
     if (!communicator_->mailbox().wait(*posting_, timeout)) {
       fail<TimeoutError>("{}: it is still under way after {} s", posting_->op(), timeout->count());
     }
     if (posting_->error) {
+      if (claim_) claim_->join();
       communicator_->watchdog().check();
       std::rethrow_exception(posting_->error);
     }
-    if (sequel_) return sequel_->wait(timeout);
+    if (sequel_) {
+      Tensor result = sequel_->wait(timeout);
+      if (claim_) claim_->join();
+      return result;
+    }
     is_completed();
     if (is_lost_) runtime::fail_lost_result(posting_->op());
     return posting_->is_send ? no_result() : tensor_;
@@ -70,6 +82,18 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
   void withdraw() { communicator_->mailbox().withdraw(*posting_); }
 
  private:
+  /// The device's work is enqueued only when the notice comes. The checker hears of the write at
+  /// once, so that its verdict does not depend on when that is.
+  void claim_tensor() {
+    Device device = tensor_.device();
+    const Stream stream = runtime::Runtime::of(device)->dedicated_stream(device.index);
+    claim_ = std::make_shared<runtime::AsyncWork>(std::vector{tensor_});
+    claim_->enqueue(stream, [&](std::span<const Tensor> views) {
+      stream.launch([](auto, auto) {}, {.writes = {views[0]}, .name = "recv"});
+      work_ = std::make_shared<runtime::AsyncWork>(std::vector{tensor_});
+    });
+  }
+
   void follow_notice() {
     std::shared_ptr<runtime::AsyncWork> work = std::move(work_);
     if (!posting_->notice) return;
@@ -83,6 +107,7 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
   Tensor tensor_;
   StandIns on_host_;
   std::shared_ptr<Posting> posting_;
+  std::shared_ptr<runtime::AsyncWork> claim_;
   std::shared_ptr<runtime::AsyncWork> work_;
   std::shared_ptr<PendingCall> sequel_;
   std::once_flag copied_;
@@ -92,6 +117,7 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
 /// Null if it goes through the mailbox, at least at first.
 std::shared_ptr<PendingCall> on_channel(Communicator& communicator, const MessageCall& call,
                                         bool is_async) {
+  note_group_call(call.op(), communicator);
   communicator.check_usable(call.op());
   if (call.peer) {
     check_rank(call.op(), call.is_send ? "dst" : "src", *call.peer, communicator.peers().size());

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/function_ref.h"
 #include "core/hash.h"
 #include "core/text.h"
 
@@ -37,6 +38,39 @@ std::vector<std::string> decode_list(std::string_view text) {
 
 std::string_view item_or(const std::vector<std::string>& items, size_t i, std::string_view none) {
   return i < items.size() && !items[i].empty() ? items[i] : none;
+}
+
+/// The first few things that ranks say, each with those who say it.
+std::vector<std::pair<std::string_view, std::vector<int>>> camps_of(
+    std::span<const Signature> ranks, FunctionRef<std::string_view(const Signature&)> says) {
+  constexpr size_t kMostCamps = 8;
+  std::vector<std::pair<std::string_view, std::vector<int>>> camps;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const std::string_view said = says(ranks[rank]);
+    auto camp = std::ranges::find(camps, said, [](const auto& entry) { return entry.first; });
+    if (camp == camps.end()) camp = camps.insert(camp, {said, {}});
+    camp->second.push_back(rank);
+  }
+  camps.resize(std::min(camps.size(), kMostCamps));
+  return camps;
+}
+
+std::string find_cause(std::span<const Signature> ranks) {
+  if (std::string difference = find_difference(ranks); !difference.empty()) return difference;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].refusal.empty()) continue;
+    return fmt::format("rank {} refused the call: {}", rank, ranks[rank].refusal);
+  }
+  for (size_t from = 0; from < ranks.size(); ++from) {
+    for (size_t to = 0; to < ranks.size(); ++to) {
+      const std::string_view sent = item_or(ranks[from].sends, to, "nothing");
+      const std::string_view expected = item_or(ranks[to].expects, from, "nothing");
+      if (sent == expected) continue;
+      return fmt::format("the ranks disagree: rank {} sends {} to rank {}, which expects {}", from,
+                         sent, to, expected);
+    }
+  }
+  return "the ranks disagree";
 }
 
 }  // namespace
@@ -79,13 +113,13 @@ int64_t Signature::size_bytes() const {
 
 std::string Signature::encode() const {
   return encode_list(lines) + encode_list(sends) + encode_list(expects) + refusal + kFieldEnd +
-         (is_enqueued ? "1" : "");
+         (is_enqueued ? "1" : "") + kFieldEnd + line_of_call;
 }
 
 Signature Signature::decode(std::string_view text) {
   const std::vector<std::string_view> fields = split(text, kFieldEnd);
   return {decode_list(fields.at(0)), decode_list(fields.at(1)), decode_list(fields.at(2)),
-          std::string(fields.at(3)), !fields.at(4).empty()};
+          std::string(fields.at(3)), !fields.at(4).empty(),     std::string(fields.at(5))};
 }
 
 std::string find_difference(std::span<const Signature> ranks) {
@@ -99,16 +133,10 @@ std::string find_difference(std::span<const Signature> ranks) {
     line = std::min<size_t>(line, std::ranges::mismatch(first, other.lines).in1 - first.begin());
   }
   if (line == SIZE_MAX) return {};
-  std::vector<std::pair<std::string_view, std::vector<int>>> camps;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const std::string_view said = item_or(ranks[rank].lines, line, "nothing more");
-    auto camp = std::ranges::find(camps, said, [](const auto& entry) { return entry.first; });
-    if (camp == camps.end()) camp = camps.insert(camp, {said, {}});
-    camp->second.push_back(rank);
-  }
-  constexpr size_t kMostCamps = 8;
   std::vector<std::string> parts;
-  for (const auto& [said, members] : std::span(camps).first(std::min(camps.size(), kMostCamps))) {
+  for (const auto& [said, members] : camps_of(ranks, [&](const Signature& signature) {
+         return item_or(signature.lines, line, "nothing more");
+       })) {
     parts.push_back(
         fmt::format("{} {} {}", name_ranks(members), members.size() == 1 ? "has" : "have", said));
   }
@@ -116,21 +144,13 @@ std::string find_difference(std::span<const Signature> ranks) {
 }
 
 std::string explain_disagreement(std::span<const Signature> ranks) {
-  if (std::string difference = find_difference(ranks); !difference.empty()) return difference;
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].refusal.empty()) continue;
-    return fmt::format("rank {} refused the call: {}", rank, ranks[rank].refusal);
+  std::string text = find_cause(ranks);
+  for (const auto& [line, members] : camps_of(
+           ranks,
+           [](const Signature& signature) -> std::string_view { return signature.line_of_call; })) {
+    if (!line.empty()) text += fmt::format("\n  {} at {}", name_ranks(members), line);
   }
-  for (size_t from = 0; from < ranks.size(); ++from) {
-    for (size_t to = 0; to < ranks.size(); ++to) {
-      const std::string_view sent = item_or(ranks[from].sends, to, "nothing");
-      const std::string_view expected = item_or(ranks[to].expects, from, "nothing");
-      if (sent == expected) continue;
-      return fmt::format("the ranks disagree: rank {} sends {} to rank {}, which expects {}", from,
-                         sent, to, expected);
-    }
-  }
-  return "the ranks disagree";
+  return text;
 }
 
 }  // namespace restride::distributed

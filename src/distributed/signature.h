@@ -24,6 +24,8 @@ struct Signature {
   std::string refusal{};
   /// Its device has begun the call.
   bool is_enqueued = false;
+  /// The program's line, if a checker wants it. The ranks need not agree on it.
+  std::string line_of_call{};
 
   void add_shapes(const plan::Exchange& exchange, int size);
   Digest digest(int rank) const;
@@ -35,7 +37,7 @@ struct Signature {
 
 /// Names the ranks and values where the lines differ; empty if they do not.
 std::string find_difference(std::span<const Signature> ranks);
-/// That, or else a refusal, or a pair that disagrees on its shapes.
+/// That, or else a refusal, or a pair that disagrees on its shapes; and then each rank's line.
 std::string explain_disagreement(std::span<const Signature> ranks);
 
 }  // namespace restride::distributed

@@ -30,7 +30,7 @@ struct Unfinished {
   bool has_exit_handler = false;
 };
 
-Unfinished& unfinished() {
+Unfinished& left_for_exit() {
   Unfinished& all = process_wide([] { return Unfinished(); });
   const std::scoped_lock lock(all.mutex);
   if (all.fork.has_forked()) {
@@ -52,7 +52,7 @@ void finish_at_exit(int status, void* /*unused*/) {
 }
 
 void note_unfinished(const std::shared_ptr<Watchdog>& watchdog) {
-  Unfinished& all = unfinished();
+  Unfinished& all = left_for_exit();
   const std::scoped_lock lock(all.mutex);
   std::erase_if(all.watchdogs, [](const auto& entry) { return entry.expired(); });
   all.watchdogs.push_back(watchdog);
@@ -191,7 +191,7 @@ void Watchdog::fail(const std::exception_ptr& error) {
       std::exchange(transports_, {});
   lock.unlock();
   {
-    Unfinished& all = unfinished();
+    Unfinished& all = left_for_exit();
     const std::scoped_lock listed(all.mutex);
     all.faults.emplace_back([fault] {
       if (!fault->is_reported.exchange(true)) std::rethrow_exception(fault->error);
@@ -252,6 +252,15 @@ void Watchdog::report() {
   check();
 }
 
+std::vector<Watchdog::Call> Watchdog::unfinished(size_t most) {
+  std::vector<Call> calls;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [call, since] : watched_) {
+    if (calls.size() < most && !call.done->has_passed()) calls.push_back(call);
+  }
+  return calls;
+}
+
 Watchdog::Marks Watchdog::marks() {
   Marks marks;
   const std::scoped_lock lock(mutex_);
@@ -307,7 +316,7 @@ void Watchdog::wait_until(std::string_view op, FunctionRef<bool()> is_done) {
 }
 
 void finish_device_calls() {
-  Unfinished& all = unfinished();
+  Unfinished& all = left_for_exit();
   std::unique_lock lock(all.mutex);
   const std::vector<std::weak_ptr<Watchdog>> watchdogs = all.watchdogs;
   lock.unlock();
@@ -319,7 +328,7 @@ void finish_device_calls() {
 }
 
 void abandon_device_calls() {
-  Unfinished& all = unfinished();
+  Unfinished& all = left_for_exit();
   const std::scoped_lock lock(all.mutex);
   all.watchdogs.clear();
   all.faults.clear();

@@ -11,6 +11,7 @@
 
 #include "distributed/transport/peers.h"
 #include "distributed/transport/serial_queue.h"
+#include "runtime/device/call_site.h"
 #include "runtime/device/runtime.h"
 
 namespace restride::distributed {
@@ -36,6 +37,7 @@ class Watchdog final : public runtime::FaultSource {
     std::optional<int> peer{};
     /// Released when it is over.
     std::shared_ptr<void> token{};
+    runtime::CallSite site = runtime::CallScope::current();
   };
   using Marks = std::vector<Call>;
 
@@ -66,6 +68,8 @@ class Watchdog final : public runtime::FaultSource {
   void report() override;
   bool has_failed() const { return has_news_; }
 
+  /// The oldest calls that their devices have not finished.
+  std::vector<Call> unfinished(size_t most);
   /// The latest collective of each stream.
   Marks marks();
   /// The host waits for them.

@@ -4,6 +4,7 @@
 
 #include "core/system/process_wide.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "runtime/interop/framework.h"
 
 namespace restride {
@@ -130,8 +131,9 @@ Work distributed::start_in_background(std::string_view op, distributed::Communic
       std::make_shared<BackgroundCall>(op, communicator.queue(), promise->get_future().share()));
   communicator.queue().submit([owner = communicator.shared_from_this(), promise,
                                streams = std::move(streams), tensors = std::move(tensors),
-                               job = std::move(job)] {
+                               job = std::move(job), site = runtime::CallScope::current()] {
     try {
+      const runtime::CallScope scope(site);
       promise->set_value(on_streams(streams, [&] { return job(tensors); }));
     } catch (...) {
       promise->set_exception(std::current_exception());
@@ -159,7 +161,9 @@ const Tensor& distributed::no_result() {
 bool Work::is_completed() const { return call_->is_completed(); }
 
 Tensor Work::wait(std::optional<Seconds> timeout) const {
-  if (timeout) distributed::check_timeout("wait", *timeout);
+  if (!timeout) return call_->wait(timeout);
+  distributed::check_timeout("wait", *timeout);
+  const distributed::BoundedWait bounded;
   return call_->wait(timeout);
 }
 

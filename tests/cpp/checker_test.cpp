@@ -1,4 +1,4 @@
-#include "backends/sim/checker.h"
+#include "backends/sim/check/checker.h"
 
 #include <bitset>
 #include <set>
@@ -95,7 +95,7 @@ TEST(Checker, AgreesWithABruteForceOnRandomPrograms) {
 
 TEST(Checker, ItsHistoryIsBoundedAndABusyStreamSparesAQuietOnes) {
   sim::Checker checker;
-  for (const char* name : {"busy", "quiet"}) checker.add_stream(name);
+  for (const char* name : {"busy", "quiet"}) checker.add_stream({name});
   const auto operation = std::make_shared<const sim::Operation>();
   const auto write_at = [&](int stream, int64_t address) {
     checker.launch(stream, operation, {{.address = address, .writes = true, .lease_id = 1}});

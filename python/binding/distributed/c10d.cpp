@@ -140,6 +140,8 @@ class C10d {
     });
   }
 
+  void follow_nccl() const { communicator_->channels().follow_nccl(); }
+
   void abort() const { communicator_->abort(); }
 
   double timeout() const { return communicator_->peers().timeout().count(); }
@@ -211,6 +213,7 @@ void bind_c10d(nb::module_& module) {
       .def("post", &C10d::post, "is_send"_a, "tensor"_a, "peer"_a.none(), "tag"_a, "is_async"_a)
       .def("gather_single", &C10d::gather_single, "output"_a.none(), "input"_a, "root"_a,
            "is_async"_a)
+      .def("follow_nccl", &C10d::follow_nccl)
       .def("abort", &C10d::abort)
       .def("shutdown", &C10d::shutdown)
       .def_prop_rw("timeout", &C10d::timeout, &C10d::set_timeout);

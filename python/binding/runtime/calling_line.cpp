@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
 
 #include "binding/runtime/python.h"
 #include "core/system/process_wide.h"
@@ -9,50 +10,79 @@
 namespace restride::python {
 namespace {
 
-std::vector<nb::str>& library_prefixes() {
-  return process_wide([] { return std::vector<nb::str>(); });
+struct SourceFile {
+  enum class Owner : uint8_t { kProgram, kLibrary, kWrapper };
+
+  /// Keeps its address from being used again.
+  nb::object path;
+  const char* name;
+  Owner owner;
+};
+
+struct SourceFiles {
+  std::vector<std::string> libraries;
+  std::vector<std::string> wrappers;
+  /// Reports outlive code objects, so names are kept for good.
+  std::set<std::string> names;
+  std::unordered_map<PyObject*, SourceFile> by_path;
+};
+
+SourceFiles& source_files() {
+  return process_wide([] { return SourceFiles(); });
 }
 
 PyFrameObject* as_frame(nb::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
 
-/// The frame keeps it alive.
-PyObject* file_of(nb::handle frame) {
-  PyCodeObject* const code = PyFrame_GetCode(as_frame(frame));
-  Py_DECREF(code);
-  return code->co_filename;
-}
-
-bool is_in_a_library(nb::handle frame) {
-  return std::ranges::any_of(library_prefixes(), [&](const nb::str& prefix) {
-    return PyUnicode_Tailmatch(file_of(frame), prefix.ptr(), 0, PY_SSIZE_T_MAX, -1) == 1;
-  });
-}
-
-/// Reports outlive code objects, so names are kept for good.
-const char* lasting_name(PyObject* file) {
-  static auto* const names = new std::set<std::string>;
-  static PyObject* last_file = nullptr;
-  static const char* last_name = nullptr;
-  if (file != last_file) {
-    const nb::object bytes = own(PyUnicode_AsEncodedString(file, "utf-8", "backslashreplace"));
-    last_name = names->emplace(PyBytes_AsString(bytes.ptr())).first->c_str();
-    Py_XSETREF(last_file, Py_NewRef(file));
+const SourceFile& file_of(nb::handle frame) {
+  // Each `exec` brings a new path.
+  constexpr size_t kMostPaths = 10000;
+  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
+  PyObject* const path = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
+  SourceFiles& files = source_files();
+  if (const auto found = files.by_path.find(path); found != files.by_path.end()) {
+    return found->second;
   }
-  return last_name;
+  if (files.by_path.size() == kMostPaths) files.by_path.clear();
+  const nb::object bytes = own(PyUnicode_AsEncodedString(path, "utf-8", "backslashreplace"));
+  const std::string& name = *files.names.emplace(PyBytes_AsString(bytes.ptr())).first;
+  const auto longest_of = [&](const std::vector<std::string>& prefixes) {
+    size_t longest = 0;
+    for (const std::string& prefix : prefixes) {
+      if (name.starts_with(prefix)) longest = std::max(longest, prefix.size());
+    }
+    return longest;
+  };
+  const size_t library = longest_of(files.libraries);
+  using enum SourceFile::Owner;
+  const SourceFile::Owner owner = longest_of(files.wrappers) > library ? kWrapper : library > 0 ? kLibrary : kProgram;
+  return files.by_path[path] = {nb::borrow(path), name.c_str(), owner};
 }
 
 }  // namespace
 
 runtime::CallSite calling_line() {
   static runtime::CallSite latest;
-  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame && is_in_a_library(frame)) {
-    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(as_frame(frame))));
+  runtime::SourceLine library;
+  for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); frame;
+       frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(as_frame(frame))))) {
+    const SourceFile& file = file_of(frame);
+    if (file.owner == SourceFile::Owner::kProgram) {
+      return latest = {{file.name, PyFrame_GetLineNumber(as_frame(frame))}, library};
+    }
+    if (file.owner == SourceFile::Owner::kLibrary && library.file == nullptr) {
+      library = {file.name, PyFrame_GetLineNumber(as_frame(frame))};
+    }
   }
-  if (frame) latest = {lasting_name(file_of(frame)), PyFrame_GetLineNumber(as_frame(frame))};
+  // An installed program, or a library's own thread.
+  if (library.file != nullptr) latest = {library};
   return latest;
 }
 
-void look_through_folder(const nb::str& prefix) { library_prefixes().push_back(prefix); }
+void set_library_folders(std::vector<std::string> libraries, std::vector<std::string> wrappers) {
+  SourceFiles& files = source_files();
+  files.libraries = std::move(libraries);
+  files.wrappers = std::move(wrappers);
+  files.by_path.clear();
+}
 
 }  // namespace restride::python

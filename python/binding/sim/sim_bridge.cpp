@@ -238,6 +238,12 @@ class SimBridge final : public shim::Bridge {
                                      options);
     });
   }
+  void extend_turn(int device, const shim::Accesses& accesses) override {
+    work([&](runtime::Runtime& runtime) {
+      sim_backend(runtime).extend_turn(runtime.current_stream(checked(runtime, device))->queue,
+                                       options_of(accesses));
+    });
+  }
   void announce(const shim::Accesses& accesses) override {
     if (is_started())
       work([&](runtime::Runtime&) { runtime::announce_host_access(options_of(accesses)); });

@@ -1,6 +1,8 @@
 // What restride.torch.simulate and torch.sim need besides the shim.
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "binding/runtime/python.h"
 #include "binding/sim/sim_bridge.h"
@@ -58,8 +60,11 @@ bool is_untouched() {
 /// Also of a type that is written in C, which Python's own setattr refuses.
 void set_type_attribute(const nb::type_object& kind, const nb::str& name, nb::handle value) {
   auto* const type = reinterpret_cast<PyTypeObject*>(kind.ptr());
-  nb::handle(type->tp_dict)[name] = value;
-  PyType_Modified(type);
+  const auto flags = type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE;
+  type->tp_flags &= ~flags;
+  const int status = PyObject_SetAttr(kind.ptr(), name.ptr(), value.ptr());
+  type->tp_flags |= flags;
+  if (status != 0) throw nb::python_error();
 }
 
 }  // namespace
@@ -82,7 +87,16 @@ void bind_torch_sim(nb::module_& module) {
     return runtime->share(runtime->stream_with_id(device, id));
   });
   module.def("cache_folder", [] { return settings().cache_folder; });
-  module.def("look_through_folder", look_through_folder);
+  module.def("set_library_folders", set_library_folders);
+  module.def("sim_keep_log", [](const std::filesystem::path& folder) {
+    sim_backend(*runtime::find_observer()).keep_log(folder);
+  });
+  nb::class_<sim::Verdict>(module, "Verdict")
+      .def_ro("reports", &sim::Verdict::reports)
+      .def_ro("summary", &sim::Verdict::summary)
+      .def_ro("operations", &sim::Verdict::operations)
+      .def_ro("running", &sim::Verdict::running);
+  module.def("read_verdict", sim::read_verdict);
   module.def("fail_at_exit", fail_at_exit);
   module.def("set_type_attribute", set_type_attribute);
 }

@@ -5,6 +5,9 @@ Importing this registers the torch.distributed backend "restride", and torch.ops
 
 from typing import Any
 
+# First, because under `restride check` it imports the modules below as it ends.
+import torch  # noqa: F401
+
 from restride.torch.distributed import _backend
 from restride.torch.sim._simulate import simulate
 from restride.torch.sparse import _fbgemm, _ops

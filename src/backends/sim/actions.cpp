@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/program.h"
-#include "backends/sim/access.h"
+#include "backends/sim/check/access.h"
 #include "core/check.h"
 #include "runtime/device/runtime.h"
 #include "tasks/task.h"

@@ -16,11 +16,6 @@ void throw_if_failed(const std::optional<std::string>& error) {
   if (error) throw DeviceError(*error);
 }
 
-Interval to_interval(std::span<std::byte> bytes) {
-  const auto begin = reinterpret_cast<int64_t>(bytes.data());
-  return {begin, begin + std::ssize(bytes)};
-}
-
 int64_t bytes_on_host(const Tensor& tensor) {
   return tensor.storage()->kind == runtime::Storage::Kind::kStreamOrdered ? 0 : tensor.nbytes();
 }
@@ -123,6 +118,7 @@ class SimBackend::SimQueue final : public runtime::Queue {
   int device;
   Timeline& timeline;
   int64_t queried_position = 0;
+  bool is_counted = false;
 
  private:
   SimBackend& backend_;
@@ -157,8 +153,11 @@ SimBackend::SimBackend(const SimulateOptions& options)
   if (!options.trace.empty()) {
     trace_ = std::make_unique<Trace>(options.trace);
     listener = std::bind_front(&Trace::add_task, trace_.get());
-    checker_.reports().on_report = std::bind_front(&Trace::add_race, trace_.get());
   }
+  checker_.reports().on_report = [this](const std::string& key, const std::string& text) {
+    if (trace_) trace_->add_race(text);
+    if (log_) log_->add(CheckLog::Finding::kRace, key, text);
+  };
   // A day is as good as for ever, and cannot overflow a clock.
   const std::chrono::duration<double> max_delay(std::clamp(options.max_delay, 1e-4, 86400.0));
   scheduler_ = std::make_shared<Scheduler>(
@@ -217,12 +216,10 @@ void SimBackend::release(const runtime::Storage& segment) {
   free_bytes_[segment.device.index] += segment.size_bytes;
   free_host_bytes_ += segment.size_bytes;
   if (!options_.check || scheduler_->is_stopped() || segment.data == nullptr) return;
-  const Access unmapping{.address = reinterpret_cast<int64_t>(segment.data),
-                         .layout = Layout::contiguous({segment.size_bytes}),
-                         .writes = true,
-                         .device = segment.device};
+  const Access unmapping =
+      Access::over({segment.data, static_cast<size_t>(segment.size_bytes)}, segment.device);
   checker_.host_access({"empty_cache", runtime::CallScope::current()}, {&unmapping, 1});
-  checker_.forget(unmapping.span(), nullptr);
+  checker_.forget(unmapping, nullptr);
 }
 
 std::unique_ptr<const runtime::Program> SimBackend::compile(const plan::Plan& plan) {
@@ -235,7 +232,8 @@ runtime::Queue& SimBackend::make_queue(const runtime::QueueSpec& spec) {
                          : fmt::format("stream {} of sim:{}", spec.stream_id, spec.device);
   if (spec.is_dedicated) name += " (a group's own)";
   const Scheduler::Lock lock = scheduler_->lock();
-  checker_.add_stream(name);  // a user can act only on the stream that a link serves
+  checker_.add_stream(
+      {name, spec.is_dedicated});  // a user can act only on the stream that a link serves
   if (spec.link > 0) name += fmt::format(", link {}", spec.link);
   Timeline& timeline = scheduler_->add_timeline(std::move(name));
   if (trace_) trace_->add_timeline(timeline, spec.device);
@@ -252,24 +250,31 @@ Scheduler::Lock SimBackend::enter(std::string_view op) {
 }
 
 void SimBackend::enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Action> action,
-                         std::vector<Access> accesses, int64_t host_bytes) {
+                         std::vector<Access> accesses, int64_t host_bytes, bool is_counted) {
   std::shared_ptr<const Operation> operation;
   if (options_.check || !options_.trace.empty() || action->may_block()) {
-    operation = std::make_shared<const Operation>(
-        Operation{std::string(op), runtime::CallScope::current()});
+    operation = std::make_shared<const Operation>(Operation::current(op));
   }
   Scheduler::Lock lock = enter(op);
   scheduler_->make_room(lock);
   if (options_.check) {
+    if (is_counted && !accesses.empty()) count_operation(queue);
     check_devices(queue, *operation, accesses);
     checker_.launch(queue.timeline.number, operation, std::move(accesses));
   }
   scheduler_->push(queue.timeline, {std::move(action), std::move(operation)}, host_bytes);
 }
 
+void SimBackend::count_operation(SimQueue& queue) {
+  if (!log_) return;
+  ++log_->tally().operations;
+  if (!std::exchange(queue.is_counted, true)) ++log_->tally().streams;
+}
+
 /// Reading a peer's memory is fine, as long as the work has something to do with its own device.
 void SimBackend::check_devices(const SimQueue& queue, const Operation& operation,
                                std::span<const Access> accesses) {
+  const StreamName* const stream = &checker_.name_of(queue.timeline.number);
   const Access* on_peer = nullptr;
   bool uses_own = false;
   for (const Access& access : accesses) {
@@ -279,11 +284,11 @@ void SimBackend::check_devices(const SimQueue& queue, const Operation& operation
     } else if (can_access_peer(queue.device, access.device.index)) {
       on_peer = &access;
     } else {
-      checker_.reports().wrong_device({operation, access, queue.timeline.name}, false);
+      checker_.reports().wrong_device({operation, access, stream}, false);
     }
   }
   if (on_peer != nullptr && !uses_own) {
-    checker_.reports().wrong_device({operation, *on_peer, queue.timeline.name}, true);
+    checker_.reports().wrong_device({operation, *on_peer, stream}, true);
   }
 }
 
@@ -311,11 +316,18 @@ std::optional<std::string> SimBackend::wait_for_queues(std::optional<int> device
 }
 
 void SimBackend::take_turn(runtime::Queue& queue, const LaunchOptions& accesses) {
-  auto& own = static_cast<SimQueue&>(queue);
-  enqueue(own, accesses.name, make_turn_action(accesses),
-          options_.check ? accesses_of(accesses) : std::vector<Access>(), 0);
+  run_turn(static_cast<SimQueue&>(queue), accesses, /*is_counted=*/true);
+}
+
+void SimBackend::extend_turn(runtime::Queue& queue, const LaunchOptions& accesses) {
+  run_turn(static_cast<SimQueue&>(queue), accesses, /*is_counted=*/false);
+}
+
+void SimBackend::run_turn(SimQueue& queue, const LaunchOptions& accesses, bool is_counted) {
+  enqueue(queue, accesses.name, make_turn_action(accesses),
+          options_.check ? accesses_of(accesses) : std::vector<Access>(), 0, is_counted);
   Scheduler::Lock lock = enter(accesses.name);
-  scheduler_->run_until(lock, std::array{own.timeline.end()});
+  scheduler_->run_until(lock, std::array{queue.timeline.end()});
 }
 
 bool SimBackend::is_untouched() {
@@ -337,7 +349,7 @@ std::shared_ptr<void> SimBackend::lease(const runtime::Storage& segment, std::sp
 void SimBackend::observe_reuse(std::span<std::byte> block, const runtime::NativeEvent& event) {
   if (!options_.check) return;
   const Scheduler::Lock lock = scheduler_->lock();
-  checker_.forget(to_interval(block), &static_cast<const SimEvent&>(event).clock);
+  checker_.forget(Access::over(block), &static_cast<const SimEvent&>(event).clock);
 }
 
 template <class Accesses>
@@ -345,7 +357,7 @@ void SimBackend::check_host(std::string_view op, const Accesses& accesses) {
   if (!options_.check || Scheduler::is_inside_function()) return;
   const std::vector<Access> boxes = accesses_of(accesses);
   const Scheduler::Lock lock = scheduler_->lock();
-  checker_.host_access({std::string(op), runtime::CallScope::current()}, boxes);
+  checker_.host_access(Operation::current(op), boxes);
 }
 
 void SimBackend::observe_host(const runtime::Launch& launch) { check_host(launch.op, launch); }
@@ -354,9 +366,35 @@ void SimBackend::observe_host(const LaunchOptions& accesses) {
   check_host(accesses.name, accesses);
 }
 
+void SimBackend::observe_rank(int rank, int size) {
+  const Scheduler::Lock lock = scheduler_->lock();
+  if (!log_ || size <= log_->tally().group_size) return;
+  log_->tally().rank = rank;
+  log_->tally().group_size = size;
+}
+
+void SimBackend::observe_conflict(const std::string& report) {
+  const Scheduler::Lock lock = scheduler_->lock();
+  // The ranks that disagree may each put their own call's name in front.
+  const std::string key = report.substr(report.find(':') + 1);
+  if (log_) log_->add(CheckLog::Finding::kConflict, key, report);
+}
+
+std::optional<int64_t> SimBackend::progress() {
+  const Scheduler::Lock lock = scheduler_->lock();
+  return scheduler_->progress();
+}
+
+void SimBackend::keep_log(const std::filesystem::path& folder) {
+  auto log = std::make_unique<CheckLog>(folder);
+  const Scheduler::Lock lock = scheduler_->lock();
+  log_ = std::move(log);
+}
+
 void SimBackend::stop() {
   Scheduler::Lock lock = scheduler_->lock();
   checker_.reports().on_report = nullptr;
+  log_.reset();
   scheduler_->stop(lock);
 }
 

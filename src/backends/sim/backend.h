@@ -6,7 +6,8 @@
 #include <memory>
 #include <optional>
 
-#include "backends/sim/checker.h"
+#include "backends/sim/check/check_log.h"
+#include "backends/sim/check/checker.h"
 #include "backends/sim/scheduler.h"
 #include "backends/sim/trace.h"
 #include "restride/runtime/simulate.h"
@@ -42,11 +43,19 @@ class SimBackend final : public runtime::Backend, public runtime::Observer {
   void observe_pinned(std::span<std::byte> bytes) override { poison(bytes); }
   void observe_host(const runtime::Launch& launch) override;
   void observe_host(const LaunchOptions& accesses) override;
+  void observe_rank(int rank, int size) override;
+  void observe_conflict(const std::string& report) override;
+  std::optional<int64_t> progress() override;
+
+  /// From now on, what is checked and found is also written there. Throws OSError.
+  void keep_log(const std::filesystem::path& folder);
 
   /// For a kernel that the caller is about to run on its own thread, as the queue's next work. It
   /// is checked as such, and all that comes before it has run on return. That is no
   /// synchronization: the checker does not count it as a wait of the host.
   void take_turn(runtime::Queue& queue, const LaunchOptions& accesses);
+  /// The same for memory that the kernel has turned out to write, which is no further operation.
+  void extend_turn(runtime::Queue& queue, const LaunchOptions& accesses);
   /// Whether nothing has been allocated or enqueued so far, so that there are no threads either.
   bool is_untouched();
 
@@ -67,7 +76,9 @@ class SimBackend final : public runtime::Backend, public runtime::Observer {
 
   Scheduler::Lock enter(std::string_view op);
   void enqueue(SimQueue& queue, std::string_view op, std::unique_ptr<Action> action,
-               std::vector<Access> accesses, int64_t host_bytes);
+               std::vector<Access> accesses, int64_t host_bytes, bool is_counted = true);
+  void run_turn(SimQueue& queue, const LaunchOptions& accesses, bool is_counted);
+  void count_operation(SimQueue& queue);
   void check_devices(const SimQueue& queue, const Operation& operation,
                      std::span<const Access> accesses);
   template <class Accesses>
@@ -78,6 +89,7 @@ class SimBackend final : public runtime::Backend, public runtime::Observer {
 
   SimulateOptions options_;
   std::unique_ptr<Trace> trace_;
+  std::unique_ptr<CheckLog> log_;
   std::shared_ptr<Scheduler> scheduler_;
   Checker checker_;
   std::vector<std::unique_ptr<SimQueue>> queues_;

@@ -94,7 +94,7 @@ void Scheduler::drive(Lock& lock, FunctionRef<bool()> is_done, bool waits_when_s
     if (steady_clock::now() >= next_check) {
       ++host_calls_;
       lock.unlock();
-      runtime::interrupt_check.load()();
+      runtime::check_while_waiting();
       lock.lock();
       next_check = steady_clock::now() + kInterruptPeriod;
       continue;
@@ -153,7 +153,8 @@ void Scheduler::start_next(Lock& lock, Timeline& timeline) {
     ++function_threads_;
   }
   timeline.is_running = true;
-  turn_ = action != nullptr && action->involves_peers() ? nullptr : &timeline;
+  timeline.waits_for_peers = action != nullptr && action->involves_peers();
+  turn_ = timeline.waits_for_peers ? nullptr : &timeline;
   turn_ends_ = hands_over ? steady_clock::now() + max_delay_ : Time::max();
   if (!hands_over) {
     run_next(lock, timeline);
@@ -231,6 +232,15 @@ void Scheduler::run_when_left_alone() {
     const bool is_held_up = idle >= pause && !busy_timelines_.empty();
     (is_held_up ? task_ended_ : news_).wait_for(lock, pause);
   }
+}
+
+std::optional<int64_t> Scheduler::progress() const {
+  int64_t done = 0;
+  for (const Timeline& timeline : timelines_) {
+    if (timeline.is_running && !timeline.waits_for_peers) return std::nullopt;
+    done += timeline.done;
+  }
+  return done;
 }
 
 std::optional<std::string> Scheduler::take_error() { return std::exchange(error_, std::nullopt); }

@@ -20,7 +20,7 @@
 #include <thread>
 #include <vector>
 
-#include "backends/sim/operation.h"
+#include "backends/sim/check/operation.h"
 #include "core/function_ref.h"
 
 namespace restride::sim {
@@ -63,6 +63,8 @@ struct Timeline {
   std::deque<Command> commands{};
   int64_t done = 0;
   bool is_running = false;
+  /// The command that is running does.
+  bool waits_for_peers = false;
 
   Point end() { return {this, done + std::ssize(commands)}; }
 };
@@ -95,6 +97,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Whether `make_room` has run what was issued by then. Unlike a command's being done, this
   /// depends on neither the seed nor timing.
   bool is_settled(int64_t count) const { return count <= settled_; }
+
+  /// How many commands have run. Nothing while one is running that does not wait for peers.
+  std::optional<int64_t> progress() const;
 
   /// The first failure since the last call.
   std::optional<std::string> take_error();

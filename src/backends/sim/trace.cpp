@@ -36,8 +36,13 @@ Trace::Trace(const fs::path& path)
   }
   file_.open(temporary_);
   if (!file_) cannot_write(path, errno);
-  file_ << R"({"displayTimeUnit":"ns","traceEvents":[)" << '\n'
-        << R"({"ph":"i","s":"g","pid":0,"tid":0,"ts":0,"name":"start"})";
+  file_
+      << R"({"displayTimeUnit":"ns","traceEvents":[)"
+      << '\n'
+      // All processes of a host share this clock, by which `restride check` aligns their traces.
+      << fmt::format(
+             R"({{"ph":"i","s":"g","pid":0,"tid":0,"ts":0,"name":"start","args":{{"clock":{:.3f}}}}})",
+             -microseconds(Time()));
 }
 
 Trace::~Trace() {

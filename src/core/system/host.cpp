@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <fstream>
 
 #include "core/arithmetic.h"
@@ -99,6 +100,19 @@ int64_t cpus_of_rank(const Settings& settings) {
   tighten(shared, settings.job_cpus);
   tighten(shared, read_cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup").cpus);
   return std::min(own, *shared / settings.ranks_on_host);
+}
+
+bool has_other_busy_threads() {
+  std::error_code error;
+  int busy = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task", error)) {
+    std::string line;
+    std::getline(std::ifstream(task.path() / "stat"), line);
+    // "12 (name) R ...", where the name may hold anything.
+    const std::string_view state = trim(std::string_view(line).substr(line.rfind(')') + 1));
+    busy += state.starts_with('R') || state.starts_with('D') ? 1 : 0;
+  }
+  return error || busy > 1;
 }
 
 Processor read_processor() {

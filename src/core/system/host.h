@@ -32,6 +32,9 @@ HostResources read_host_resources();
 /// that binds each rank to its own cores has divided them already.
 int64_t cpus_of_rank(const Settings& settings);
 
+/// Whether another thread of this process is computing, waiting for a core, or waiting for a disk.
+bool has_other_busy_threads();
+
 struct Processor {
   std::string name = "unknown";
   std::string vendor = "unknown";

@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "distributed/collective.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/transport/mpi/mpi.h"
 #include "distributed/transport/shm/local_socket.h"
 
@@ -36,8 +37,13 @@ distributed::GroupLayout layout_of(std::string name, const distributed::Membersh
           .tuning = membership.tuning};
 }
 
-Group join(distributed::GroupLayout layout) {
-  return Group(std::make_shared<distributed::Communicator>(kInit, std::move(layout), [](int) {}));
+Group join(
+    distributed::GroupLayout layout, std::string_view op = kInit,
+    FunctionRef<void(int)> check_coming = [](int) {}) {
+  auto communicator =
+      std::make_shared<distributed::Communicator>(op, std::move(layout), check_coming);
+  distributed::watch_for_deadlock(communicator);
+  return Group(std::move(communicator));
 }
 
 int64_t field_of(const std::string& text, size_t field) {
@@ -165,9 +171,9 @@ std::optional<Group> Group::split(std::optional<int64_t> color, int64_t key) con
     layout.first_tags.push_back(field_of(choices[ranks[i]], 2));
     if (whole.transport) layout.transport_ranks.push_back(whole.transport_ranks[ranks[i]]);
   }
-  return Group(std::make_shared<distributed::Communicator>(kOp, std::move(layout), [&](int rank) {
+  return join(std::move(layout), kOp, [&](int rank) {
     if (peers.is_gone(ranks[rank])) peers.lose(kOp, ranks[rank]);
-  }));
+  });
 }
 
 Group init(const InitOptions& options) {

@@ -7,6 +7,7 @@
 #include "core/hash.h"
 #include "distributed/collect.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/stand_ins.h"
 #include "plan/schedule/changes.h"
 #include "runtime/device/runtime.h"
@@ -50,6 +51,7 @@ GroupRedistribution::GroupRedistribution(std::string_view op, std::vector<Change
 }
 
 void GroupRedistribution::run() {
+  note_group_call(op_, communicator_);
   if (bound_ && (bound_->device || !runtime::find_observer()))
     return communicator_.run(op_, bound_, pointers_);
   const std::optional<Device> device = communicator_.reached_device(op_, inputs(), outputs());

@@ -26,7 +26,7 @@ class GroupRedistribution {
   std::span<const Tensor> outputs() const { return std::span(tensors_).first(num_outputs_); }
   std::span<const Tensor> inputs() const { return std::span(tensors_).subspan(num_outputs_); }
 
-  std::string op_;
+  std::string_view op_;  // a literal
   std::vector<Change> changes_;
   Communicator& communicator_;
   size_t num_outputs_ = 0;

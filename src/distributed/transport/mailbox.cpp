@@ -4,15 +4,17 @@
 #include <cstring>
 
 #include "core/box.h"
+#include "distributed/deadlock.h"
 
 namespace restride::distributed {
 namespace {
 
-/// Starts each fragment. Its elements follow, row-major.
+/// Starts each fragment. Its elements follow, row-major, or after a notice the sender's line.
 struct alignas(64) Label {
   int64_t tag;
   int64_t context;
   int64_t count;
+  int64_t line_bytes;
   std::optional<Notice> notice;
   DType dtype;
   Dims shape;
@@ -177,12 +179,19 @@ bool Mailbox::move_out(Link& link) {
     while (!posting.has_begun || posting.sent < count) {
       std::byte* const fragment = link.pipe->reserve();
       if (fragment == nullptr) return has_moved;
-      const int64_t room = (link.pipe->fragment_bytes() - int64_t{sizeof(Label)}) / size;
-      const Label label{posting.tag,    posting.context, std::min(room, count - posting.sent),
-                        posting.notice, x.dtype(),       x.shape()};
+      const int64_t room = link.pipe->fragment_bytes() - int64_t{sizeof(Label)};
+      const Label label{posting.tag,
+                        posting.context,
+                        std::min(room / size, count - posting.sent),
+                        posting.notice ? std::min(room, std::ssize(posting.line_of_call)) : 0,
+                        posting.notice,
+                        x.dtype(),
+                        x.shape()};
       std::memcpy(fragment, &label, sizeof(label));
+      posting.line_of_call.copy(reinterpret_cast<char*>(fragment + sizeof(label)),
+                                label.line_bytes);
       copy_elements(x, {posting.sent, posting.sent + label.count}, fragment + sizeof(label), true);
-      link.pipe->commit(int64_t{sizeof(label)} + label.count * size);
+      link.pipe->commit(int64_t{sizeof(label)} + label.count * size + label.line_bytes);
       posting.sent += label.count;
       posting.has_begun = has_moved = true;
     }
@@ -205,9 +214,11 @@ bool Mailbox::move_in(int peer, Link& link) {
   for (const std::byte* fragment = nullptr;
        is_awaited(peer, link) && (fragment = link.pipe->peek()) != nullptr; has_moved = true) {
     const Label label = label_of(fragment);
-    if (!link.arriving)
-      link.arriving =
-          open({peer, label.tag, label.context, label.dtype, label.shape, label.notice});
+    if (!link.arriving) {
+      link.arriving = open(
+          {peer, label.tag, label.context, label.dtype, label.shape, label.notice,
+           std::string(reinterpret_cast<const char*>(fragment + sizeof(label)), label.line_bytes)});
+    }
     Arrival& arrival = *link.arriving;
     const Interval range{arrival.received, arrival.received + label.count};
     if (arrival.aside || arrival.receiver) {
@@ -250,11 +261,17 @@ void Mailbox::match(Arrival& arrival, const std::shared_ptr<Posting>& posting) {
     return;
   }
   arrival.aside.reset();
-  finish(*posting,
-         std::make_exception_ptr(MismatchError(fmt::format(
-             "recv: the ranks disagree: rank {} sent {} {} with tag {}; rank {} expects {} {}",
-             arrival.peer, to_string(arrival.dtype), to_string(arrival.shape), arrival.tag,
-             peers_.rank(), to_string(out.dtype()), to_string(out.shape())))));
+  std::string report =
+      fmt::format("recv: the ranks disagree: rank {} sent {} {} with tag {}; rank {} expects {} {}",
+                  arrival.peer, to_string(arrival.dtype), to_string(arrival.shape), arrival.tag,
+                  peers_.rank(), to_string(out.dtype()), to_string(out.shape()));
+  for (const auto& [rank, line] :
+       {std::pair(arrival.peer, arrival.line_of_call), {peers_.rank(), posting->line_of_call}}) {
+    if (!line.empty()) report += fmt::format("\n  rank {} at {}", rank, line);
+  }
+  // The elements of a message on a channel disagree whenever its notice does.
+  if (arrival.context == 0) report_conflict(report);
+  finish(*posting, std::make_exception_ptr(MismatchError(report)));
 }
 
 /// Hands over what was set aside, so that the rest goes straight to the receiver.

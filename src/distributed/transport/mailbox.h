@@ -39,6 +39,8 @@ struct Posting {
   bool takes_any_shape = false;
   /// With one, only the tensor's shape and dtype count. A receive without one may get one.
   std::optional<Notice> notice{};
+  /// The program's line, if a checker wants it. A notice takes it along.
+  std::string line_of_call{};
   /// Called under the mailbox's lock, so in the order of arrival, and just before `is_done`.
   std::function<void(const Posting&)> on_done{};
 
@@ -85,6 +87,7 @@ class Mailbox {
     DType dtype;
     Dims shape;
     std::optional<Notice> notice;
+    std::string line_of_call;
     int64_t received = 0;
     bool is_complete = false;
     std::optional<Tensor> aside{};

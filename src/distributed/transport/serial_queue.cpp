@@ -70,7 +70,7 @@ SerialQueue::Lock::Lock(SerialQueue& queue) {
       state.run_front(lock);
     } else if (state.on_free.wait_for(lock, kPollPeriod) == std::cv_status::timeout) {
       lock.unlock();
-      runtime::interrupt_check.load()();
+      runtime::check_while_waiting();
       lock.lock();
     }
   }

@@ -35,7 +35,7 @@ Seconds Backoff::waited() {
 }
 
 bool Backoff::has_run_out() {
-  runtime::interrupt_check.load()();
+  runtime::check_while_waiting();
   return waited() > timeout_;
 }
 

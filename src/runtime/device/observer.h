@@ -1,7 +1,7 @@
 #pragma once
 
-// The hooks through which a checker follows memory and the host's accesses. What runs on its
-// queues it sees there.
+// The hooks through which a checker follows memory, the host's accesses and the ranks. What runs on
+// its queues it sees there.
 
 #include "runtime/device/backend.h"
 
@@ -19,6 +19,13 @@ class Observer {
   /// The host is about to run this, or to read and write these.
   virtual void observe_host(const Launch& launch) = 0;
   virtual void observe_host(const LaunchOptions& accesses) = 0;
+
+  /// The process has joined a group. Its rank in the largest one names it in reports.
+  virtual void observe_rank(int rank, int size) = 0;
+  /// Ranks disagree, or wait for each other. The program is about to get `report` as an error.
+  virtual void observe_conflict(const std::string& report) = 0;
+  /// How many commands have run. Nothing while one is running that does not wait for peers.
+  virtual std::optional<int64_t> progress() = 0;
 
  protected:
   ~Observer() = default;

@@ -73,7 +73,7 @@ def _serve_all_gather_out() -> Any:
         return out
 
     library = torch.library.Library("_c10d_functional", "IMPL")
-    for key in ("CPU", "CUDA"):
+    for key in ("CPU", "CUDA", "PrivateUse1"):
         kernel = functools.partial(serve, torch.library.get_kernel(op, key))
         library.impl(op, kernel, key, with_keyset=True)
     return library
@@ -127,13 +127,17 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
 
-def _create(options: Any, backend_options: Any = None) -> Any:
-    """A whole group where that will do, because PyTorch then calls it with less ado."""
+def connect(options: Any) -> tuple[_core.Group, _Backend | None]:
     store, rank, size = options.store, options.group_rank, options.group_size
     group = _gloo.connect(store, rank, size, options.timeout.total_seconds())
-    backend = None
     with contextlib.suppress(TypeError):  # before PyTorch 2.14
-        backend = _Backend(group)
+        return group, _Backend(group)
+    return group, None
+
+
+def _create(options: Any, backend_options: Any = None) -> Any:
+    """A whole group where that will do, because PyTorch then calls it with less ado."""
+    group, backend = connect(options)
     # Nothing that PyTorch passes says whether it has other backends in mind.
     config = sys._getframe(1).f_locals.get("backend_config")
     is_alone = config is not None and set(config.get_device_backend_map().values()) == {NAME}
@@ -144,6 +148,7 @@ def _create(options: Any, backend_options: Any = None) -> Any:
     return ProcessGroup(options, group, backend)
 
 
-def register() -> None:
-    if dist.is_available():
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+def register(*more_devices: str) -> None:
+    """It becomes the default backend of those."""
+    devices = dist.Backend.backend_capability.get(NAME, ["cpu", "cuda"]) + list(more_devices)
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

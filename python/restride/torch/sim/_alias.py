@@ -6,6 +6,7 @@ need the real driver.
 
 import contextlib
 import functools
+import inspect
 import re
 import sys
 import threading
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import wrapt
 from torch.overrides import TorchFunctionMode
 
 from restride import _internal
@@ -21,12 +23,16 @@ from restride.torch.sim import _module
 from restride.torch.sim._streams import index_of
 
 _LIBRARIES = ("torch", "restride")
+# For `torchrun --nproc-per-node gpu`.
+_LAUNCHER = "torch.distributed.run"
+# What PyTorch's own code hears, also on a machine that has a GPU.
+_ABSENT = {"is_available": False, "is_initialized": False, "device_count": 0}
 
 
-def _caller_is_program() -> bool:
+def caller_is_program() -> bool:
     """Whoever called the function that calls this."""
     module = sys._getframe(2).f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _LIBRARIES
+    return module.partition(".")[0] not in _LIBRARIES or module == _LAUNCHER
 
 
 def _cuda_capability(device: Any = None) -> tuple[int, int]:
@@ -61,6 +67,13 @@ class _Renaming(TorchFunctionMode):  # type: ignore[misc]
             func = _to_sim
         return self._alias.renaming(func)(*args, **(kwargs or {}))
 
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return call
+
 
 def _to_sim(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     index = index_of(device)
@@ -74,20 +87,28 @@ class Alias:
         self._pattern = re.compile(rf"{name}(:\d+)?")
         self._true_type = torch.device.type.__get__
         self._undo = contextlib.ExitStack()
-        self._rename_in_arguments()
+        self._rename_in_calls()
+        self._rename_in_autocast()
         self._replace_module()
         self._rename_in_answers()
+        self._rename_in_files()
+        wrapt.register_post_import_hook(self._run_uncompiled, "torch._dynamo")
 
     def undo(self) -> None:
         self.is_undone = True
         self._undo.close()
 
     def renamed(self, value: Any) -> Any:
+        """From the program's name for a device to the true one. Other values stay."""
         if isinstance(value, str) and (named := self._pattern.fullmatch(value)):
             return f"sim{named[1] or ''}"
         if isinstance(value, torch.device) and self._true_type(value) == self.name:
             return torch.device("sim", value.index)
         return value
+
+    def shown(self, text: str) -> str:
+        """The other way, for a device's name, type or repr."""
+        return re.sub(r"\bsim\b", self.name, text)
 
     def renaming(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +117,8 @@ class Alias:
 
         return call
 
-    def _replace(self, owner: Any, name: str, value: Any) -> None:
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Until `undo`."""
         assign: Any = _internal.set_type_attribute if owner is torch.device else setattr
         if name in vars(owner):
             self._undo.callback(assign, owner, name, vars(owner)[name])
@@ -104,28 +126,49 @@ class Alias:
             self._undo.callback(delattr, owner, name)
         assign(owner, name, value)
 
-    def _rename_in_arguments(self) -> None:
+    def rename_arguments(self, owner: Any, name: str) -> None:
+        """Of a function that no mode sees, with its defaults."""
+        function = getattr(owner, name)
+        self.replace(owner, name, functools.wraps(function)(self.renaming(function)))
+        original = inspect.unwrap(function)
+        if defaults := getattr(original, "__defaults__", None):
+            self._undo.callback(setattr, original, "__defaults__", defaults)
+            original.__defaults__ = tuple(map(self.renamed, defaults))
+
+    def _rename_in_calls(self) -> None:
         mode = self._undo.enter_context(_Renaming(self))
-        start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+        # A new thread has no mode, and neither has backward, which runs inside the mode's own call.
+        for owner, name in (
+            (threading.Thread, "_bootstrap_inner"),
+            (torch.autograd, "_engine_run_backward"),
+        ):
+            self.replace(owner, name, mode.around(getattr(owner, name)))
+        self.rename_arguments(torch.random, "fork_rng")
+        for name in ("Generator", "Stream", "Event"):
+            self.replace(torch, name, self._renaming_class(getattr(torch, name)))
 
-        def start_in_mode(thread: threading.Thread) -> None:
-            with mode:
-                start(thread)
-
-        self._replace(threading.Thread, "_bootstrap_inner", start_in_mode)
-        # No mode sees these.
+    def _rename_in_autocast(self) -> None:
         for owner, name in (
             (torch.amp.autocast, "__init__"),
             (torch.amp.GradScaler, "__init__"),
             (torch, "is_autocast_enabled"),
+            (torch, "set_autocast_enabled"),
             (torch, "get_autocast_dtype"),
-            (torch.serialization, "default_restore_location"),
-            (torch, "load"),
+            (torch, "set_autocast_dtype"),
         ):
-            function = getattr(owner, name)
-            self._replace(owner, name, functools.wraps(function)(self.renaming(function)))
-        for name in ("Generator", "Stream", "Event"):
-            self._replace(torch, name, self._renaming_class(getattr(torch, name)))
+            self.rename_arguments(owner, name)
+        cast = torch.amp.autocast_mode._cast  # custom_fwd's
+
+        def cast_on_sim(value: Any, device_type: str, dtype: Any) -> Any:
+            return cast(value, self.renamed(device_type), dtype)
+
+        self.replace(torch.amp.autocast_mode, "_cast", cast_on_sim)
+        if self.name == "cuda":  # which these mean when they name no device
+            is_enabled = torch.is_autocast_enabled
+            self.replace(
+                torch, "is_autocast_enabled", lambda device_type="sim": is_enabled(device_type)
+            )
+            self.replace(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("sim"))
 
     def _renaming_class(self, original: Any) -> Any:
         """It stands in for `original`, and makes objects of that."""
@@ -161,21 +204,16 @@ class Alias:
             if not hasattr(module, name):
                 continue
             theirs = getattr(module, name)
-            is_class = isinstance(ours, type)
-            stand_in = self._renaming_class(ours) if is_class else self._for_program(ours, theirs)
+            if isinstance(ours, type):
+                stand_in = self._renaming_class(ours)
+            elif name in _ABSENT:
+                stand_in = functools.wraps(theirs)(_for_program(ours, _ABSENT[name]))
+            else:
+                stand_in = functools.wraps(theirs)(self.renaming(ours))
             for owner in owners:
                 if getattr(owner, name, None) is theirs:
-                    self._replace(owner, name, stand_in)
-        self._replace(module, "default_generators", _module.default_generators)
-
-    def _for_program(self, ours: Any, theirs: Any) -> Any:
-        renaming = self.renaming(ours)
-
-        @functools.wraps(theirs)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (renaming if _caller_is_program() else theirs)(*args, **kwargs)
-
-        return call
+                    self.replace(owner, name, stand_in)
+        self.replace(module, "default_generators", _module.default_generators)
 
     def _rename_in_answers(self) -> None:
         flag = f"is_{self.name}"
@@ -183,10 +221,40 @@ class Alias:
 
         def type_of(device: Any) -> str:
             true_type: str = self._true_type(device)
-            return self.name if true_type == "sim" and _caller_is_program() else true_type
+            return self.name if true_type == "sim" and caller_is_program() else true_type
 
         def is_on_alias(tensor: Any) -> bool:
-            return bool(true_flag(tensor) or (tensor.is_sim and _caller_is_program()))
+            return bool(true_flag(tensor) or (tensor.is_sim and caller_is_program()))
 
-        self._replace(torch.device, "type", property(type_of))
-        self._replace(torch.Tensor, flag, property(is_on_alias))
+        self.replace(torch.device, "type", property(type_of))
+        self.replace(torch.Tensor, flag, property(is_on_alias))
+        for name in ("__str__", "__repr__"):
+            self.replace(torch.device, name, self.showing(getattr(torch.device, name)))
+
+    def showing(self, describe: Callable[[Any], str]) -> Callable[[Any], str]:
+        def call(value: Any) -> str:
+            return self.shown(describe(value)) if caller_is_program() else describe(value)
+
+        return call
+
+    def _rename_in_files(self) -> None:
+        """So that they open on a GPU, or anywhere with map_location."""
+        tag_of, reduce = torch.serialization.location_tag, torch.device.__reduce__
+
+        def reduce_device(device: Any) -> Any:
+            kind, (device_type, *index) = reduce(device)
+            return kind, (self.shown(device_type), *index)
+
+        self.replace(torch.serialization, "location_tag", lambda x: self.shown(tag_of(x)))
+        self.replace(torch.device, "__reduce__", reduce_device)
+        self.rename_arguments(torch.serialization, "default_restore_location")
+        self.rename_arguments(torch, "load")
+
+    def _run_uncompiled(self, dynamo: Any) -> None:
+        """Dynamo would trace what is replaced here, and take itself for the caller."""
+        if not self.is_undone:
+            self._undo.enter_context(dynamo.set_stance("force_eager"))
+
+
+def _for_program(ours: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:
+    return lambda: ours() if caller_is_program() else otherwise

@@ -7,12 +7,15 @@ import torch
 from torch import accelerator
 
 from restride import _core, _internal
+from restride._text import format_bytes, format_table
 from restride.torch.sim._streams import Event, Stream, StreamContext, as_ours, index_of
 
 __all__ = [
     "Event",
+    "ExternalStream",
     "Stream",
     "StreamContext",
+    "_sleep",
     "can_device_access_peer",
     "current_device",
     "current_stream",
@@ -32,6 +35,7 @@ __all__ = [
     "get_stream_from_external",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_current_stream_capturing",
@@ -45,7 +49,9 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
@@ -79,7 +85,7 @@ def __getattr__(name: str) -> Any:
     if name == "_initialized":
         return is_initialized()
     if name == "default_generators":
-        return tuple(map(_generator, range(device_count())))
+        return tuple(map(default_generator, range(device_count())))
     raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
 
 
@@ -183,6 +189,15 @@ def get_stream_from_external(data_ptr: int, device: Any = None) -> Stream:
     )
 
 
+class ExternalStream(Stream):
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Any:
+        return get_stream_from_external(stream_ptr, device)
+
+
+def _sleep(cycles: int) -> None:
+    """Tests delay a stream to bring out a race. Here work is held back anyway."""
+
+
 def set_stream(stream: Any) -> None:
     if stream is not None:
         accelerator.set_stream(stream)
@@ -194,6 +209,15 @@ def stream(stream: Any) -> StreamContext:
 
 def memory_stats(device: Any = None) -> dict[str, int]:
     return _core.memory_stats(_name(device))
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    stats, columns = memory_stats(device), ("current", "peak", "allocated", "freed")
+    rows = [
+        (kind, *(format_bytes(stats[f"{kind}_bytes.all.{column}"]) for column in columns))
+        for kind in ("allocated", "active", "requested", "reserved")
+    ]
+    return format_table([(_name(device), *columns), *rows], right=[1, 2, 3, 4])
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -214,6 +238,9 @@ def max_memory_reserved(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     accelerator.reset_peak_memory_stats(index_of(device))
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
 
 
 def reset_accumulated_memory_stats(device: Any = None) -> None:
@@ -237,12 +264,16 @@ def empty_cache() -> None:
     accelerator.empty_cache()
 
 
-def _generator(index: int) -> Any:
+def ipc_collect() -> None:
+    """No memory is shared with other processes."""
+
+
+def default_generator(index: int) -> Any:
     return torch.ops._restride_sim.default_generator(index)
 
 
 def get_rng_state(device: Any = "sim") -> Any:
-    return _generator(index_of(device)).get_state()
+    return default_generator(index_of(device)).get_state()
 
 
 def get_rng_state_all() -> list[Any]:
@@ -250,7 +281,7 @@ def get_rng_state_all() -> list[Any]:
 
 
 def set_rng_state(new_state: Any, device: Any = "sim") -> None:
-    _generator(index_of(device)).set_state(new_state)
+    default_generator(index_of(device)).set_state(new_state)
 
 
 def set_rng_state_all(new_states: Any) -> None:
@@ -260,24 +291,24 @@ def set_rng_state_all(new_states: Any) -> None:
 
 def manual_seed(seed: int) -> None:
     # Seeding does not start the devices, so that a fork may follow it.
-    _generator(_core.current_device("sim")).manual_seed(int(seed))
+    default_generator(_core.current_device("sim")).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
     for index in range(device_count()):
-        _generator(index).manual_seed(int(seed))
+        default_generator(index).manual_seed(int(seed))
 
 
 def seed() -> None:
-    _generator(_core.current_device("sim")).seed()
+    default_generator(_core.current_device("sim")).seed()
 
 
 def seed_all() -> None:
-    manual_seed_all(_generator(0).seed())
+    manual_seed_all(default_generator(0).seed())
 
 
 def initial_seed() -> int:
-    return int(_generator(current_device()).initial_seed())
+    return int(default_generator(current_device()).initial_seed())
 
 
 # torch.xpu has these submodules.

@@ -2,16 +2,27 @@
 
 import multiprocessing.util
 import os
+import site
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
 import torch
+import typing_extensions
+import wrapt
+from torch.utils._pytree import tree_leaves
 
+from _restride_autoload import check_folder
 from restride import _core, _internal
 from restride.torch.sparse import _fbgemm, _ops
 
 ALIASES = ("cuda", "xpu")
+# The beginnings of the names of its files that only pass a call on, and would tell a reader nothing.
+_PYTORCHS_WRAPPERS = (
+    *("_", "accelerator/", "autograd/", "cuda/", "xpu/", "utils/_", "overrides", "functional"),
+    *("nn/functional", "nn/modules/", "distributed/distributed_c10d", "distributed/c10d_logger"),
+)
 
 
 class Simulation:
@@ -19,10 +30,20 @@ class Simulation:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
-        self._context = _core.simulate(**options).__enter__()
+        self._log_folder = check_folder()
+        self._start()
         self._alias: Any = None
         # Backward on the caller's thread has the caller's lines, and a repeatable order.
         self._threads = torch.autograd.set_multithreading_enabled(False)
+
+    def _start(self) -> None:
+        """Under `restride check`, which reports for all processes, it writes into the run's folder."""
+        options = self._options
+        if self._log_folder is not None and options.get("trace"):
+            options = options | {"trace": f"{self._log_folder}/{os.getpid()}.trace"}
+        self._context = _core.simulate(**options).__enter__()
+        if self._log_folder is not None:
+            _internal.sim_keep_log(self._log_folder)
 
     @property
     def races(self) -> list[str]:
@@ -47,10 +68,12 @@ class Simulation:
         self._context.__exit__(*error)
 
     def _answer_to(self, alias: str | None) -> None:
+        from restride.torch.sim import _groups
         from restride.torch.sim._alias import Alias
 
         if alias is not None and self._alias is None:
             self._alias = Alias(alias)
+            _groups.answer_to(self._alias)
         elif alias is not None and alias != self._alias.name:
             raise _core.DeviceError(f"simulate: the devices answer to {self._alias.name} already")
 
@@ -73,9 +96,12 @@ _was_untouched = False
 def _report_at_exit(in_multiprocessing_child: bool) -> None:
     if _running is None:
         return
+    is_logged = _running._log_folder is not None
     try:
         _running.finish()
     except (_core.Error, OSError) as error:
+        if is_logged and isinstance(error, _core.RaceError):
+            return
         print(f"restride: {error}", file=sys.stderr, flush=True)
         if in_multiprocessing_child:
             sys.stdout.flush()
@@ -98,12 +124,43 @@ def _in_forked_child() -> None:
     """A child that was forked before the devices' first use gets devices of its own."""
     if _running is not None and _was_untouched:
         _internal.sim_drop_inherited()
-        _running._options["trace"] = None
-        _running._context = _core.simulate(**_running._options).__enter__()
+        if _running._log_folder is None:
+            _running._options["trace"] = None
+        _running._start()
+
+
+def _tell_libraries_from_the_program() -> None:
+    pytorch, own = Path(torch.__file__).parent, Path(__file__).parents[2]
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), pytorch)
+    wrappers = [f"{sysconfig.get_path('stdlib')}/", "<frozen ", typing_extensions.__file__, f"{own}/"]
+    wrappers += [f"{pytorch}/{name}" for name in _PYTORCHS_WRAPPERS]
+    _internal.set_library_folders([f"{folder}/" for folder in libraries], wrappers)
+
+
+def _skip_inductor() -> None:
+    """It generates no code for sim devices, so their graphs run as they are."""
+    wrapper = torch._TorchCompileInductorWrapper
+    compile_graph = wrapper.__call__
+
+    def call(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+        if any(getattr(value, "is_sim", False) for value in values):
+            return graph.forward
+        return compile_graph(self, graph, inputs, **options)
+
+    wrapper.__call__ = call
 
 
 def _register_device() -> None:
-    from restride.torch.sim import _cells, _module, _shim
+    from restride.torch.sim import (
+        _composed,
+        _data_parallel,
+        _dtensor,
+        _groups,
+        _module,
+        _saving,
+        _shim,
+    )
 
     taken_by = torch._C._get_privateuse1_backend_name()
     if taken_by != "privateuseone":
@@ -114,11 +171,13 @@ def _register_device() -> None:
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", _module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    _cells.register()
+    for part in (_composed, _data_parallel, _groups, _saving):
+        part.register()
+    wrapt.register_post_import_hook(_dtensor.extend, "torch.distributed.tensor")
+    _skip_inductor()
     _ops.serve_on_sim()
     _fbgemm.serve_on_sim()
-    for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]):
-        _internal.look_through_folder(f"{folder}/")
+    _tell_libraries_from_the_program()
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
     multiprocessing.util.register_after_fork(_module, _arrange_report)
     _arrange_report()

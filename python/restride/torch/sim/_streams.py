@@ -42,6 +42,12 @@ class Stream(torch.Stream):  # type: ignore[misc]
     def priority(self) -> int:
         return _internal.sim_stream(self.device_index, self.stream_id).priority
 
+    @property
+    def cuda_stream(self) -> int:
+        return _internal.sim_stream(self.device_index, self.stream_id).native_handle
+
+    sycl_queue = cuda_stream
+
     def wait_event(self, event: Any) -> None:
         event.wait(self)
 

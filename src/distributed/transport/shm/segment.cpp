@@ -41,7 +41,8 @@ Segment::Offsets::Offsets(const Sizes& sizes)
       slots(round_up(rings + int64_t{sizeof(Ring)} * sizes.members * sizes.members, 4 * kKiB)),
       fragments(slots + 2 * sizes.slot_bytes * sizes.members),
       bundles(fragments + sizes.fragment_bytes * kFragments * sizes.members * sizes.members),
-      end(bundles + 2 * kMaxMessageBytes * sizes.hosts) {}
+      stalls(round_up(bundles + 2 * kMaxMessageBytes * sizes.hosts, 128)),
+      end(stalls + int64_t{sizeof(Stall)} * sizes.members) {}
 
 Descriptor Segment::create(const Sizes& sizes) {
   Descriptor file(memfd_create("restride", MFD_CLOEXEC));

@@ -2,6 +2,7 @@
 
 // The layout of the memory that the ranks of one host share.
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -38,10 +39,21 @@ struct Digest {
 class Segment {
  public:
   /// Changed when the layout is, so that different builds refuse each other.
-  static constexpr int32_t kVersion = 2;
+  static constexpr int32_t kVersion = 3;
   static constexpr int kFragments = 4;
 
   enum class State : uint8_t { kPresent, kClosed, kAbandoned, kLostPeer, kTimedOut };
+
+  /// What a member that is blocked says of itself, for finding deadlocks.
+  struct Stall {
+    /// It changes whenever anything moves in the process.
+    std::atomic<uint64_t> progress;
+    /// How often the process has found itself with nothing to do.
+    std::atomic<uint64_t> idle_polls;
+    std::atomic<bool> is_deadlocked;
+    /// Its calls in words, ended by a 0. Written before `progress`.
+    std::array<char, 2000> text;
+  };
 
   // Each starts a pair of cache lines, which processors fetch together.
   struct alignas(128) Member {
@@ -95,6 +107,7 @@ class Segment {
   SequenceFlag& flag(int i, uint32_t round) const {
     return reinterpret_cast<SequenceFlag*>(base_ + at_.flags)[2 * i + round % 2];
   }
+  Stall& stall(int i) const { return reinterpret_cast<Stall*>(base_ + at_.stalls)[i]; }
   std::byte* slot(int i, uint32_t round) const {
     return base_ + at_.slots + (2 * i + round % 2) * sizes_.slot_bytes;
   }
@@ -118,7 +131,7 @@ class Segment {
  private:
   struct Offsets {
     explicit Offsets(const Sizes& sizes);
-    int64_t members, flags, ports, rings, slots, fragments, bundles, end;
+    int64_t members, flags, ports, rings, slots, fragments, bundles, stalls, end;
   };
 
   Descriptor file_;

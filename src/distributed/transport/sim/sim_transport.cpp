@@ -11,8 +11,12 @@ namespace {
 class SimTransport final : public runtime::DeviceTransport,
                            public std::enable_shared_from_this<SimTransport> {
  public:
-  SimTransport(Mailbox& mailbox, int64_t context, std::weak_ptr<void> owner)
-      : mailbox_(mailbox), context_(context), owner_(std::move(owner)) {}
+  SimTransport(Mailbox& mailbox, int64_t context, std::weak_ptr<void> owner,
+               bool waits_for_receives)
+      : mailbox_(mailbox),
+        context_(context),
+        owner_(std::move(owner)),
+        waits_for_receives_(waits_for_receives) {}
 
   std::string name() const override { return "simulated NCCL"; }
 
@@ -21,6 +25,10 @@ class SimTransport final : public runtime::DeviceTransport,
     Staged step;
     for (const auto& [peer, bytes] : sends) post(step, true, peer, step.read(bytes));
     for (const auto& [peer, bytes] : receives) post(step, false, peer, step.write(bytes));
+    if (waits_for_receives_) {
+      for (const Buffer& send : sends) post_receipt(step, false, send.peer);
+      for (const Buffer& receive : receives) post_receipt(step, true, receive.peer);
+    }
     enqueue(op, step, queue);
   }
 
@@ -98,6 +106,12 @@ class SimTransport final : public runtime::DeviceTransport,
         std::make_shared<Posting>(is_send, bytes, peer, counts_[{is_send, peer}]++, context_));
   }
 
+  /// Their tags are below 0, apart from those of the other direction's elements.
+  void post_receipt(Staged& step, bool is_send, int peer) {
+    step.postings.push_back(std::make_shared<Posting>(is_send, zeros({1}, DType::kUInt8), peer,
+                                                      -++counts_[{is_send, peer}], context_));
+  }
+
   void enqueue(std::string_view op, const Staged& step, runtime::Queue& queue) {
     const std::string name(op);
     if (!step.reads.empty()) {
@@ -132,6 +146,7 @@ class SimTransport final : public runtime::DeviceTransport,
   Mailbox& mailbox_;
   int64_t context_;
   std::weak_ptr<void> owner_;
+  bool waits_for_receives_;
   std::map<std::pair<bool, int>, int64_t> counts_;
   std::mutex mutex_;
   std::exception_ptr failure_;
@@ -140,8 +155,9 @@ class SimTransport final : public runtime::DeviceTransport,
 }  // namespace
 
 std::shared_ptr<runtime::DeviceTransport> make_sim_transport(Mailbox& mailbox, int64_t context,
-                                                             std::weak_ptr<void> owner) {
-  return std::make_shared<SimTransport>(mailbox, context, std::move(owner));
+                                                             std::weak_ptr<void> owner,
+                                                             bool waits_for_receives) {
+  return std::make_shared<SimTransport>(mailbox, context, std::move(owner), waits_for_receives);
 }
 
 }  // namespace restride::distributed

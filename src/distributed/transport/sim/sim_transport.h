@@ -12,8 +12,10 @@
 namespace restride::distributed {
 
 /// `context` keeps its messages apart from all others. `owner` keeps the mailbox alive, and is held
-/// while a step is pending. On the CPU's queue a step is done on return.
+/// while a step is pending. On the CPU's queue a step is done on return. With `waits_for_receives`
+/// on both sides, a send lasts until its receive has begun.
 std::shared_ptr<runtime::DeviceTransport> make_sim_transport(Mailbox& mailbox, int64_t context,
-                                                             std::weak_ptr<void> owner);
+                                                             std::weak_ptr<void> owner,
+                                                             bool waits_for_receives = false);
 
 }  // namespace restride::distributed

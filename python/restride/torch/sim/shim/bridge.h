@@ -107,6 +107,8 @@ class Bridge {
   /// The caller is about to run a kernel itself, as the next work of the device's current stream.
   /// What comes before it has run on return, but the host has not waited, as the checker sees it.
   virtual void take_turn(int device, const Accesses& accesses) = 0;
+  /// That kernel's results, whose memory is known only now.
+  virtual void extend_turn(int device, const Accesses& accesses) = 0;
   /// The host is about to touch host memory.
   virtual void announce(const Accesses& accesses) = 0;
 

@@ -1,6 +1,7 @@
 // Every other op: PyTorch's CPU kernel runs on CPU tensors that alias the device's memory.
 // PyTorch's own fallback copies to the host and back, and those waits would hide races.
 
+#include <ATen/Context.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <c10/core/CPUAllocator.h>
@@ -166,7 +167,7 @@ class CpuCall {
   }
 
   void log_write(const View& view) {
-    bridge().take_turn(device_.index(), {short_name(op_), {}, {&view, 1}});
+    bridge().extend_turn(device_.index(), {short_name(op_), {}, {&view, 1}});
   }
 
   void follow_resizing(const Alias& alias) {
@@ -211,6 +212,9 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     const c10::Storage none(c10::Storage::use_byte_size_t(), 0, c10::GetCPUAllocator());
     return over(none, tensor).set_requires_grad(tensor.requires_grad());
   };
+  const at::Context& context = at::globalContext();
+  // The program has asked for one of a GPU's kernels alone.
+  if (!context.userEnabledMathSDP()) return static_cast<int64_t>(at::SDPBackend::math);
   return at::_fused_sdp_choice(
       stand_in(query), stand_in(key), stand_in(value),
       mask && mask->defined() ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal,
@@ -230,6 +234,8 @@ void register_fallback(torch::Library& library) {
                          "native_group_norm", "silu_backward", "mish_backward"}) {
     serve<run_on_cpu>(library, op);
   }
+  // The out= forms of these would warn that they resize what the functional forms pass them.
+  for (const char* op : {"mse_loss", "smooth_l1_loss"}) serve<run_on_cpu>(library, op);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
 }
 

@@ -60,11 +60,8 @@ const at::Generator& engine_of(const at::Generator& generator) {
   return generator.get<SimGenerator>()->engine;
 }
 
-void register_generators() {
-  // An op is the way to hand Python a generator without linking to Python.
-  static auto* const library =
-      new torch::Library(torch::Library::DEF, "_restride_sim", std::nullopt, __FILE__, __LINE__);
-  library->def("default_generator(int device) -> Generator?", TORCH_FN(default_for_python));
+void register_generators(torch::Library& own) {
+  own.def("default_generator(int device) -> Generator?", TORCH_FN(default_for_python));
 }
 
 }  // namespace restride::shim

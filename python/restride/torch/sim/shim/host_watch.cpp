@@ -82,7 +82,18 @@ void after_op(const at::RecordFunction& /*call*/, at::ObserverContext* context) 
   if (context != nullptr) is_inside_announced_op = false;
 }
 
+/// For what reads a tensor through its address.
+void read_on_host(const at::Tensor& tensor, std::string_view op) {
+  if (!is_watched(tensor)) return;
+  const View view = view_of(tensor);
+  bridge().announce({op, {&view, 1}, {}});
+}
+
 }  // namespace
+
+void register_host_watch(torch::Library& own) {
+  own.def("read_on_host(Tensor tensor, str op) -> ()", TORCH_FN(read_on_host));
+}
 
 void watch_host() {
   [[maybe_unused]] static const at::CallbackHandle handle =

@@ -154,6 +154,16 @@ at::Tensor& set_to_nothing(at::Tensor& self) {
   return self.set_(new_storage(self.device(), 0), 0, {0}, {});
 }
 
+/// PyTorch lets `x.data = y` move a tensor between the CPU and a GPU, but not to a device like
+/// ours. `model.cuda()` would then make new Parameters, which its optimizer and its tied layers
+/// lack.
+bool may_take_data_of(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_dense = [](const at::Tensor& x) {
+    return x.key_set().has(c10::DispatchKey::Dense) && (x.is_cpu() || is_sim(x));
+  };
+  return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
+}
+
 void record_stream(at::Tensor& self, c10::Stream stream) {
   TORCH_CHECK(stream.device_type() == kSim, "record_stream: the tensor is on ", self.device(),
               " and the stream on ", stream.device(), "; they need one device type");
@@ -195,6 +205,10 @@ void register_memory(torch::Library& library) {
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("set_", TORCH_FN(set_to_nothing));
   library.impl("record_stream", TORCH_FN(record_stream));
+  for (torch::Library* keyed :
+       {&library, &sim_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
+    keyed->impl("_has_compatible_shallow_copy_type", TORCH_FN(may_take_data_of));
+  }
   serve<resize>(library, "resize_");
   serve<set_to_part>(library, "set_.source_Storage_storage_offset");
   // native_dropout calls other ops, and so draws from the device's generator.

@@ -68,9 +68,12 @@ extern "C" [[gnu::visibility("default")]] const char* restride_start_shim(Bridge
   }
   try {
     torch::Library& library = sim_library("aten");
+    static auto* const own =
+        new torch::Library(torch::Library::DEF, "_restride_sim", std::nullopt, __FILE__, __LINE__);
     register_device();
     register_memory(library);
-    register_generators();
+    register_generators(*own);
+    register_host_watch(*own);
     register_copies(library);
     register_arithmetic(library);
     register_fallback(library);

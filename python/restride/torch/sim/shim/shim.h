@@ -82,7 +82,9 @@ c10::Device existing(c10::Device device);
 
 void register_device();
 void register_memory(torch::Library& library);
-void register_generators();
+/// `own` defines torch.ops._restride_sim, through which Python reaches the shim.
+void register_generators(torch::Library& own);
+void register_host_watch(torch::Library& own);
 void register_copies(torch::Library& library);
 void register_arithmetic(torch::Library& library);
 void register_fallback(torch::Library& library);

@@ -1,4 +1,4 @@
-#include "backends/sim/access.h"
+#include "backends/sim/check/access.h"
 
 #include "plan/move/overlap.h"
 #include "runtime/memory/pinned.h"

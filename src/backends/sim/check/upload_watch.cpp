@@ -1,4 +1,4 @@
-#include "backends/sim/upload_watch.h"
+#include "backends/sim/check/upload_watch.h"
 
 #include <string_view>
 #include <utility>

@@ -10,11 +10,14 @@ namespace restride::sim {
 
 /// Something that the program asked for.
 struct Operation {
+  /// The caller's, now. A step of a collective takes the collective's name.
+  static Operation current(std::string_view op) {
+    const runtime::CallSite& site = runtime::CallScope::current();
+    return {std::string(site.group_call.empty() ? op : site.group_call), site};
+  }
+
   std::string name;
   runtime::CallSite site;
 };
-
-/// "train.py:12".
-std::string to_string(runtime::CallSite site);
 
 }  // namespace restride::sim

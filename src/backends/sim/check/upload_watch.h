@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "backends/sim/access_log.h"
+#include "backends/sim/check/access_log.h"
 #include "core/function_ref.h"
 
 namespace restride::sim {

@@ -7,24 +7,31 @@
 #include <string>
 #include <vector>
 
-#include "backends/sim/access.h"
-#include "backends/sim/operation.h"
+#include "backends/sim/check/access.h"
+#include "backends/sim/check/operation.h"
+#include "core/function_ref.h"
 
 namespace restride::sim {
+
+struct StreamName {
+  std::string text;
+  /// It runs a group's asynchronous calls, and the program can order it only through those.
+  bool is_a_groups = false;
+};
 
 /// One side of a race.
 struct Party {
   const Operation& operation;
   const Access& access;
-  /// Empty for the host.
-  std::string_view stream;
+  /// Null for the host.
+  const StreamName* stream = nullptr;
 };
 
 /// Puts races into words. One pair of source lines is reported once.
 class Reports {
  public:
-  /// Told of each new report.
-  std::function<void(const std::string&)> on_report;
+  /// Told of each new report. Its key is the same in every process that has that race.
+  std::function<void(const std::string& key, const std::string& text)> on_report;
 
   /// `first` was issued first, by a stream, and `second` does not wait for it.
   void unordered(const Party& first, const Party& second, bool first_owns_block);
@@ -38,8 +45,9 @@ class Reports {
   std::string summary() const;
 
  private:
-  bool is_new(std::string_view kind, const Operation& first, const Operation& second);
-  void add(std::string text);
+  /// Unless it has been reported.
+  void add(std::string_view kind, const Operation& first, const Operation& second,
+           FunctionRef<std::string()> details);
 
   std::set<std::string> seen_;
   std::vector<std::string> texts_;

@@ -25,6 +25,14 @@ struct Access {
   std::weak_ptr<runtime::Storage> storage{};
   bool is_users_pinned = false;
 
+  /// A write of all these bytes.
+  static Access over(std::span<const std::byte> bytes, Device device = {}) {
+    return {.address = reinterpret_cast<int64_t>(bytes.data()),
+            .layout = Layout::contiguous({std::ssize(bytes)}),
+            .writes = true,
+            .device = device};
+  }
+
   /// The addresses from the lowest byte to the highest.
   Interval span() const;
   bool is_stale() const { return lease_id == 0 && storage.expired(); }

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "backends/sim/access_log.h"
-#include "backends/sim/reports.h"
-#include "backends/sim/upload_watch.h"
+#include "backends/sim/check/access_log.h"
+#include "backends/sim/check/reports.h"
+#include "backends/sim/check/upload_watch.h"
 
 namespace restride::sim {
 
@@ -26,7 +26,7 @@ class Checker {
   static constexpr size_t kMaxRecords = 32768;
 
   /// Streams are numbered in this order.
-  void add_stream(std::string name);
+  void add_stream(StreamName name);
 
   void launch(int stream, const std::shared_ptr<const Operation>& operation,
               std::vector<Access> accesses);
@@ -37,15 +37,16 @@ class Checker {
   void host_wait(const Clock& event, UploadWatch::Storages& borrowed);
   bool host_knows(const Clock& event) const;
 
-  /// Drops the accesses within `span` that come before `event`, or all if it is null.
-  void forget(Interval span, const Clock* event);
+  /// Drops the accesses within `block` that come before `event`, or all if it is null.
+  void forget(const Access& block, const Clock* event);
 
+  const StreamName& name_of(int stream) const { return streams_[stream].name; }
   Reports& reports() { return reports_; }
   size_t num_records() const { return num_records_; }
 
  private:
   struct StreamHistory {
-    std::string name;
+    StreamName name;
     Clock clock{};
     AccessLog log{};
   };

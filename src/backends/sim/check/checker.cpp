@@ -1,4 +1,4 @@
-#include "backends/sim/checker.h"
+#include "backends/sim/check/checker.h"
 
 #include <algorithm>
 
@@ -16,7 +16,7 @@ void merge(Clock& into, const Clock& other) {
 
 }  // namespace
 
-void Checker::add_stream(std::string name) {
+void Checker::add_stream(StreamName name) {
   streams_.push_back({std::move(name), Clock(streams_.size() + 1)});
 }
 
@@ -26,7 +26,7 @@ void Checker::launch(int stream, const std::shared_ptr<const Operation>& operati
   const int64_t tick = ++own.clock[stream];
   num_records_ -= own.log.size();
   for (Access& access : accesses) {
-    find_conflicts(own.clock, {*operation, access, own.name});
+    find_conflicts(own.clock, {*operation, access, &own.name});
     Record record{std::move(access), tick, operation};
     if (record.access.is_users_pinned) watch_pinned(stream, record);
     own.log.add(std::move(record));
@@ -44,22 +44,20 @@ void Checker::launch(int stream, const std::shared_ptr<const Operation>& operati
 
 void Checker::host_access(const Operation& operation, std::span<const Access> accesses) {
   for (const Access& access : accesses) {
-    find_conflicts(host_, {operation, access, {}});
+    find_conflicts(host_, {operation, access});
     if (access.writes) uploads_.cancel_under(access);
   }
 }
 
 void Checker::find_conflicts(const Clock& known, const Party& second) {
-  const Interval span = second.access.span();
   int stream = 0;
   for (StreamHistory& other : streams_) {
     const int64_t ordered_through = tick_of(known, stream);
     if (other.log.latest_tick() > ordered_through) {
-      other.log.visit(span, [&](const Record& record) {
+      other.log.visit(second.access, /*reads_too=*/second.access.writes, [&](const Record& record) {
         const Access& first = record.access;
-        if (record.tick > ordered_through && (first.writes || second.access.writes) &&
-            !first.is_stale() && overlaps(first, second.access)) {
-          reports_.unordered({*record.operation, first, other.name}, second,
+        if (record.tick > ordered_through && !first.is_stale() && overlaps(first, second.access)) {
+          reports_.unordered({*record.operation, first, &other.name}, second,
                              first.lease_stream == stream);
         }
         return false;
@@ -76,9 +74,8 @@ void Checker::watch_pinned(int stream, const Record& record) {
   }
   bool is_being_written = false;
   for (StreamHistory& other : streams_) {
-    other.log.visit(record.access.span(), [&](const Record& earlier) {
-      is_being_written |= earlier.access.writes && !earlier.access.is_stale() &&
-                          overlaps(earlier.access, record.access);
+    other.log.visit(record.access, /*reads_too=*/false, [&](const Record& earlier) {
+      is_being_written |= !earlier.access.is_stale() && overlaps(earlier.access, record.access);
       return false;
     });
   }
@@ -95,7 +92,7 @@ void Checker::host_wait(const Clock& event, UploadWatch::Storages& borrowed) {
   count_records();
   uploads_.end([&](int stream, const Record& read) { return read.tick <= tick_of(host_, stream); },
                [&](int stream, const Record& read) {
-                 reports_.changed_in_flight({*read.operation, read.access, streams_[stream].name});
+                 reports_.changed_in_flight({*read.operation, read.access, &streams_[stream].name});
                },
                borrowed);
 }
@@ -107,9 +104,9 @@ bool Checker::host_knows(const Clock& event) const {
   return true;
 }
 
-void Checker::forget(Interval span, const Clock* event) {
+void Checker::forget(const Access& block, const Clock* event) {
   for (size_t stream = 0; stream < streams_.size(); ++stream) {
-    streams_[stream].log.visit(span, [&](const Record& record) {
+    streams_[stream].log.visit(block, /*reads_too=*/true, [&](const Record& record) {
       return event == nullptr || record.tick <= tick_of(*event, stream);
     });
   }

@@ -1,0 +1,106 @@
+"""Ops that PyTorch calls on any accelerator, and has no CPU kernel for: the fused recurrent cells,
+and the steps of SyncBatchNorm."""
+
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _biased(gates: Any, bias: Any) -> Any:
+    return gates if bias is None else gates + bias
+
+
+def _lstm(
+    from_input: Any, from_hidden: Any, cell: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
+    gates = _biased(from_input, bias) + _biased(from_hidden, hidden_bias)
+    enter, forget, candidate, leave = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru(
+    from_input: Any, from_hidden: Any, hidden: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
+    x, h = _biased(from_input, bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
+    reset, keep = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    candidate = (x[2] + reset * h[2]).tanh()
+    return candidate + keep * (hidden - candidate), candidate
+
+
+def _widened(x: Any) -> Any:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _by_channel(values: Any, x: Any) -> Any:
+    return values.view(-1, *[1] * (x.ndim - 2))
+
+
+def _all_but_channels(x: Any) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _stats(x: Any, eps: float) -> Any:
+    variance, mean = torch.var_mean(_widened(x), _all_but_channels(x), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def _gather_stats(
+    x: Any,
+    means: Any,
+    invstds: Any,
+    running_mean: Any,
+    running_var: Any,
+    momentum: float,
+    eps: float,
+    counts: Any,
+) -> Any:
+    """A row of `means` and `invstds` for each rank."""
+    counts = counts.to(means.dtype)
+    total = counts.sum()
+    shares = (counts / total)[:, None]
+    mean = (means * shares).sum(0)
+    variance = ((invstds**-2 - eps + (means - mean) ** 2) * shares).sum(0)
+    for running, value in ((running_mean, mean), (running_var, variance * total / (total - 1))):
+        if running is not None:
+            running.copy_(running * (1 - momentum) + value * momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def _normalize(x: Any, weight: Any, bias: Any, mean: Any, invstd: Any, eps: float) -> Any:
+    scale = invstd if weight is None else invstd * weight
+    y = (x - _by_channel(mean, x)) * _by_channel(scale, x)
+    return _biased(y, None if bias is None else _by_channel(bias, x)).to(x.dtype)
+
+
+def _backward_sums(grad: Any, x: Any, mean: Any, invstd: Any, weight: Any, *wanted: bool) -> Any:
+    plain = _widened(grad).sum(_all_but_channels(x))
+    weighted = (grad * (x - _by_channel(mean, x))).sum(_all_but_channels(x))
+    dtype = mean.dtype if weight is None else weight.dtype
+    return plain, weighted, (weighted * invstd).to(dtype), plain.to(dtype, copy=True)
+
+
+def _backward_input(
+    grad: Any, x: Any, mean: Any, invstd: Any, weight: Any, plain: Any, weighted: Any, counts: Any
+) -> Any:
+    total = counts.sum()
+    slope = _by_channel(invstd * invstd * weighted / total, x)
+    centered = grad - _by_channel(plain / total, x) - (x - _by_channel(mean, x)) * slope
+    return (centered * _by_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
+
+
+def register() -> None:
+    for name, step in (
+        ("stats", _stats),
+        ("gather_stats_with_counts", _gather_stats),
+        ("elemt", _normalize),
+        ("backward_reduce", _backward_sums),
+        ("backward_elemt", _backward_input),
+    ):
+        _library.impl(f"batch_norm_{name}", step, "PrivateUse1")
+    # The last result of each cell is a workspace, which only the fused backward would read.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _library.impl("_thnn_fused_lstm_cell", _lstm, key)
+        _library.impl("_thnn_fused_gru_cell", _gru, key)

@@ -1,0 +1,48 @@
+#pragma once
+
+// Finds ranks that wait for each other, while a simulation runs and all ranks are on one host.
+//
+// A thread that is blocked looks, several times a second, whether its process is idle: every thread
+// that has made a call on a group is blocked, no thread is computing, and no stream is running
+// anything but a wait for peers. It counts such moments in the memory of its largest group, beside
+// a number that changes whenever anything moves. Once all ranks have been idle ten times with no
+// such change, nothing can wake them.
+
+#include <memory>
+#include <string_view>
+
+#include "runtime/device/call_site.h"
+#include "runtime/device/runtime.h"
+
+namespace restride::distributed {
+
+class Communicator;
+
+void watch_for_deadlock(const std::shared_ptr<Communicator>& communicator);
+
+/// For `note_group_call`.
+void note_caller(Communicator& communicator);
+
+/// At the start of a collective, a send or a receive. `op` is a literal, and names it in reports.
+inline void note_group_call(std::string_view op, Communicator& communicator) {
+  if (!runtime::Runtime::has_devices()) return;
+  runtime::CallScope::name_group_call(op);
+  note_caller(communicator);
+}
+
+/// While it lives, this thread's waits end by themselves, so they are no part of a deadlock.
+class BoundedWait {
+ public:
+  BoundedWait();
+  ~BoundedWait();
+  BoundedWait(const BoundedWait&) = delete;
+  BoundedWait& operator=(const BoundedWait&) = delete;
+};
+
+/// Tells the checker, if there is one, that ranks disagree or wait for each other.
+void report_conflict(const std::string& report);
+
+/// The caller's line for such a report. Empty without a checker.
+std::string checked_line(const runtime::CallSite& site);
+
+}  // namespace restride::distributed
