@@ -346,6 +346,11 @@ std::shared_ptr<void> SimBackend::lease(const runtime::Storage& segment, std::sp
                                  static_cast<SimQueue&>(stream).timeline.number);
 }
 
+bool SimBackend::is_in_use_elsewhere(std::span<std::byte> block, runtime::Queue& stream) {
+  const Scheduler::Lock lock = scheduler_->lock();
+  return checker_.would_race(static_cast<SimQueue&>(stream).timeline.number, Access::over(block));
+}
+
 void SimBackend::observe_reuse(std::span<std::byte> block, const runtime::NativeEvent& event) {
   if (!options_.check) return;
   const Scheduler::Lock lock = scheduler_->lock();

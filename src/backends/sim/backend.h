@@ -39,6 +39,7 @@ class SimBackend final : public runtime::Backend, public runtime::Observer {
   runtime::Observer* observer() override { return this; }
   std::shared_ptr<void> lease(const runtime::Storage& segment, std::span<std::byte> block,
                               runtime::Queue& stream) override;
+  bool is_in_use_elsewhere(std::span<std::byte> block, runtime::Queue& stream) override;
   void observe_reuse(std::span<std::byte> block, const runtime::NativeEvent& event) override;
   void observe_pinned(std::span<std::byte> bytes) override { poison(bytes); }
   void observe_host(const runtime::Launch& launch) override;

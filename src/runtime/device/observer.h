@@ -12,6 +12,8 @@ class Observer {
   /// A part of `segment` becomes a tensor of `stream`, until the result is released.
   virtual std::shared_ptr<void> lease(const Storage& segment, std::span<std::byte> block,
                                       Queue& stream) = 0;
+  /// Whether another stream has used the block, and `stream` has not waited for that.
+  virtual bool is_in_use_elsewhere(std::span<std::byte> block, Queue& stream) = 0;
   /// The allocator has seen `event` pass, and may reuse the block.
   virtual void observe_reuse(std::span<std::byte> block, const NativeEvent& event) = 0;
   /// Pinned memory has been allocated.

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kGranuleBytes = 512;
 constexpr int64_t kLargestSmallBytes = 1 * kMiB;
+constexpr size_t kMostEndangered = 16;
 
 int64_t segment_size(int64_t block_bytes) {
   if (block_bytes <= kLargestSmallBytes) return 2 * kMiB;
@@ -118,12 +119,51 @@ CachingAllocator::Block* CachingAllocator::acquire(int64_t size_bytes, Queue& st
 CachingAllocator::Block* CachingAllocator::take_cached(const Block& wanted) {
   const std::scoped_lock lock(mutex_);
   collect_held();
+  if (Block* block = take_endangered(wanted)) return hand_out(block, wanted);
   const auto fit = available_.lower_bound(const_cast<Block*>(&wanted));
   if (fit == available_.end() || (*fit)->stream != wanted.stream ||
       (*fit)->is_small != wanted.is_small) {
     return nullptr;
   }
   return hand_out(available_.extract(fit).value(), wanted);
+}
+
+CachingAllocator::Block* CachingAllocator::take_endangered(const Block& wanted) {
+  std::erase_if(endangered_, [&](const auto& entry) {
+    return entry.first == wanted.stream &&
+           !backend_->observer()->is_in_use_elsewhere(entry.second, *entry.first);
+  });
+  for (auto entry = endangered_.begin(); entry != endangered_.end(); ++entry) {
+    const auto [stream, bytes] = *entry;
+    if (stream != wanted.stream || std::ssize(bytes) < wanted.size_bytes) continue;
+    // It may have merged with its neighbours.
+    for (auto fit = available_.lower_bound(const_cast<Block*>(&wanted));
+         fit != available_.end() && (*fit)->stream == stream && (*fit)->is_small == wanted.is_small;
+         ++fit) {
+      const int64_t offset = bytes.data() - (*fit)->data;
+      if (offset < 0 || offset + wanted.size_bytes > (*fit)->size_bytes) continue;
+      endangered_.erase(entry);
+      Block* const whole = available_.extract(fit).value();
+      if (offset == 0) return whole;
+      Block* const block = split(whole, offset);
+      available_.insert(whole);
+      return block;
+    }
+  }
+  return nullptr;
+}
+
+/// Gives the second part. Neither is listed as available.
+CachingAllocator::Block* CachingAllocator::split(Block* block, int64_t first_bytes) {
+  auto* rest = new Block(*block);
+  rest->data += first_bytes;
+  rest->size_bytes -= first_bytes;
+  rest->before = block;
+  rest->is_available = true;
+  if (rest->after != nullptr) rest->after->before = rest;
+  block->after = rest;
+  block->size_bytes = first_bytes;
+  return rest;
 }
 
 CachingAllocator::Block* CachingAllocator::take_new(const Block& wanted, int64_t segment_bytes) {
@@ -148,15 +188,7 @@ CachingAllocator::Block* CachingAllocator::take_new(const Block& wanted, int64_t
 CachingAllocator::Block* CachingAllocator::hand_out(Block* block, const Block& wanted) {
   const int64_t left = block->size_bytes - wanted.size_bytes;
   if (block->is_small ? left >= kGranuleBytes : left > kLargestSmallBytes) {
-    auto* rest = new Block(*block);
-    rest->data += wanted.size_bytes;
-    rest->size_bytes = left;
-    rest->before = block;
-    rest->is_available = true;
-    if (rest->after != nullptr) rest->after->before = rest;
-    block->after = rest;
-    block->size_bytes = wanted.size_bytes;
-    available_.insert(rest);
+    available_.insert(split(block, wanted.size_bytes));
   }
   block->is_available = false;
   block->requested_bytes = wanted.requested_bytes;
@@ -189,7 +221,14 @@ void CachingAllocator::free(Block* block) {
       continue;  // a destructor called us; a device that refuses an event runs nothing more
     }
   }
-  if (block->pending_events == 0) make_available(block);
+  if (block->pending_events == 0) {
+    Observer* const observer = closed_ ? nullptr : backend_->observer();
+    if (observer != nullptr && observer->is_in_use_elsewhere(block->bytes(), *block->stream)) {
+      if (endangered_.size() == kMostEndangered) endangered_.pop_front();
+      endangered_.emplace_back(block->stream, block->bytes());
+    }
+    make_available(block);
+  }
   if (closed_) released = take_idle_segments();
 }
 

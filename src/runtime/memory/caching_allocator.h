@@ -59,6 +59,8 @@ class CachingAllocator : public std::enable_shared_from_this<CachingAllocator> {
 
   Block* acquire(int64_t size_bytes, Queue& stream);
   Block* take_cached(const Block& wanted);
+  Block* take_endangered(const Block& wanted);
+  static Block* split(Block* block, int64_t first_bytes);
   Block* take_new(const Block& wanted, int64_t segment_bytes);
   Block* hand_out(Block* block, const Block& wanted);
   void free(Block* block);
@@ -77,6 +79,9 @@ class CachingAllocator : public std::enable_shared_from_this<CachingAllocator> {
   std::set<Block*, BestFit> available_;
   /// Freed blocks that wait for other streams, oldest first.
   std::map<Queue*, std::deque<std::pair<std::shared_ptr<NativeEvent>, Block*>>> held_;
+  /// Under a checker, the latest blocks that were freed while another stream was using them. They
+  /// are reused first, so that a race does not hide behind the luck of the best fit.
+  std::deque<std::pair<Queue*, std::span<std::byte>>> endangered_;
   /// By measure, for all, the small pool and the large pool.
   std::array<std::array<Counter, 3>, kNumMeasures> counters_{};
   int64_t num_segments_ = 0;

@@ -26,7 +26,7 @@ void Checker::launch(int stream, const std::shared_ptr<const Operation>& operati
   const int64_t tick = ++own.clock[stream];
   num_records_ -= own.log.size();
   for (Access& access : accesses) {
-    find_conflicts(own.clock, {*operation, access, &own.name});
+    report_conflicts(own.clock, {*operation, access, &own.name});
     Record record{std::move(access), tick, operation};
     if (record.access.is_users_pinned) watch_pinned(stream, record);
     own.log.add(std::move(record));
@@ -44,27 +44,40 @@ void Checker::launch(int stream, const std::shared_ptr<const Operation>& operati
 
 void Checker::host_access(const Operation& operation, std::span<const Access> accesses) {
   for (const Access& access : accesses) {
-    find_conflicts(host_, {operation, access});
+    report_conflicts(host_, {operation, access});
     if (access.writes) uploads_.cancel_under(access);
   }
 }
 
-void Checker::find_conflicts(const Clock& known, const Party& second) {
+bool Checker::would_race(int stream, const Access& access) {
+  bool is_found = false;
+  visit_conflicts(streams_[stream].clock, access, [&](int, const Record&) { is_found = true; });
+  return is_found;
+}
+
+void Checker::visit_conflicts(const Clock& known, const Access& access,
+                              FunctionRef<void(int, const Record&)> visitor) {
   int stream = 0;
   for (StreamHistory& other : streams_) {
     const int64_t ordered_through = tick_of(known, stream);
     if (other.log.latest_tick() > ordered_through) {
-      other.log.visit(second.access, /*reads_too=*/second.access.writes, [&](const Record& record) {
-        const Access& first = record.access;
-        if (record.tick > ordered_through && !first.is_stale() && overlaps(first, second.access)) {
-          reports_.unordered({*record.operation, first, &other.name}, second,
-                             first.lease_stream == stream);
+      other.log.visit(access, /*reads_too=*/access.writes, [&](const Record& record) {
+        if (record.tick > ordered_through && !record.access.is_stale() &&
+            overlaps(record.access, access)) {
+          visitor(stream, record);
         }
         return false;
       });
     }
     ++stream;
   }
+}
+
+void Checker::report_conflicts(const Clock& known, const Party& second) {
+  visit_conflicts(known, second.access, [&](int stream, const Record& first) {
+    reports_.unordered({*first.operation, first.access, &streams_[stream].name}, second,
+                       first.access.lease_stream == stream);
+  });
 }
 
 void Checker::watch_pinned(int stream, const Record& record) {

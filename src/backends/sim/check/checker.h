@@ -32,6 +32,9 @@ class Checker {
               std::vector<Access> accesses);
   void host_access(const Operation& operation, std::span<const Access> accesses);
 
+  /// Whether a launch would be reported.
+  bool would_race(int stream, const Access& access);
+
   const Clock& clock_of(int stream) const { return streams_[stream].clock; }
   void wait(int stream, const Clock& event);
   void host_wait(const Clock& event, UploadWatch::Storages& borrowed);
@@ -51,7 +54,10 @@ class Checker {
     AccessLog log{};
   };
 
-  void find_conflicts(const Clock& known, const Party& second);
+  /// Visits the records that race with `access`, by someone who has waited for `known`.
+  void visit_conflicts(const Clock& known, const Access& access,
+                       FunctionRef<void(int stream, const Record&)> visitor);
+  void report_conflicts(const Clock& known, const Party& second);
   void watch_pinned(int stream, const Record& record);
   void count_records();
 
