@@ -102,16 +102,17 @@ class Job {
       lines.push_back(fmt::format("waits {}{}at {}", op.empty() ? "" : "in ",
                                   op.empty() ? "" : quote(op) + " ", to_string(caller->site)));
     }
+    std::multimap<steady_clock::time_point, std::string> calls;
     for (const auto& group : groups_) {
       const std::vector<int> ranks = ranks_of(group->peers());
       for (const Watchdog::Call& call : group->watchdog().unfinished(kMostCallsOfAGroup)) {
-        lines.push_back(fmt::format(
-            "has begun {} {}, at {}", quote(call.op),
+        const std::string others =
             call.peer ? fmt::format("{} rank {}", call.receives ? "from" : "to", ranks[*call.peer])
-                      : "among " + name_ranks(ranks),
-            to_string(call.site)));
+                      : "among " + name_ranks(ranks);
+        calls.emplace(call.began, fmt::format("has begun {} {}, at {}", quote(call.op), others, to_string(call.site)));
       }
     }
+    for (const auto& [began, line] : calls) lines.push_back(line);
     return fmt::format("{}", fmt::join(lines, "\n    and "));
   }
 

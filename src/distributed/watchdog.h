@@ -38,6 +38,7 @@ class Watchdog final : public runtime::FaultSource {
     /// Released when it is over.
     std::shared_ptr<void> token{};
     runtime::CallSite site = runtime::CallScope::current();
+    std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
   };
   using Marks = std::vector<Call>;
 

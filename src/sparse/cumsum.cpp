@@ -5,6 +5,16 @@ namespace {
 
 using tasks::ScanKind;
 
+/// Refuses what is not summed at all.
+bool sums_integers(const char* op, const char* name, DType dtype) {
+  const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
+  RESTRIDE_CHECK(is_integer || dtype == DType::kFloat32 || dtype == DType::kFloat16 ||
+                     dtype == DType::kBFloat16,
+                 "{}: {} is {}; it must be int32, int64, float32, float16 or bfloat16", op, name,
+                 to_string(dtype));
+  return is_integer;
+}
+
 Tensor cumsum(const char* op, const Tensor& in, ScanKind kind, Where where) {
   TaskCall call(op, where, {{"t_in", in}});
   Dims shape = in.shape();
@@ -16,11 +26,7 @@ Tensor cumsum(const char* op, const Tensor& in, ScanKind kind, Where where) {
     ++shape[in.ndim() - 1];
   }
   const DType dtype = in.dtype();
-  const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
-  RESTRIDE_CHECK(is_integer || dtype == DType::kFloat32 || dtype == DType::kFloat16 ||
-                     dtype == DType::kBFloat16,
-                 "{}: t_in is {}; it must be int32, int64, float32, float16 or bfloat16", op,
-                 to_string(dtype));
+  const bool is_integer = sums_integers(op, "t_in", dtype);
   Tensor out = call.result(shape, dtype);
   if (out.numel() == 0) return out;
   if (is_integer) {
@@ -45,6 +51,31 @@ Tensor asynchronous_inclusive_cumsum(const Tensor& t_in, Where where) {
 
 Tensor asynchronous_exclusive_cumsum(const Tensor& t_in, Where where) {
   return cumsum("asynchronous_exclusive_cumsum", t_in, ScanKind::kExclusive, where);
+}
+
+Tensor segment_sum_csr(int64_t batch_size, const Tensor& csr_seg, const Tensor& values, Where where) {
+  TaskCall call("segment_sum_csr", where, {{"csr_seg", csr_seg}, {"values", values}});
+  call.check_size("batch_size", batch_size);
+  call.check_ints({{"csr_seg", csr_seg}});
+  call.check_ndim({"csr_seg", csr_seg}, 1);
+  RESTRIDE_CHECK(csr_seg.numel() > 0, "segment_sum_csr: csr_seg is empty; n segments have n + 1 offsets");
+  const bool is_integer = sums_integers(call.op(), "values", values.dtype());
+  const int64_t count = csr_seg.numel() - 1;
+  Tensor out = call.result({count}, values.dtype());
+  if (count == 0) return out;
+  const int64_t most = batch_size > 0 ? values.numel() / batch_size : INT64_MAX - 1;
+  check_offsets(call, {.offsets = call.read_boundaries(csr_seg), .most = most});
+  tasks::SumSegments sum{call.read_boundaries(csr_seg), batch_size, most,
+                         call.grid(count, values.nbytes() / count + 64)};
+  if (is_integer) {
+    sum.ints = call.read_ints(values);
+    sum.int_sums = call.write_ints(out);
+  } else {
+    sum.floats = call.read_floats(values);
+    sum.float_sums = call.write_floats(out);
+  }
+  call.run(sum, sum.grid.count, values.nbytes());
+  return out;
 }
 
 Tensor offsets_range(const Tensor& offsets, int64_t range_size, Where where) {

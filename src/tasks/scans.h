@@ -143,6 +143,43 @@ struct ScanFloats {
   }
 };
 
+/// Segment i is the values from `unit * segments[i]` on. One of each pair of arrays is there. Floats
+/// are added as in ScanFloats.
+struct SumSegments {
+  static constexpr const char* kName = "SumSegments";
+  Boundaries segments;
+  int64_t unit = 0;
+  /// How many whole units the values have.
+  int64_t most = 0;
+  Grid grid;
+  Ints ints{};
+  Ints int_sums{};
+  Floats floats{};
+  Floats float_sums{};
+
+  template <class Team>
+  void run(const Team& team, int64_t item) const {
+    const Range range = grid[item];
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const int64_t begin = unit * clamped(segments[i], 0, most);
+      const int64_t end = unit * clamped(segments[i + 1], 0, most);
+      if (int_sums.exists()) {
+        int64_t sum = 0;
+        for (int64_t j = begin + team.lane; j < end; j += Team::kSize) {
+          sum = wrapping_add(sum, ints[j]);
+        }
+        sum = team.sum(sum);
+        if (team.is_first()) int_sums.set(i, sum);
+      } else if (team.is_first()) {
+        float_sums.set(team, i, 0);
+        for (int64_t j = begin; j < end; ++j) {
+          float_sums.set(team, i, float_sums.get(team, i) + floats.get(team, j));
+        }
+      }
+    }
+  }
+};
+
 /// Offsets rise, within [0, most].
 struct CheckOffsets {
   static constexpr const char* kName = "CheckOffsets";

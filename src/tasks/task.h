@@ -9,7 +9,7 @@
 namespace restride::tasks {
 
 using AnyTask =
-    std::variant<SumChunks, ScanChunks, ScanFloats, CheckOffsets, CopySegments, CountSegments,
+    std::variant<SumChunks, ScanChunks, ScanFloats, SumSegments, CheckOffsets, CopySegments, CountSegments,
                  CheckPicks, InvertPicks, PadJagged, UnpadJagged, Bucketize, ReplayBuckets,
                  RepairOffsets, CheckIds, Quantize, Dequantize, LookupBags, LookupWeightedBags,
                  LookupRows, LookupRaw, CombineShards>;

@@ -95,6 +95,9 @@ RESTRIDE_API Tensor asynchronous_inclusive_cumsum(const Tensor& t_in,
                                                   Where where = Where::current());
 RESTRIDE_API Tensor asynchronous_exclusive_cumsum(const Tensor& t_in,
                                                   Where where = Where::current());
+/// Sum i is of the elements from `batch_size * csr_seg[i]` to `batch_size * csr_seg[i + 1]`.
+RESTRIDE_API Tensor segment_sum_csr(int64_t batch_size, const Tensor& csr_seg, const Tensor& values,
+                                    Where where = Where::current());
 RESTRIDE_API Tensor offsets_range(const Tensor& offsets, int64_t range_size,
                                   Where where = Where::current());
 

@@ -146,6 +146,16 @@ void bind_scans(nb::module_& module) {
             "Running sums that include each element: [2, 0, 3] gives [2, 2, 5].", "t_in"_a);
   def_plain(module, "asynchronous_exclusive_cumsum", sparse::asynchronous_exclusive_cumsum,
             "The sum before each element: [2, 0, 3] gives [0, 2, 2].", "t_in"_a);
+  module.def(
+      "segment_sum_csr",
+      [](Arg batch_size, Arg csr_seg, Arg values) {
+        SparseCall call("segment_sum_csr");
+        const std::array in = {call.tensor(csr_seg), call.tensor(values)};
+        const int64_t size = call.number("batch_size", batch_size);
+        return call.give(without_gil([&] { return sparse::segment_sum_csr(size, in[0], in[1]); }));
+      },
+      "batch_size"_a, "csr_seg"_a, "values"_a,
+      "The sum of each segment, whose offsets count batches of values.");
   def_sized(module, "offsets_range", sparse::offsets_range, "Each position's place in its segment.",
             "range_size", "offsets"_a);
 }

@@ -1,6 +1,7 @@
 """What DTensor knows of GPUs, and lacks for sim devices."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,25 +50,18 @@ def _shard_attention() -> None:
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding
 
-    def rules(num_results: int, args: Any, mask: Any) -> list[Any]:
-        found = []
-        for dim in (None, 0, 1):
-            placement = Replicate() if dim is None else Shard(dim)
-            inputs = [placement if hasattr(x, "placements") else None for x in args]
-            if mask is not None:
-                own = -1 if dim is None else dim - (4 - mask.ndim)
-                inputs.append(Shard(own) if own >= 0 and mask.shape[own] > 1 else Replicate())
-            found.append(([placement] * num_results, inputs))
-        return found
+    def rules(num_results: int, *args: Any, **options: Any) -> list[Any]:
+        return [
+            ([cut] * num_results, [cut if hasattr(x, "placements") else None for x in args])
+            for cut in (Replicate(), Shard(0), Shard(1))
+        ]
 
     aten = torch.ops.aten
     for op, num_results in (
         (aten._scaled_dot_product_flash_attention_for_cpu.default, 2),
         (aten._scaled_dot_product_flash_attention_for_cpu_backward.default, 3),
     ):
-        register_sharding(op)(
-            lambda *args, attn_mask=None, scale=None, n=num_results: rules(n, args, attn_mask)
-        )
+        register_sharding(op)(functools.partial(rules, num_results))
 
 
 def extend(package: Any) -> None:

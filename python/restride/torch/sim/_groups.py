@@ -14,8 +14,8 @@ from restride.torch.sim._alias import Alias
 
 _NAME = "restride_sim"
 _GPU_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
-# NCCL has no tags. This one keeps its messages apart from those that Gloo would carry.
-_DEVICE_TAG = 1 << 40
+# NCCL has no tags. This keeps its messages apart from Gloo's, whose tags are not negative.
+_NO_TAG = -1
 
 
 class _StandIn(_backend.ProcessGroup):
@@ -43,7 +43,7 @@ class _StandIn(_backend.ProcessGroup):
             return super()._post(is_send, tensors, peer, tag)
         if peer is None:
             raise RuntimeError(f"recv: {self._backend_name} cannot receive from any rank; name src")
-        return super()._post(is_send, tensors, peer, _DEVICE_TAG)
+        return super()._post(is_send, tensors, peer, _NO_TAG)
 
     def barrier(self, opts: Any = None) -> Work:
         """NCCL's is an all_reduce on the current stream, for which the host waits."""

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from _restride_autoload import check_folder
 from restride import _core, _internal
-from restride.torch.sparse import _fbgemm, _ops
+from restride.torch.sparse import _fbgemm as sparse_fbgemm
+from restride.torch.sparse import _ops
 
 ALIASES = ("cuda", "xpu")
 # The beginnings of the names of its files that only pass a call on, and would tell a reader nothing.
@@ -134,6 +135,8 @@ def _tell_libraries_from_the_program() -> None:
     libraries = (*site.getsitepackages(), site.getusersitepackages(), pytorch)
     wrappers = [f"{sysconfig.get_path('stdlib')}/", "<frozen ", typing_extensions.__file__, f"{own}/"]
     wrappers += [f"{pytorch}/{name}" for name in _PYTORCHS_WRAPPERS]
+    if "--multiprocessing-fork" in sys.orig_argv:
+        wrappers.append("<string>")  # the line that starts a spawned child
     _internal.set_library_folders([f"{folder}/" for folder in libraries], wrappers)
 
 
@@ -156,6 +159,7 @@ def _register_device() -> None:
         _composed,
         _data_parallel,
         _dtensor,
+        _fbgemm,
         _groups,
         _module,
         _saving,
@@ -176,7 +180,8 @@ def _register_device() -> None:
     wrapt.register_post_import_hook(_dtensor.extend, "torch.distributed.tensor")
     _skip_inductor()
     _ops.serve_on_sim()
-    _fbgemm.serve_on_sim()
+    sparse_fbgemm.serve_on_sim()
+    wrapt.register_post_import_hook(_fbgemm.serve, "fbgemm_gpu")
     _tell_libraries_from_the_program()
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
     multiprocessing.util.register_after_fork(_module, _arrange_report)

@@ -187,6 +187,11 @@ OPS = (
     _own("asynchronous_inclusive_cumsum", "(Tensor t_in) -> Tensor", fakes.like),
     _own("asynchronous_exclusive_cumsum", "(Tensor t_in) -> Tensor", fakes.like),
     _own(
+        "segment_sum_csr",
+        "(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor",
+        lambda batch_size, csr_seg, values: values.new_empty(csr_seg.numel() - 1),
+    ),
+    _own(
         "offsets_range",
         "(Tensor offsets, SymInt range_size) -> Tensor",
         lambda offsets, size: offsets.new_empty(size),

@@ -25,6 +25,34 @@ at::Tensor over(c10::Storage storage, const at::Tensor& like) {
   return tensor;
 }
 
+/// It owns the memory, in case a kernel holds on to it.
+c10::Storage as_cpu_storage(const c10::Storage& storage) {
+  c10::DataPtr data(
+      storage.mutable_data(), new c10::Storage(storage),
+      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data),
+          c10::GetCPUAllocator(), storage.resizable()};
+}
+
+/// For Python that is about to run a CPU kernel on these tensors, which are on one device, as the
+/// current stream's next work. Gives CPU tensors over their memory.
+std::vector<at::Tensor> take_turn(at::TensorList reads, at::TensorList writes, std::string_view op) {
+  std::vector<at::Tensor> aliases;
+  std::vector<View> views;
+  for (const at::TensorList tensors : {reads, writes}) {
+    for (const at::Tensor& tensor : tensors) {
+      TORCH_CHECK(is_sim(tensor) && (views.empty() || tensor.device().index() == views[0].device),
+                  "Expected all tensors to be on the same device, but found one on ",
+                  tensor.device(), "! (when checking the arguments of ", op, ")");
+      views.push_back(view_of(tensor));
+      aliases.push_back(over(as_cpu_storage(tensor.storage()), tensor));
+    }
+  }
+  const std::span<const View> all(views);
+  bridge().take_turn(views.at(0).device, {op, all.first(reads.size()), all.subspan(reads.size())});
+  return aliases;
+}
+
 /// A copy of an argument or result, with each tensor replaced.
 template <class Convert>
 c10::IValue with_tensors(const c10::IValue& value, const Convert& convert) {
@@ -138,13 +166,7 @@ class CpuCall {
     for (const Twin& twin : twins_) {
       if (twin.on_device.is_alias_of(storage)) return twin.on_cpu;
     }
-    // It owns the memory, in case the kernel holds on to it.
-    c10::DataPtr data(
-        storage.mutable_data(), new c10::Storage(storage),
-        [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
-    twins_.push_back({storage,
-                      {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data),
-                       c10::GetCPUAllocator(), storage.resizable()}});
+    twins_.push_back({storage, as_cpu_storage(storage)});
     return twins_.back().on_cpu;
   }
 
@@ -212,12 +234,16 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     const c10::Storage none(c10::Storage::use_byte_size_t(), 0, c10::GetCPUAllocator());
     return over(none, tensor).set_requires_grad(tensor.requires_grad());
   };
-  const at::Context& context = at::globalContext();
-  // The program has asked for one of a GPU's kernels alone.
-  if (!context.userEnabledMathSDP()) return static_cast<int64_t>(at::SDPBackend::math);
+  const bool has_mask = mask && mask->defined();
+  // A program that rules out the plain form has asked for a GPU's kernel. And DTensor cannot shard
+  // the mask of the CPU's, which is a keyword argument.
+  if (!at::globalContext().userEnabledMathSDP() ||
+      (has_mask && query.unsafeGetTensorImpl()->is_python_dispatch())) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
   return at::_fused_sdp_choice(
       stand_in(query), stand_in(key), stand_in(value),
-      mask && mask->defined() ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal,
+      has_mask ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal,
       scale, is_grouped);
 }
 
@@ -227,7 +253,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   CpuCall(op).run(*stack);
 }
 
-void register_fallback(torch::Library& library) {
+void register_fallback(torch::Library& library, torch::Library& own) {
+  own.def("take_turn(Tensor[] reads, Tensor[] writes, str op) -> Tensor[]", TORCH_FN(take_turn));
   sim_library("_").fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
   // For other devices these have a slower decomposition, or a kernel that only raises.
   for (const char* op : {"convolution", "_convolution", "convolution_backward", "native_layer_norm",

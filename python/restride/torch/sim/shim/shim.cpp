@@ -76,7 +76,7 @@ extern "C" [[gnu::visibility("default")]] const char* restride_start_shim(Bridge
     register_host_watch(*own);
     register_copies(library);
     register_arithmetic(library);
-    register_fallback(library);
+    register_fallback(library, *own);
     register_autocast();
     return nullptr;
   } catch (const std::exception& error) {

@@ -87,7 +87,7 @@ void register_generators(torch::Library& own);
 void register_host_watch(torch::Library& own);
 void register_copies(torch::Library& library);
 void register_arithmetic(torch::Library& library);
-void register_fallback(torch::Library& library);
+void register_fallback(torch::Library& library, torch::Library& own);
 void register_autocast();
 
 }  // namespace restride::shim
