@@ -92,7 +92,6 @@ class Alias:
         self._replace_module()
         self._rename_in_answers()
         self._rename_in_files()
-        wrapt.register_post_import_hook(self._run_uncompiled, "torch._dynamo")
 
     def undo(self) -> None:
         self.is_undone = True
@@ -125,6 +124,14 @@ class Alias:
         else:
             self._undo.callback(delattr, owner, name)
         assign(owner, name, value)
+
+    def enter(self, context: Any) -> None:
+        """Until `undo`."""
+        self._undo.enter_context(context)
+
+    def when_imported(self, name: str, adapt: Callable[[Any], None]) -> None:
+        """Now, or once the program has imported that module."""
+        wrapt.register_post_import_hook(lambda module: self.is_undone or adapt(module), name)
 
     def rename_arguments(self, owner: Any, name: str) -> None:
         """Of a function that no mode sees, with its defaults."""
@@ -249,11 +256,6 @@ class Alias:
         self.replace(torch.device, "__reduce__", reduce_device)
         self.rename_arguments(torch.serialization, "default_restore_location")
         self.rename_arguments(torch, "load")
-
-    def _run_uncompiled(self, dynamo: Any) -> None:
-        """Dynamo would trace what is replaced here, and take itself for the caller."""
-        if not self.is_undone:
-            self._undo.enter_context(dynamo.set_stance("force_eager"))
 
 
 def _for_program(ours: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import typing_extensions
 import wrapt
-from torch.utils._pytree import tree_leaves
 
 from _restride_autoload import check_folder
 from restride import _core, _internal
@@ -69,12 +68,13 @@ class Simulation:
         self._context.__exit__(*error)
 
     def _answer_to(self, alias: str | None) -> None:
-        from restride.torch.sim import _groups
+        from restride.torch.sim import _groups, _uncompiled
         from restride.torch.sim._alias import Alias
 
         if alias is not None and self._alias is None:
             self._alias = Alias(alias)
             _groups.answer_to(self._alias)
+            _uncompiled.answer_to(self._alias)
         elif alias is not None and alias != self._alias.name:
             raise _core.DeviceError(f"simulate: the devices answer to {self._alias.name} already")
 
@@ -140,20 +140,6 @@ def _tell_libraries_from_the_program() -> None:
     _internal.set_library_folders([f"{folder}/" for folder in libraries], wrappers)
 
 
-def _skip_inductor() -> None:
-    """It generates no code for sim devices, so their graphs run as they are."""
-    wrapper = torch._TorchCompileInductorWrapper
-    compile_graph = wrapper.__call__
-
-    def call(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-        values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-        if any(getattr(value, "is_sim", False) for value in values):
-            return graph.forward
-        return compile_graph(self, graph, inputs, **options)
-
-    wrapper.__call__ = call
-
-
 def _register_device() -> None:
     from restride.torch.sim import (
         _composed,
@@ -164,6 +150,7 @@ def _register_device() -> None:
         _module,
         _saving,
         _shim,
+        _uncompiled,
     )
 
     taken_by = torch._C._get_privateuse1_backend_name()
@@ -175,10 +162,9 @@ def _register_device() -> None:
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", _module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    for part in (_composed, _data_parallel, _groups, _saving):
+    for part in (_composed, _data_parallel, _groups, _saving, _uncompiled):
         part.register()
     wrapt.register_post_import_hook(_dtensor.extend, "torch.distributed.tensor")
-    _skip_inductor()
     _ops.serve_on_sim()
     sparse_fbgemm.serve_on_sim()
     wrapt.register_post_import_hook(_fbgemm.serve, "fbgemm_gpu")
