@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import fsdp, pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, experimental
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
@@ -121,6 +121,20 @@ def masked_attention():
         assert not torch.equal(F.scaled_dot_product_attention(own, own, own, dropout_p=0.5), out)
 
 
+def context_parallel():
+    torch.manual_seed(0)
+    q = torch.randn(1, 2, 16, 8, requires_grad=True)
+    expected = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    expected.square().sum().backward()
+    own = [x.detach().cuda() for x in (q, expected, q.grad)]
+    mesh = init_device_mesh("cuda", (SIZE,))
+    with experimental.context_parallel(mesh, buffers=own, buffer_seq_dims=[2] * 3):
+        x = own[0].clone().requires_grad_()
+        out = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        out.square().sum().backward()
+        assert_close([out, x.grad], own[1:])
+
+
 def pipelined():
     for schedule in (pipelining.ScheduleGPipe, pipelining.Schedule1F1B):
         own = blocks()[RANK * 4 // SIZE : (RANK + 1) * 4 // SIZE].cuda()
@@ -196,7 +210,7 @@ def messages():
 
 if __name__ == "__main__":
     torch.cuda.set_device(RANK)
-    dist.init_process_group()
+    dist.init_process_group(device_id=torch.device("cuda", RANK))
     for name in sys.argv[1:]:
         globals()[name]()
         print(f"passed: {name}", flush=True)

@@ -23,16 +23,20 @@ from restride.torch.sim import _module
 from restride.torch.sim._streams import index_of
 
 _LIBRARIES = ("torch", "restride")
-# For `torchrun --nproc-per-node gpu`.
-_LAUNCHER = "torch.distributed.run"
+# These count the devices for `--nproc-per-node gpu`, and synchronize only where there is CUDA.
+_LIKE_PROGRAMS = ("torch.distributed.run", "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
 # What PyTorch's own code hears, also on a machine that has a GPU.
 _ABSENT = {"is_available": False, "is_initialized": False, "device_count": 0}
+_DEVICE_NAMES = frozenset({str, torch.device})
+_OPERATORS = frozenset({torch._ops.OpOverload, torch._ops.OpOverloadPacket})
+# PyTorch 2.11 lacks it.
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
 def caller_is_program() -> bool:
     """Whoever called the function that calls this."""
     module = sys._getframe(2).f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _LIBRARIES or module == _LAUNCHER
+    return module.partition(".")[0] not in _LIBRARIES or module in _LIKE_PROGRAMS
 
 
 def _cuda_capability(device: Any = None) -> tuple[int, int]:
@@ -65,7 +69,18 @@ class _Renaming(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **(kwargs or {}))
         if func is self._to_device:
             func = _to_sim
-        return self._alias.renaming(func)(*args, **(kwargs or {}))
+        rename = self._alias.renamed
+        if kwargs:
+            kwargs = {key: rename(value) for key, value in kwargs.items()}
+        for value in args:  # this runs for every op, so it calls nothing for most
+            if type(value) in _DEVICE_NAMES:
+                args = tuple(map(rename, args))
+                break
+        # A mode is off during its own call, but a custom op's Python may name a device too.
+        if type(func) in _OPERATORS and not types and _redispatch is not None:
+            with self:
+                return _redispatch(func, types, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -128,6 +143,9 @@ class Alias:
     def enter(self, context: Any) -> None:
         """Until `undo`."""
         self._undo.enter_context(context)
+
+    def on_undo(self, callback: Callable[[], Any]) -> None:
+        self._undo.callback(callback)
 
     def when_imported(self, name: str, adapt: Callable[[Any], None]) -> None:
         """Now, or once the program has imported that module."""

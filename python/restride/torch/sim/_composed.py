@@ -1,5 +1,5 @@
 """Ops that PyTorch calls on any accelerator, and has no CPU kernel for: the fused recurrent cells,
-and the steps of SyncBatchNorm."""
+the steps of SyncBatchNorm, and the attention that DTensor knows how to shard."""
 
 from typing import Any
 
@@ -91,7 +91,45 @@ def _backward_input(
     return (centered * _by_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
+def _laid_out_as(x: Any, like: Any) -> Any:
+    """DTensor takes a result's strides from the op's fake kernel."""
+    return torch.empty_like(like).copy_(x)
+
+
+def _attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    needs_sums: bool,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *unused: Any,
+    scale: float | None = None,
+) -> Any:
+    out, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, dropout, is_causal, attn_mask=bias, scale=scale
+    )
+    seed, offset = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
+    lengths = query.shape[2], key.shape[2]
+    sums = sums.unsqueeze(-1).contiguous()
+    return _laid_out_as(out, query), sums, None, None, *lengths, seed, offset, None
+
+
+def _attend_backward(
+    grad: Any, query: Any, key: Any, value: Any, out: Any, sums: Any, *rest: Any, scale: Any = None
+) -> Any:
+    _seed, _offset, bias, *_lengths, dropout, is_causal = rest
+    inputs = query, key, value
+    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, *inputs, out, sums.view(out.shape[:3]), dropout, is_causal, attn_mask=bias, scale=scale
+    )
+    return tuple(map(_laid_out_as, grads, inputs))
+
+
 def register() -> None:
+    _library.impl("_scaled_dot_product_cudnn_attention", _attend, "PrivateUse1")
+    _library.impl("_scaled_dot_product_cudnn_attention_backward", _attend_backward, "PrivateUse1")
     for name, step in (
         ("stats", _stats),
         ("gather_stats_with_counts", _gather_stats),

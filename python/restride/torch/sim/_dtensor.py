@@ -1,7 +1,6 @@
-"""What DTensor knows of GPUs, and lacks for sim devices."""
+"""DTensor's random ops on sim devices."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +18,10 @@ def _shard_number(spec: Any) -> int:
     return number
 
 
-def _draw_by_shard(tracker: Any) -> None:
+def draw_by_shard(module: Any) -> None:
     """DTensor moves each shard to its own offset in a GPU's Philox stream. The CPU's generator has
     no offsets, so each shard gets a seed instead, from one number that all ranks draw."""
+    tracker = module.OffsetBasedRNGTracker
     by_offset = tracker._distribute_region
 
     @contextlib.contextmanager
@@ -45,26 +45,3 @@ def _draw_by_shard(tracker: Any) -> None:
     tracker._distribute_region = region
 
 
-def _shard_attention() -> None:
-    """Sim devices run the CPU's attention kernel. Like a GPU's, it splits by batch or by head."""
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor.experimental import register_sharding
-
-    def rules(num_results: int, *args: Any, **options: Any) -> list[Any]:
-        return [
-            ([cut] * num_results, [cut if hasattr(x, "placements") else None for x in args])
-            for cut in (Replicate(), Shard(0), Shard(1))
-        ]
-
-    aten = torch.ops.aten
-    for op, num_results in (
-        (aten._scaled_dot_product_flash_attention_for_cpu.default, 2),
-        (aten._scaled_dot_product_flash_attention_for_cpu_backward.default, 3),
-    ):
-        register_sharding(op)(functools.partial(rules, num_results))
-
-
-def extend(package: Any) -> None:
-    """`package` is torch.distributed.tensor."""
-    _draw_by_shard(package._random.OffsetBasedRNGTracker)
-    _shard_attention()

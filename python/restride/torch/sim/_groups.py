@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -76,6 +77,29 @@ def _new_group(
     return group, store
 
 
+def _split_group(
+    parent_pg: Any = None,
+    split_ranks: Any = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """PyTorch splits only its own backends. DeviceMesh asks for it once a group has a device_id."""
+    parent = parent_pg or dist.group.WORLD
+    everyone, own = dist.get_process_group_ranks(parent), dist.GroupMember.NON_GROUP_MEMBER
+    for ranks in split_ranks:
+        group = dist.new_group(
+            [everyone[rank] for rank in ranks],
+            timeout,
+            backend or dist.get_backend(parent),
+            use_local_synchronization=len(everyone) < dist.get_world_size(),
+            group_desc=group_desc,
+        )
+        own = group if parent.rank() in ranks else own
+    return own
+
+
 def _rename_in_meshes(alias: Alias) -> None:
     get_state = getattr(DeviceMesh, "__getstate__", vars)
     set_state = getattr(DeviceMesh, "__setstate__", lambda mesh, state: vars(mesh).update(state))
@@ -104,4 +128,6 @@ def answer_to(alias: Alias) -> None:
     alias.replace(dist, f"is_{backend}_available", lambda: True)
     helper = c10d._new_process_group_helper
     alias.replace(c10d, "_new_process_group_helper", functools.partial(_new_group, helper))
+    for owner in (dist, c10d, device_mesh):
+        alias.replace(owner, "split_group", _split_group)
     _rename_in_meshes(alias)

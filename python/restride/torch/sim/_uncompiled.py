@@ -1,6 +1,7 @@
 """What is compiled for a GPU runs uncompiled on sim devices."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -42,5 +43,9 @@ def _serve_flex_attention(alias: Alias, module: Any) -> None:
 
 def answer_to(alias: Alias) -> None:
     """Dynamo would trace what the alias replaces, and be taken for the caller, so it is off."""
+    # Transformers would fetch compiled CUDA kernels for some layers.
+    if "USE_HUB_KERNELS" not in os.environ:
+        os.environ["USE_HUB_KERNELS"] = "0"
+        alias.on_undo(lambda: os.environ.pop("USE_HUB_KERNELS", None))
     alias.when_imported("torch._dynamo", lambda dynamo: alias.enter(dynamo.set_stance("force_eager")))
     alias.when_imported("torch.nn.attention.flex_attention", functools.partial(_serve_flex_attention, alias))

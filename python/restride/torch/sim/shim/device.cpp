@@ -3,6 +3,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include <array>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <atomic>
 
 #include "shim.h"
@@ -150,6 +151,12 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   Guard guard_;
 };
 
+/// Without one, DistributedDataParallel warns that it cannot time its steps.
+class NoTimer final : public c10d::Timer {
+ public:
+  std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override { return 0; }
+};
+
 }  // namespace
 
 c10::Device existing(c10::Device device) {
@@ -159,6 +166,7 @@ c10::Device existing(c10::Device device) {
 void register_device() {
   c10::impl::registerDeviceGuard(kSim, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10d::TimerRegistry()->Register(kSim, [](c10::Device) { return std::make_unique<NoTimer>(); });
 }
 
 }  // namespace restride::shim

@@ -234,17 +234,18 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     const c10::Storage none(c10::Storage::use_byte_size_t(), 0, c10::GetCPUAllocator());
     return over(none, tensor).set_requires_grad(tensor.requires_grad());
   };
+  using enum at::SDPBackend;
   const bool has_mask = mask && mask->defined();
-  // A program that rules out the plain form has asked for a GPU's kernel. And DTensor cannot shard
-  // the mask of the CPU's, which is a keyword argument.
-  if (!at::globalContext().userEnabledMathSDP() ||
-      (has_mask && query.unsafeGetTensorImpl()->is_python_dispatch())) {
-    return static_cast<int64_t>(at::SDPBackend::math);
-  }
-  return at::_fused_sdp_choice(
+  // A program that rules out the plain form has asked for a GPU's kernel.
+  if (!at::globalContext().userEnabledMathSDP()) return static_cast<int64_t>(math);
+  const int64_t choice = at::_fused_sdp_choice(
       stand_in(query), stand_in(key), stand_in(value),
-      has_mask ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal,
-      scale, is_grouped);
+      has_mask ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal, scale, is_grouped);
+  if (choice == static_cast<int64_t>(math) || !query.unsafeGetTensorImpl()->is_python_dispatch()) {
+    return choice;
+  }
+  // DTensor has rules for cuDNN's op, which _composed.py serves, but not for a mask that broadcasts.
+  return static_cast<int64_t>(has_mask ? math : cudnn_attention);
 }
 
 }  // namespace
