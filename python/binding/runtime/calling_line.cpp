@@ -1,6 +1,7 @@
 #include "binding/runtime/calling_line.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 #include <unordered_map>
 
@@ -58,6 +59,31 @@ const SourceFile& file_of(nb::handle frame) {
   return files.by_path[path] = {nb::borrow(path), name.c_str(), owner};
 }
 
+/// Python searches a function's line table from its start, which took 5% of a checked step.
+int line_of(nb::handle frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  struct Known {
+    PyCodeObject* code = nullptr;
+    int offset = 0;
+    int line = 0;
+  };
+  static std::array<Known, 1021> known;
+  PyCodeObject* const code = PyFrame_GetCode(as_frame(frame));
+  const int offset = PyFrame_GetLasti(as_frame(frame));
+  Known& entry = known[(reinterpret_cast<uintptr_t>(code) + offset) % known.size()];
+  // The entry takes the reference, so that no other code gets this address.
+  const Known earlier = entry;
+  if (earlier.code != code || earlier.offset != offset) {
+    entry = {code, offset, PyFrame_GetLineNumber(as_frame(frame))};
+  }
+  const int line = entry.line;
+  Py_XDECREF(earlier.code);
+  return line;
+#else
+  return PyFrame_GetLineNumber(as_frame(frame));
+#endif
+}
+
 }  // namespace
 
 runtime::CallSite calling_line() {
@@ -67,10 +93,10 @@ runtime::CallSite calling_line() {
        frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(as_frame(frame))))) {
     const SourceFile& file = file_of(frame);
     if (file.owner == SourceFile::Owner::kProgram) {
-      return latest = {{file.name, PyFrame_GetLineNumber(as_frame(frame))}, library};
+      return latest = {{file.name, line_of(frame)}, library};
     }
     if (file.owner == SourceFile::Owner::kLibrary && library.file == nullptr) {
-      library = {file.name, PyFrame_GetLineNumber(as_frame(frame))};
+      library = {file.name, line_of(frame)};
     }
   }
   // An installed program, or a library's own thread.

@@ -1,6 +1,7 @@
 #include "binding/sim/sim_bridge.h"
 
 #include <atomic>
+#include <cstring>
 
 #include "binding/runtime/interop/sim_blocks.h"
 #include "binding/runtime/interop/torch/torch_storage.h"
@@ -11,6 +12,7 @@
 #include "core/text.h"
 #include "restride/ops/math.h"
 #include "restride/runtime/memory.h"
+#include "runtime/device/thread_pool.h"
 #include "runtime/memory/pinned.h"
 
 namespace restride::python {
@@ -244,6 +246,15 @@ class SimBridge final : public shim::Bridge {
                                        options_of(accesses));
     });
   }
+  void copy_bytes(void* dst, const void* src, int64_t size_bytes) override {
+    const runtime::OpenMpScope among_pytorchs_kernels;
+    runtime::parallel_for(size_bytes, 64 * kKiB, [&](runtime::RangeSource& ranges) {
+      for (Interval range; !(range = ranges.next()).empty();) {
+        std::memcpy(static_cast<std::byte*>(dst) + range.begin,
+                    static_cast<const std::byte*>(src) + range.begin, range.size());
+      }
+    });
+  }
   void announce(const shim::Accesses& accesses) override {
     if (is_started())
       work([&](runtime::Runtime&) { runtime::announce_host_access(options_of(accesses)); });
@@ -326,6 +337,7 @@ class SimBridge final : public shim::Bridge {
   /// For a call that enqueues or waits, which must know the user's line and not hold the GIL.
   template <class Body>
   std::invoke_result_t<Body, runtime::Runtime&> work(const Body& body) {
+    const runtime::OpenMpScope among_pytorchs_kernels;
     return ask([&](runtime::Runtime& runtime) {
       if (Py_IsInitialized() == 0) return body(runtime);
       if (PyGILState_Check() != 0) return without_gil([&] { return body(runtime); });

@@ -45,11 +45,16 @@ class Transformer(nn.Module):  # type: ignore[misc]
 
 
 def trainer(
-    devices: Sequence[str], width: int, batch: int, length: int, **options: Any
+    devices: Sequence[str], width: int, batch: int, length: int, mesh: Any = None, **options: Any
 ) -> Callable[[], float]:
-    """Each call of the result takes one step, and gives its loss."""
+    """Each call of the result takes one step, and gives its loss. With a mesh, under FSDP2."""
     torch.manual_seed(0)
     model = Transformer(devices, width, **options)
+    if mesh is not None:
+        from torch.distributed.fsdp import fully_shard
+
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh)
     tokens = torch.randint(VOCABULARY, (batch, length + 1))
     optimizer = torch.optim.AdamW(model.parameters())
 

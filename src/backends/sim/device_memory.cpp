@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/arithmetic.h"
+#include "runtime/device/thread_pool.h"
 
 namespace restride::sim {
 
@@ -13,7 +14,11 @@ void poison(std::span<std::byte> bytes) {
   constexpr size_t kSpacingBytes = 64 * kKiB;
   constexpr size_t kLineBytes = 64;
   const size_t whole = bytes.size() <= kLargestWhole ? bytes.size() : kMiB;
-  std::memset(bytes.data(), 0xFF, whole);
+  runtime::parallel_for(static_cast<int64_t>(whole), 64 * kKiB, [&](runtime::RangeSource& ranges) {
+    for (Interval range; !(range = ranges.next()).empty();) {
+      std::memset(&bytes[range.begin], 0xFF, range.size());
+    }
+  });
   for (size_t at = whole; at + kLineBytes <= bytes.size(); at += kSpacingBytes) {
     std::memset(&bytes[at], 0xFF, kLineBytes);
   }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/text.h"
 #include "distributed/mesh/group_redistribution.h"
@@ -50,7 +51,7 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
       locals.empty() ? runtime::new_result(op, {0}, from.dtype(), like.device(), like) : like);
 }
 
-std::shared_ptr<const runtime::BoundPlan> bind_changes(
+std::shared_ptr<const runtime::BoundPlan> bind_one_plan(
     std::string_view op, std::span<const distributed::Change> changes) {
   size_t num_outputs = 0;
   const std::vector<Tensor> tensors = distributed::tensors_of(changes, num_outputs);
@@ -66,6 +67,41 @@ std::shared_ptr<const runtime::BoundPlan> bind_changes(
     return plan::Plan(std::move(
         distributed::plan_exchange(changes, tensors, num_outputs, std::nullopt)[0].moves));
   });
+}
+
+/// Rows to columns on n ranks is n * n moves, each of which takes some 2 kB to describe. Where
+/// that is more than the data, 2 * n moves through the whole tensor take less memory and less time.
+bool has_tiny_pieces(const distributed::Change& change) {
+  constexpr int64_t kMoveBytes = 2 * kKiB;
+  constexpr int64_t kFewestPieces = 4096;
+  const auto is_partial = [](const Placement& p) { return std::holds_alternative<Partial>(p); };
+  if (change.from.mesh().size() * change.to.mesh().size() < kFewestPieces ||
+      std::ranges::any_of(change.from.placements(), is_partial) ||
+      std::ranges::any_of(change.to.placements(), is_partial)) {
+    return false;
+  }
+  const Dims given = Access::sharding(change.from).local_shape(0);
+  const Dims wanted = Access::sharding(change.to).local_shape(0);
+  int64_t pieces_each = 1;
+  for (int d = 0; d < given.size(); ++d) pieces_each *= ceil_div(wanted[d], std::max<int64_t>(given[d], 1));
+  return pieces_each > 2 && pieces_each * change.to.mesh().size() >= kFewestPieces &&
+         pieces_each * kMoveBytes > product(wanted) * itemsize(change.to.dtype());
+}
+
+/// The result runs them, for ranks in this process.
+std::function<void()> bind_changes(std::string_view op, std::vector<distributed::Change> changes) {
+  std::vector<distributed::Change> from_wholes;
+  for (distributed::Change& change : changes) {
+    if (!has_tiny_pieces(change)) continue;
+    const DistTensor whole =
+        make_target(op, change.from, {Replicate()}, {.mesh = Mesh({change.to.mesh().devices()[0]})});
+    from_wholes.push_back({whole, std::exchange(change.to, whole)});
+  }
+  return [first = bind_one_plan(op, changes),
+          second = from_wholes.empty() ? nullptr : bind_one_plan(op, from_wholes)] {
+    runtime::execute(*first);
+    if (second) runtime::execute(*second);
+  };
 }
 
 /// Runs `work`. If that fails for a tensor on a group, the other ranks are told.
@@ -86,7 +122,7 @@ DistTensor run_change(std::string_view op, const DistTensor& from, const Placeme
   if (from.mesh().group()) {
     distributed::GroupRedistribution(op, {change}).run();
   } else {
-    runtime::execute(*bind_changes(op, {&change, 1}));
+    bind_changes(op, {change})();
   }
   return change.to;
 }
@@ -123,7 +159,7 @@ RedistributePlan plan_all(std::string_view op, const NamedTensors& tensors,
   }
   if (changes.empty()) return {[] {}, {}};
   if (!changes[0].from.mesh().group()) {
-    return {[bound = bind_changes(op, changes)] { runtime::execute(*bound); }, std::move(outputs)};
+    return {bind_changes(op, std::move(changes)), std::move(outputs)};
   }
   return {[bound = std::make_shared<distributed::GroupRedistribution>(op, std::move(changes))] {
             bound->run();

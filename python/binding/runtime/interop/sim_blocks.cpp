@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/system/fork_safe_mutex.h"
 #include "core/system/process_wide.h"
+#include "runtime/device/thread_pool.h"
 #include "runtime/memory/storage.h"
 
 namespace restride::python {
@@ -28,6 +29,7 @@ std::shared_ptr<void> list_block(std::shared_ptr<runtime::Storage> storage) {
   const auto entry = blocks().by_end.emplace(data + storage->size_bytes, storage);
   lock.unlock();
   return {data, [entry](void*) {
+            const runtime::OpenMpScope for_the_poison;
             decltype(Blocks::by_end)::node_type freed;  // after the lock
             const std::scoped_lock erasing(blocks().mutex);
             freed = blocks().by_end.extract(entry);

@@ -109,6 +109,8 @@ class Bridge {
   virtual void take_turn(int device, const Accesses& accesses) = 0;
   /// That kernel's results, whose memory is known only now.
   virtual void extend_turn(int device, const Accesses& accesses) = 0;
+  /// A plain copy by the host, on all threads.
+  virtual void copy_bytes(void* dst, const void* src, int64_t size_bytes) = 0;
   /// The host is about to touch host memory.
   virtual void announce(const Accesses& accesses) = 0;
 

@@ -6,8 +6,6 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <c10/core/CPUAllocator.h>
 
-#include <cstring>
-
 #include "shim.h"
 
 namespace restride::shim {
@@ -184,7 +182,7 @@ class CpuCall {
     }
     const auto size = static_cast<int64_t>(storage.nbytes());
     log_write(view_of_bytes(twin->on_device.data(), device_.index(), size));
-    if (size > 0) std::memcpy(twin->on_device.mutable_data(), storage.data(), size);
+    bridge().copy_bytes(twin->on_device.mutable_data(), storage.data(), size);
     return twin->on_device;
   }
 
