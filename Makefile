@@ -36,7 +36,7 @@ PYTEST = $(BIN)/python -m pytest -n $$(($(JOBS) + 1))
 TIDY = xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet
 
 .PHONY: example install install-xpu develop test run-cpp-tests test-long test-long-cpp \
-        test-long-python test-long-sanitize lint-long test-cuda test-xpu check-xpu lint-xpu \
+        test-long-python test-long-checker test-long-sanitize lint-long test-cuda test-xpu check-xpu lint-xpu \
         test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench \
         figures clean
 
@@ -72,6 +72,11 @@ test-long: test-long-python test-long-cpp test-long-sanitize lint-long test-torc
 
 test-long-python: develop .venv/.test .venv/.loaders
 	$(PYTEST) -m long
+	$(MAKE) test-long-checker
+
+# The checker on more ranks and faults, and on the trainers' libraries.
+test-long-checker: develop .venv/.test .venv/.trainers
+	$(PYTEST) -m long tests/torch_sim
 
 test-long-cpp: develop .venv/.nvrtc
 	$(CTEST) --test-dir $(BUILD) --tests-regex '$(LONG)'

@@ -84,7 +84,9 @@ def check(command: Sequence[str], alias: str | None, **options: Any) -> int:
         raise _core.DeviceError("check: it needs PyTorch, which is not installed")
     with _core.simulate(**options):
         pass  # it refuses bad options, and a trace that cannot be written
-    with tempfile.TemporaryDirectory(prefix="restride-check-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="restride-check-", ignore_cleanup_errors=True
+    ) as folder:
         Path(folder, _OPTIONS).write_text(json.dumps(options | {"alias": alias}))
         status = _run(command, folder)
         deadline = time.monotonic() + (_SECONDS_FOR_STRAGGLERS if status == 0 else 0)
@@ -96,7 +98,9 @@ def check(command: Sequence[str], alias: str | None, **options: Any) -> int:
     if status != 0:
         summary += f"; the command failed with status {status}"
     elif verdict.running:
-        summary += f"; {verdict.running} had not ended {_SECONDS_FOR_STRAGGLERS} s after the command"
+        summary += (
+            f"; {verdict.running} had not ended {_SECONDS_FOR_STRAGGLERS} s after the command"
+        )
     elif verdict.operations == 0 and alias is None:
         summary += '; a program that says "cuda" needs --alias cuda'
     print(*verdict.reports, f"restride: {summary}", sep="\n\n", file=sys.stderr)

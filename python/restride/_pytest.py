@@ -1,4 +1,4 @@
-"""The pytest plug-in. It does nothing unless one of its options is given, or under `restride check`."""
+"""The pytest plug-in. It does nothing without one of its options, or `restride check`."""
 
 import shutil
 import tempfile

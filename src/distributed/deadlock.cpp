@@ -109,7 +109,8 @@ class Job {
         const std::string others =
             call.peer ? fmt::format("{} rank {}", call.receives ? "from" : "to", ranks[*call.peer])
                       : "among " + name_ranks(ranks);
-        calls.emplace(call.began, fmt::format("has begun {} {}, at {}", quote(call.op), others, to_string(call.site)));
+        calls.emplace(call.began, fmt::format("has begun {} {}, at {}", quote(call.op), others,
+                                              to_string(call.site)));
       }
     }
     for (const auto& [began, line] : calls) lines.push_back(line);

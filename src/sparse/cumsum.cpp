@@ -53,12 +53,14 @@ Tensor asynchronous_exclusive_cumsum(const Tensor& t_in, Where where) {
   return cumsum("asynchronous_exclusive_cumsum", t_in, ScanKind::kExclusive, where);
 }
 
-Tensor segment_sum_csr(int64_t batch_size, const Tensor& csr_seg, const Tensor& values, Where where) {
+Tensor segment_sum_csr(int64_t batch_size, const Tensor& csr_seg, const Tensor& values,
+                       Where where) {
   TaskCall call("segment_sum_csr", where, {{"csr_seg", csr_seg}, {"values", values}});
   call.check_size("batch_size", batch_size);
   call.check_ints({{"csr_seg", csr_seg}});
   call.check_ndim({"csr_seg", csr_seg}, 1);
-  RESTRIDE_CHECK(csr_seg.numel() > 0, "segment_sum_csr: csr_seg is empty; n segments have n + 1 offsets");
+  RESTRIDE_CHECK(csr_seg.numel() > 0,
+                 "segment_sum_csr: csr_seg is empty; n segments have n + 1 offsets");
   const bool is_integer = sums_integers(call.op(), "values", values.dtype());
   const int64_t count = csr_seg.numel() - 1;
   Tensor out = call.result({count}, values.dtype());

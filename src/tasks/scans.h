@@ -143,8 +143,8 @@ struct ScanFloats {
   }
 };
 
-/// Segment i is the values from `unit * segments[i]` on. One of each pair of arrays is there. Floats
-/// are added as in ScanFloats.
+/// Segment i is the values from `unit * segments[i]` on. One of each pair of arrays is there.
+/// Floats are added as in ScanFloats.
 struct SumSegments {
   static constexpr const char* kName = "SumSegments";
   Boundaries segments;

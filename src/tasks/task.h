@@ -9,10 +9,10 @@
 namespace restride::tasks {
 
 using AnyTask =
-    std::variant<SumChunks, ScanChunks, ScanFloats, SumSegments, CheckOffsets, CopySegments, CountSegments,
-                 CheckPicks, InvertPicks, PadJagged, UnpadJagged, Bucketize, ReplayBuckets,
-                 RepairOffsets, CheckIds, Quantize, Dequantize, LookupBags, LookupWeightedBags,
-                 LookupRows, LookupRaw, CombineShards>;
+    std::variant<SumChunks, ScanChunks, ScanFloats, SumSegments, CheckOffsets, CopySegments,
+                 CountSegments, CheckPicks, InvertPicks, PadJagged, UnpadJagged, Bucketize,
+                 ReplayBuckets, RepairOffsets, CheckIds, Quantize, Dequantize, LookupBags,
+                 LookupWeightedBags, LookupRows, LookupRaw, CombineShards>;
 
 struct Task {
   AnyTask work;

@@ -93,6 +93,40 @@ TEST(Checker, AgreesWithABruteForceOnRandomPrograms) {
   EXPECT_LT(racy_operations, operations * 4 / 5);
 }
 
+TEST(Checker, AColumnIsComparedWithFewOthers) {
+  constexpr int64_t kColumns = 5000;
+  const auto column = [](int64_t index, int64_t rows) {
+    return sim::Access{.address = (1 << 20) + 4 * index,
+                       .layout = Layout({rows}, {kColumns}),
+                       .dtype = DType::kFloat32,
+                       .writes = true};
+  };
+  sim::AccessLog log;
+  for (int64_t i = 0; i < kColumns; i += 2) log.add({column(i, 8), i, nullptr});
+  for (int64_t i = 0; i < kColumns; ++i) {
+    std::set<int64_t> visited;
+    log.visit(column(i, 3), true,
+              [&](const sim::Record& record) { return !visited.insert(record.tick).second; });
+    ASSERT_LE(visited.size(), 2) << i;
+    ASSERT_EQ(visited.contains(i), i % 2 == 0) << i;
+  }
+}
+
+/// The best fit would be the other block, which nobody is using.
+TEST(Checker, ABlockThatIsStillInUseIsReusedFirst) {
+  Simulation simulation;
+  std::vector<Tensor> blocks;
+  for (const int64_t size : {512, 512, 1024, 512})
+    blocks.push_back(zeros({size}, DType::kUInt8, sim_device(0)));
+  const Stream side;
+  side.wait_stream(current_stream());
+  side.launch([](Tensors, Tensors) {}, {.reads = {blocks[2]}});
+  blocks = {blocks[1], blocks[3]};
+  zeros({512}, DType::kUInt8, sim_device(0));
+  EXPECT_NE(message_of<RaceError>([&] { simulation.finish(); }).find("memory reused"),
+            std::string::npos);
+}
+
 TEST(Checker, ItsHistoryIsBoundedAndABusyStreamSparesAQuietOnes) {
   sim::Checker checker;
   for (const char* name : {"busy", "quiet"}) checker.add_stream({name});

@@ -146,8 +146,9 @@ std::vector<Tensor> SparseCalls::scan() {
   const int64_t length = random_.between(0, random_.pick<int64_t>({40, 1500}));
   const Tensor x = random_.one_in(5) ? place(floats({rows, length}, kFloat16))
                                      : ints(between(rows * length, -9, 99)).view({rows, length});
+  const Tensor segments = ints({0, length / 3, length / 3, length});
   return {sparse::asynchronous_complete_cumsum(x), sparse::asynchronous_inclusive_cumsum(x),
-          sparse::asynchronous_exclusive_cumsum(x)};
+          sparse::asynchronous_exclusive_cumsum(x), sparse::segment_sum_csr(rows, segments, x)};
 }
 
 std::vector<Tensor> SparseCalls::permute_columns() {

@@ -324,3 +324,20 @@ def test_show_is_coloured_and_names_stay_text():
     text = run_python(code, name, env=env)
     assert len(set(re.findall(r"48;5;\d+", text))) == 2
     assert "\x1b[2J" not in text and "[red]" in text
+
+
+def test_rows_to_columns_on_many_ranks_takes_memory_by_the_rank_and_not_by_the_pair():
+    source = """import resource, numpy as np, restride as rs
+x = np.arange(512 * 512, dtype=np.int32).reshape(512, 512)
+rows = rs.distribute(x, rs.Mesh(["cpu"] * 512), [rs.Shard(0)])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+plan = rs.plan_redistribute({"x": rows}, {"x": [rs.Shard(1)]})
+for columns, offset in ((rows.redistribute([rs.Shard(1)]), 0), (plan.outputs["x"], 1)):
+    x += offset
+    for rank in range(512):
+        rows.local(rank)[:] = x[rank]
+    plan.run()
+    assert (np.hstack([columns.local(rank) for rank in range(512)]) == x).all()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    assert int(run_python(source)) < 64 << 10  # in KiB; a move for each pair takes 700 MiB

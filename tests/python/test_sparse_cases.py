@@ -120,6 +120,7 @@ BAD_DATA = [
         ints([0, 3, 5]),
         4,
     ),
+    ("offset 1 is 2", "segment_sum_csr", 2, ints([0, 2]), VALUES),
     ("offset 2 is 1; it may not be below", "offsets_range", ints([0, 2, 1]), 5),
     ("the lengths add up to 4", BUCKETIZE, ints([2, 2]), VALUES, False, True, ints([5]), 2),
     (r"block_sizes\[0\] is -5", BUCKETIZE, ints([3]), VALUES, False, True, ints([-5]), 2),

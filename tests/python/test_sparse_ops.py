@@ -128,6 +128,14 @@ def test_inverting_and_expanding_a_permutation(sparse, random, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*INDEX_TYPES, torch.float32, torch.float16], ids=str)
+def test_segment_sums(sparse, random, dtype):
+    for count, longest, batch in [(0, 1, 1), (1, 0, 1), (3, 4, 0), (7, 90, 3), (5000, 9, 2)]:
+        offsets = complete_sums(random.integers(0, longest + 1, count), INDEX_TYPES[count % 2]) + 1
+        values = ints(random.normal(size=int(offsets[-1]) * batch + 2) * 50, dtype)
+        sparse.check("segment_sum_csr", batch, offsets, values)
+
+
+@pytest.mark.parametrize("dtype", [*INDEX_TYPES, torch.float32, torch.float16], ids=str)
 def test_cumsums(sparse, random, dtype):
     for shape in [(0,), (1,), (31,), (33,), (1000,), (3, 0), (5, 17), (1100, 3), (2, 400_000)][
         : 7 if dtype.is_floating_point else None

@@ -55,6 +55,7 @@ CALLS = [
         for x in ("", "_auto_grad", "_split", "_auto_grad_split")
     ),
     *((f"asynchronous_{x}_cumsum", LENGTHS) for x in ("complete", "inclusive", "exclusive")),
+    ("segment_sum_csr", 1, ints([0, 1, 3]), LENGTHS.flatten()),
     ("offsets_range", OFFSETS, 6),
     ("jagged_index_select", distinct(3, 2), longs([1, 2]), longs([1, 0, 1])),
     (

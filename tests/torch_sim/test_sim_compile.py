@@ -40,3 +40,7 @@ def test_a_missing_wait_before_a_compiled_function_is_a_race():
         with torch.Stream("sim:0"):
             x = torch.ones(8, device="sim")
         compiled(x).cpu()
+
+
+def test_inductor_leaves_the_devices_graphs_uncompiled(sim):
+    assert_close(outcome(torch.compile(block), "sim:1"), outcome(block, "cpu"))

@@ -2,12 +2,15 @@
 
 import copy
 import io
+import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+import restride as rs
 import restride.torch as rst
 from restride._bench.transformer import trainer
 
@@ -137,3 +140,19 @@ def test_files_keep_devices_dtypes_and_sharing(sim):
     assert loaded[0].tolist() == [[0, 1, 2], [0, 0, 0]]
     for place in ("cpu", "sim:0"):
         assert_close(load(map_location=place), [tensor.to(place) for tensor in saved])
+
+
+@pytest.mark.parametrize(
+    "save",
+    [lambda x: torch.save(x, io.BytesIO()), pickle.dumps, safetensors.torch.save],
+    ids=["torch", "pickle", "safetensors"],
+)
+def test_saving_a_download_reads_it(save):
+    with pytest.raises(rs.RaceError, match="'save' reads 16 bytes"), rst.simulate(1) as simulation:
+        x = torch.ones(4, device="sim")
+        early = x.to("cpu", non_blocking=True)
+        torch.accelerator.synchronize()
+        save({"x": early})
+        is_clean = simulation.races == []
+        save({"x": x.to("cpu", non_blocking=True)})
+    assert is_clean and "test_sim_training.py" in simulation.races[0]

@@ -55,7 +55,9 @@ const SourceFile& file_of(nb::handle frame) {
   };
   const size_t library = longest_of(files.libraries);
   using enum SourceFile::Owner;
-  const SourceFile::Owner owner = longest_of(files.wrappers) > library ? kWrapper : library > 0 ? kLibrary : kProgram;
+  const SourceFile::Owner owner = longest_of(files.wrappers) > library ? kWrapper
+                                  : library > 0                        ? kLibrary
+                                                                       : kProgram;
   return files.by_path[path] = {nb::borrow(path), name.c_str(), owner};
 }
 

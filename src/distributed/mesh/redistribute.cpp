@@ -83,7 +83,8 @@ bool has_tiny_pieces(const distributed::Change& change) {
   const Dims given = Access::sharding(change.from).local_shape(0);
   const Dims wanted = Access::sharding(change.to).local_shape(0);
   int64_t pieces_each = 1;
-  for (int d = 0; d < given.size(); ++d) pieces_each *= ceil_div(wanted[d], std::max<int64_t>(given[d], 1));
+  for (int d = 0; d < given.size(); ++d)
+    pieces_each *= ceil_div(wanted[d], std::max<int64_t>(given[d], 1));
   return pieces_each > 2 && pieces_each * change.to.mesh().size() >= kFewestPieces &&
          pieces_each * kMoveBytes > product(wanted) * itemsize(change.to.dtype());
 }
@@ -93,8 +94,8 @@ std::function<void()> bind_changes(std::string_view op, std::vector<distributed:
   std::vector<distributed::Change> from_wholes;
   for (distributed::Change& change : changes) {
     if (!has_tiny_pieces(change)) continue;
-    const DistTensor whole =
-        make_target(op, change.from, {Replicate()}, {.mesh = Mesh({change.to.mesh().devices()[0]})});
+    const DistTensor whole = make_target(op, change.from, {Replicate()},
+                                         {.mesh = Mesh({change.to.mesh().devices()[0]})});
     from_wholes.push_back({whole, std::exchange(change.to, whole)});
   }
   return [first = bind_one_plan(op, changes),

@@ -263,8 +263,9 @@ void Mailbox::match(Arrival& arrival, const std::shared_ptr<Posting>& posting) {
   arrival.aside.reset();
   std::string report =
       fmt::format("recv: the ranks disagree: rank {} sent {} {}{}; rank {} expects {} {}",
-                  arrival.peer, to_string(arrival.dtype), to_string(arrival.shape), arrival.tag < 0 ? "" : fmt::format(" with tag {}", arrival.tag),
-                  peers_.rank(), to_string(out.dtype()), to_string(out.shape()));
+                  arrival.peer, to_string(arrival.dtype), to_string(arrival.shape),
+                  arrival.tag < 0 ? "" : fmt::format(" with tag {}", arrival.tag), peers_.rank(),
+                  to_string(out.dtype()), to_string(out.shape()));
   for (const auto& [rank, line] :
        {std::pair(arrival.peer, arrival.line_of_call), {peers_.rank(), posting->line_of_call}}) {
     if (!line.empty()) report += fmt::format("\n  rank {} at {}", rank, line);

@@ -1,4 +1,4 @@
-"""Diffusers' group offloading, which prefetches layers on a stream. Arguments: its options, as JSON."""
+"""Diffusers' group offloading, which prefetches on a stream. The argument: its options as JSON."""
 
 import json
 import sys

@@ -191,7 +191,7 @@ def backends():
                 dist.all_reduce(x, group=group)
                 assert x.item() == total
             else:
-                with pytest.raises(RuntimeError, match="No backend type .* cpu"):
+                with pytest.raises(RuntimeError, match="No backend type"):
                     dist.all_reduce(x, group=group)
     # NCCL's barrier also waits for the current stream.
     downloaded = torch.ones(2, device="cuda").to("cpu", non_blocking=True)

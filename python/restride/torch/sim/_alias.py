@@ -24,7 +24,10 @@ from restride.torch.sim._streams import index_of
 
 _LIBRARIES = ("torch", "restride")
 # These count the devices for `--nproc-per-node gpu`, and synchronize only where there is CUDA.
-_LIKE_PROGRAMS = ("torch.distributed.run", "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+_LIKE_PROGRAMS = (
+    "torch.distributed.run",
+    "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook",
+)
 # What PyTorch's own code hears, also on a machine that has a GPU.
 _ABSENT = {"is_available": False, "is_initialized": False, "device_count": 0}
 _DEVICE_NAMES = frozenset({str, torch.device})

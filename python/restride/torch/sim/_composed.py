@@ -122,7 +122,14 @@ def _attend_backward(
     _seed, _offset, bias, *_lengths, dropout, is_causal = rest
     inputs = query, key, value
     grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, *inputs, out, sums.view(out.shape[:3]), dropout, is_causal, attn_mask=bias, scale=scale
+        grad,
+        *inputs,
+        out,
+        sums.view(out.shape[:3]),
+        dropout,
+        is_causal,
+        attn_mask=bias,
+        scale=scale,
     )
     return tuple(map(_laid_out_as, grads, inputs))
 

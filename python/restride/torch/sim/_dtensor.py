@@ -43,5 +43,3 @@ def draw_by_shard(module: Any) -> None:
         return by_offset(self, spec, generator)
 
     tracker._distribute_region = region
-
-

@@ -1,6 +1,6 @@
 """FBGEMM's training ops on sim devices, by its CPU kernels.
 
-These ops bring their own autograd, which looks at the device, so the shim's fallback comes too late.
+Their own autograd looks at the device, so the shim's fallback would come too late.
 """
 
 import functools
@@ -105,7 +105,9 @@ def _keyed_select(
 
 
 def _kernel_for(name: str) -> Callable[..., Any] | None:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"fbgemm::{name}")
+    has_kernel = functools.partial(
+        torch._C._dispatch_has_kernel_for_dispatch_key, f"fbgemm::{name}"
+    )
     if _LOOKUP.fullmatch(name):
         return functools.partial(_lookup, name)
     if name == "keyed_jagged_index_select_dim1":

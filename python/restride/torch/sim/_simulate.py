@@ -18,7 +18,7 @@ from restride.torch.sparse import _fbgemm as sparse_fbgemm
 from restride.torch.sparse import _ops
 
 ALIASES = ("cuda", "xpu")
-# The beginnings of the names of its files that only pass a call on, and would tell a reader nothing.
+# How the names begin of its files that only pass a call on, and would tell a reader nothing.
 _PYTORCHS_WRAPPERS = (
     *("_", "accelerator/", "autograd/", "cuda/", "xpu/", "utils/_", "overrides", "functional"),
     *("nn/functional", "nn/modules/", "distributed/distributed_c10d", "distributed/c10d_logger"),
@@ -37,11 +37,12 @@ class Simulation:
         self._threads = torch.autograd.set_multithreading_enabled(False)
 
     def _start(self) -> None:
-        """Under `restride check`, which reports for all processes, it writes into the run's folder."""
+        """Under `restride check`, it writes into the run's folder, and that reports."""
         options = self._options
         if self._log_folder is not None and options.get("trace"):
             options = options | {"trace": f"{self._log_folder}/{os.getpid()}.trace"}
         self._context = _core.simulate(**options).__enter__()
+        torch.nn.parallel._functions._streams = None  # DataParallel's, of an earlier simulation
         if self._log_folder is not None:
             _internal.sim_keep_log(self._log_folder)
 
@@ -133,7 +134,12 @@ def _in_forked_child() -> None:
 def _tell_libraries_from_the_program() -> None:
     pytorch, own = Path(torch.__file__).parent, Path(__file__).parents[2]
     libraries = (*site.getsitepackages(), site.getusersitepackages(), pytorch)
-    wrappers = [f"{sysconfig.get_path('stdlib')}/", "<frozen ", typing_extensions.__file__, f"{own}/"]
+    wrappers = [
+        f"{sysconfig.get_path('stdlib')}/",
+        "<frozen ",
+        typing_extensions.__file__,
+        f"{own}/",
+    ]
     wrappers += [f"{pytorch}/{name}" for name in _PYTORCHS_WRAPPERS]
     if "--multiprocessing-fork" in sys.orig_argv:
         wrappers.append("<string>")  # the line that starts a spawned child

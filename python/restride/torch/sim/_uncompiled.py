@@ -47,5 +47,9 @@ def answer_to(alias: Alias) -> None:
     if "USE_HUB_KERNELS" not in os.environ:
         os.environ["USE_HUB_KERNELS"] = "0"
         alias.on_undo(lambda: os.environ.pop("USE_HUB_KERNELS", None))
-    alias.when_imported("torch._dynamo", lambda dynamo: alias.enter(dynamo.set_stance("force_eager")))
-    alias.when_imported("torch.nn.attention.flex_attention", functools.partial(_serve_flex_attention, alias))
+    alias.when_imported(
+        "torch._dynamo", lambda dynamo: alias.enter(dynamo.set_stance("force_eager"))
+    )
+    alias.when_imported(
+        "torch.nn.attention.flex_attention", functools.partial(_serve_flex_attention, alias)
+    )

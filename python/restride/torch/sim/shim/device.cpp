@@ -3,8 +3,8 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include <array>
-#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <atomic>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "shim.h"
 

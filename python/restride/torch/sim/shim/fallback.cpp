@@ -34,7 +34,8 @@ c10::Storage as_cpu_storage(const c10::Storage& storage) {
 
 /// For Python that is about to run a CPU kernel on these tensors, which are on one device, as the
 /// current stream's next work. Gives CPU tensors over their memory.
-std::vector<at::Tensor> take_turn(at::TensorList reads, at::TensorList writes, std::string_view op) {
+std::vector<at::Tensor> take_turn(at::TensorList reads, at::TensorList writes,
+                                  std::string_view op) {
   std::vector<at::Tensor> aliases;
   std::vector<View> views;
   for (const at::TensorList tensors : {reads, writes}) {
@@ -236,13 +237,15 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   const bool has_mask = mask && mask->defined();
   // A program that rules out the plain form has asked for a GPU's kernel.
   if (!at::globalContext().userEnabledMathSDP()) return static_cast<int64_t>(math);
-  const int64_t choice = at::_fused_sdp_choice(
-      stand_in(query), stand_in(key), stand_in(value),
-      has_mask ? std::optional(stand_in(*mask)) : std::nullopt, dropout, is_causal, scale, is_grouped);
+  const int64_t choice =
+      at::_fused_sdp_choice(stand_in(query), stand_in(key), stand_in(value),
+                            has_mask ? std::optional(stand_in(*mask)) : std::nullopt, dropout,
+                            is_causal, scale, is_grouped);
   if (choice == static_cast<int64_t>(math) || !query.unsafeGetTensorImpl()->is_python_dispatch()) {
     return choice;
   }
-  // DTensor has rules for cuDNN's op, which _composed.py serves, but not for a mask that broadcasts.
+  // DTensor has rules for cuDNN's op, which _composed.py serves, but not for a mask that
+  // broadcasts.
   return static_cast<int64_t>(has_mask ? math : cudnn_attention);
 }
 
