@@ -8,7 +8,9 @@ CHECK_VARIABLE = "RESTRIDE_CHECK"
 
 
 def check_folder() -> str | None:
-    return os.environ.get(CHECK_VARIABLE) or None
+    """None also for a process that starts after its run has ended."""
+    folder = os.environ.get(CHECK_VARIABLE)
+    return folder if folder and os.path.isdir(folder) else None
 
 
 def load() -> None:

@@ -22,6 +22,6 @@ if not TYPE_CHECKING:
     __all__ = [name for name in __all__ if name not in ("pow", "round")]
     __all__ += ["__version__", "fuse", "init", "sparse", "spawn"]
 
-# Under `restride check`, that starts the simulation, also for a program that has no use for PyTorch.
+# Under `restride check` that starts the simulation, also in a program with no use for PyTorch.
 if _check_folder() is not None:
     __import__("torch")

@@ -46,18 +46,19 @@ def script_command(script: str, arguments: Sequence[str], nproc: int | None) -> 
 def _run(command: Sequence[str], folder: str) -> int:
     """Gives a shell's status. It outlives the command, in order to report."""
     variables = {CHECK_VARIABLE: folder, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
-    process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: process.send_signal(number))
-    try:
-        process.wait()
-    except KeyboardInterrupt:
-        # A terminal has sent it to the command too, but `kill` has not.
+            signal.signal(number, lambda number, _: received.append(number))
+    process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
+    while (status := process.poll()) is None:
+        latest = received.pop() if received else None
+        # A terminal has sent Ctrl-C to the command too, which then needs no second.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-        process.send_signal(signal.SIGINT)
-    status = process.wait()
+            process.wait(1 if latest == signal.SIGINT else 0.05)
+        if latest is not None:
+            process.send_signal(latest)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return status if status >= 0 else 128 - status
 
 

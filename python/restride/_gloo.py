@@ -115,7 +115,8 @@ class _Transport:
 def _polls(timeout: float, missing: Callable[[], list[int]]) -> Iterator[None]:
     """The store's own wait would ignore Ctrl-C, and not say who is missing."""
     start = time.monotonic()
-    while True:
+    for count in itertools.count():
+        _internal.note_wait_for_group(count == 0)
         yield
         waited = time.monotonic() - start
         if waited > timeout and (ranks := missing()):

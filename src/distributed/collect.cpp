@@ -320,7 +320,7 @@ Work start_or_throw(Communicator& communicator, const Collective& call) {
 }  // namespace
 
 Tensor collect_now(Communicator& communicator, const Collective& call) {
-  note_group_call(call.name(), communicator);
+  note_group_call(call.name(), communicator.queue());
   if (call.needs_preface) {
     std::optional<Tensor> result;
     after_preface(communicator, call,
@@ -344,7 +344,7 @@ Tensor collect_now(Communicator& communicator, const Collective& call) {
 }
 
 Work start(Communicator& communicator, const Collective& call) {
-  note_group_call(call.name(), communicator);
+  note_group_call(call.name(), communicator.queue());
   communicator.check_usable(call.name());
   try {
     return start_or_throw(communicator, call);

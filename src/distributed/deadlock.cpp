@@ -235,15 +235,21 @@ void watch_for_deadlock(const std::shared_ptr<Communicator>& communicator) {
   runtime::deadlock_check = look_for_deadlock;
 }
 
-void note_caller(Communicator& communicator) {
+void note_caller(bool is_in_background) {
   Stalls& all = stalls();
   all.num_calls.fetch_add(1, std::memory_order_relaxed);
-  // A job in the background holds the queue, and is not the program.
-  if (this_caller || communicator.queue().is_held()) return;
+  if (this_caller || is_in_background) return;
   this_caller = std::make_shared<Caller>();
   const std::scoped_lock lock(all.mutex);
   std::erase_if(all.callers, [](const auto& entry) { return entry.expired(); });
   all.callers.push_back(this_caller);
+}
+
+void note_wait_for_group(bool has_just_begun) {
+  if (!runtime::find_observer()) return;
+  runtime::CallScope::name_group_call("new_group");
+  if (has_just_begun) note_caller(/*is_in_background=*/false);
+  look_for_deadlock();
 }
 
 BoundedWait::BoundedWait() { ++bounded_waits; }

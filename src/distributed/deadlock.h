@@ -11,6 +11,7 @@
 #include <memory>
 #include <string_view>
 
+#include "distributed/transport/serial_queue.h"
 #include "runtime/device/call_site.h"
 #include "runtime/device/runtime.h"
 
@@ -21,14 +22,19 @@ class Communicator;
 void watch_for_deadlock(const std::shared_ptr<Communicator>& communicator);
 
 /// For `note_group_call`.
-void note_caller(Communicator& communicator);
+void note_caller(bool is_in_background);
 
 /// At the start of a collective, a send or a receive. `op` is a literal, and names it in reports.
-inline void note_group_call(std::string_view op, Communicator& communicator) {
+inline void note_group_call(std::string_view op, const SerialQueue& groups_queue) {
   if (!runtime::Runtime::has_devices()) return;
   runtime::CallScope::name_group_call(op);
-  note_caller(communicator);
+  // A job in the background holds the queue, and is not the program.
+  note_caller(groups_queue.is_held());
 }
+
+/// For a front end that waits by its own means for the ranks of a new group: call it as the wait
+/// begins, and then several times a second. It throws if they are in a deadlock.
+void note_wait_for_group(bool has_just_begun);
 
 /// While it lives, this thread's waits end by themselves, so they are no part of a deadlock.
 class BoundedWait {

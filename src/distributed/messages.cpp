@@ -117,7 +117,7 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
 /// Null if it goes through the mailbox, at least at first.
 std::shared_ptr<PendingCall> on_channel(Communicator& communicator, const MessageCall& call,
                                         bool is_async) {
-  note_group_call(call.op(), communicator);
+  note_group_call(call.op(), communicator.queue());
   communicator.check_usable(call.op());
   if (call.peer) {
     check_rank(call.op(), call.is_send ? "dst" : "src", *call.peer, communicator.peers().size());

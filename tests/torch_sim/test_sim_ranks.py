@@ -42,6 +42,7 @@ def test_each_wait_that_fsdp2_needs_is_reported_when_dropped(run):
         pytest.param("other_size", "the ranks disagree", marks=long),
         pytest.param("both_send", "has begun 'send' to rank 0", marks=long),
         pytest.param("receive_and_barrier", "rank 1 waits in 'barrier'", marks=long),
+        pytest.param("one_makes_a_group", "rank 0 waits in 'new_group'", marks=long),
         pytest.param("on_the_host", "rank 0 waits in 'recv'", marks=long),
     ],
 )

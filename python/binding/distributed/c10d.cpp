@@ -10,6 +10,7 @@
 #include "binding/runtime/arguments.h"
 #include "distributed/collect.h"
 #include "distributed/communicator.h"
+#include "distributed/deadlock.h"
 #include "distributed/messages.h"
 #include "distributed/work.h"
 #include "runtime/interop/framework.h"
@@ -201,6 +202,9 @@ class C10d {
 
 void bind_c10d(nb::module_& module) {
   using nb::literals::operator""_a;
+  module.def("note_wait_for_group", [](bool has_just_begun) {
+    without_gil([&] { distributed::note_wait_for_group(has_just_begun); });
+  });
   nb::class_<C10d> c10d(module, "C10d");
   c10d.def(nb::init<const Group&>())
       .def("all_reduce", &C10d::all_reduce)

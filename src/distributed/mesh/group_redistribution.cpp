@@ -51,7 +51,7 @@ GroupRedistribution::GroupRedistribution(std::string_view op, std::vector<Change
 }
 
 void GroupRedistribution::run() {
-  note_group_call(op_, communicator_);
+  note_group_call(op_, communicator_.queue());
   if (bound_ && (bound_->device || !runtime::find_observer()))
     return communicator_.run(op_, bound_, pointers_);
   const std::optional<Device> device = communicator_.reached_device(op_, inputs(), outputs());

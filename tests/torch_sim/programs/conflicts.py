@@ -50,6 +50,12 @@ def receive_and_barrier(x):
         dist.barrier()  # receive_and_barrier
 
 
+def one_makes_a_group(x):
+    if RANK == 0:
+        dist.new_group()  # one_makes_a_group
+    dist.barrier()  # one_makes_a_group
+
+
 def on_the_host(x):
     dist.recv(x.cpu(), 1 - RANK, dist.new_group(backend="gloo"))  # on_the_host
 

@@ -47,12 +47,13 @@ def batch(step):
     return torch.randn(8, 5, WIDTH, generator=torch.Generator().manual_seed(step))
 
 
-def train(model, device="cpu", part=0, parts=1):
+def train(model, device="cpu", part=0, parts=1, steps=STEPS):
     """Each step's loss over the whole batch, of which this rank has that part."""
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.2, momentum=0.5), []
-    for step in range(STEPS):
+    # An upload between the steps would make the host wait, and so cover up a missing wait.
+    for x in [batch(step).chunk(parts)[part].to(device) for step in range(steps)]:
         optimizer.zero_grad()
-        loss = model(batch(step).chunk(parts)[part].to(device)).square().mean()
+        loss = model(x).square().mean()
         loss.backward()
         optimizer.step()
         losses.append(loss.detach())
@@ -118,7 +119,9 @@ def masked_attention():
         for result in (out, expected):
             result.square().sum().backward()
         assert_close([x.full_tensor().cpu() for x in (out, own.grad)], [expected, q.grad])
-        assert not torch.equal(F.scaled_dot_product_attention(own, own, own, dropout_p=0.5), out)
+    # With dropout it is made of plain ops.
+    dropped = F.scaled_dot_product_attention(own, own, own, dropout_p=0.5).full_tensor()
+    assert dropped.isfinite().all() and not torch.allclose(dropped.cpu(), expected)
 
 
 def context_parallel():

@@ -104,39 +104,57 @@ def _attend(
     needs_sums: bool,
     dropout: float = 0.0,
     is_causal: bool = False,
-    *unused: Any,
     scale: float | None = None,
 ) -> Any:
+    """The result, the logarithms of the rows' sums, and a seed and an offset that nothing reads."""
     out, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, dropout, is_causal, attn_mask=bias, scale=scale
     )
-    seed, offset = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
-    lengths = query.shape[2], key.shape[2]
-    sums = sums.unsqueeze(-1).contiguous()
-    return _laid_out_as(out, query), sums, None, None, *lengths, seed, offset, None
+    return out, sums.contiguous(), *(query.new_zeros((), dtype=torch.int64) for _ in range(2))
 
 
 def _attend_backward(
-    grad: Any, query: Any, key: Any, value: Any, out: Any, sums: Any, *rest: Any, scale: Any = None
+    grad: Any, inputs: Any, bias: Any, out: Any, sums: Any, *options: Any, scale: float | None
 ) -> Any:
-    _seed, _offset, bias, *_lengths, dropout, is_causal = rest
-    inputs = query, key, value
-    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad,
-        *inputs,
-        out,
-        sums.view(out.shape[:3]),
-        dropout,
-        is_causal,
-        attn_mask=bias,
-        scale=scale,
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, *inputs, out, sums, *options, attn_mask=bias, scale=scale
     )
+
+
+def _cudnn(*args: Any, scale: float | None = None) -> Any:
+    query, key = args[:2]
+    out, sums, *random = _attend(*args[:7], scale=scale)  # type: ignore[misc]
+    lengths = query.shape[2], key.shape[2]
+    return _laid_out_as(out, query), sums[..., None], None, None, *lengths, *random, None
+
+
+def _cudnn_backward(grad: Any, *args: Any, scale: float | None = None) -> Any:
+    inputs, (out, sums, _seed, _offset, bias, *_lengths, dropout, is_causal) = args[:3], args[3:]
+    sums = sums.view(out.shape[:3])
+    grads = _attend_backward(grad, inputs, bias, out, sums, dropout, is_causal, scale=scale)
     return tuple(map(_laid_out_as, grads, inputs))
 
 
+def _efficient(*args: Any, scale: float | None = None) -> Any:
+    out, sums, *random = _attend(*args, scale=scale)  # type: ignore[misc]
+    padded = torch.nn.functional.pad(sums, (0, -sums.shape[2] % 32))
+    return out.transpose(1, 2).contiguous().transpose(1, 2), padded, *random
+
+
+def _efficient_backward(grad: Any, *args: Any, scale: float | None = None) -> Any:
+    inputs, (bias, out, sums, _seed, _offset, dropout, _wanted, *causal) = args[:3], args[3:]
+    sums = sums[..., : out.shape[2]]
+    return *_attend_backward(grad, inputs, bias, out, sums, dropout, any(causal), scale=scale), None
+
+
 def register() -> None:
-    _library.impl("_scaled_dot_product_cudnn_attention", _attend, "PrivateUse1")
-    _library.impl("_scaled_dot_product_cudnn_attention_backward", _attend_backward, "PrivateUse1")
+    for name, kernel in (
+        ("cudnn_attention", _cudnn),
+        ("cudnn_attention_backward", _cudnn_backward),
+        ("efficient_attention", _efficient),
+        ("efficient_attention_backward", _efficient_backward),
+    ):
+        _library.impl(f"_scaled_dot_product_{name}", kernel, "PrivateUse1")
     for name, step in (
         ("stats", _stats),
         ("gather_stats_with_counts", _gather_stats),

@@ -1,6 +1,7 @@
 """The copies under nn.DataParallel, which PyTorch has only in its CUDA code."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,3 +43,7 @@ def register() -> None:
     for function in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         name = function.__name__
         setattr(torch._C, name, _during_simulation(function, getattr(torch._C, name, None)))
+    # It would prefer a real GPU.
+    device_type = _during_simulation(lambda: "sim", torch._utils._get_available_device_type)
+    for module in ("torch._utils", "torch.nn.parallel.data_parallel"):
+        vars(sys.modules[module])["_get_available_device_type"] = device_type

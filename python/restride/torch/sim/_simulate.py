@@ -33,6 +33,7 @@ class Simulation:
         self._log_folder = check_folder()
         self._start()
         self._alias: Any = None
+        torch.ops._restride_sim.pin_in_cudas_place(True)
         # Backward on the caller's thread has the caller's lines, and a repeatable order.
         self._threads = torch.autograd.set_multithreading_enabled(False)
 
@@ -66,6 +67,7 @@ class Simulation:
         self._threads.__exit__(None, None, None)
         if self._alias is not None:
             self._alias.undo()
+        torch.ops._restride_sim.pin_in_cudas_place(False)
         self._context.__exit__(*error)
 
     def _answer_to(self, alias: str | None) -> None:

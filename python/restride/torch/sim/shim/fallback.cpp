@@ -244,9 +244,10 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   if (choice == static_cast<int64_t>(math) || !query.unsafeGetTensorImpl()->is_python_dispatch()) {
     return choice;
   }
-  // DTensor has rules for cuDNN's op, which _composed.py serves, but not for a mask that
-  // broadcasts.
-  return static_cast<int64_t>(has_mask ? math : cudnn_attention);
+  // DTensor has rules only for a GPU's ops, which _composed.py serves. One broadcasts a mask, and
+  // the other takes grouped heads.
+  if (!has_mask) return static_cast<int64_t>(cudnn_attention);
+  return static_cast<int64_t>(key.size(1) == query.size(1) ? efficient_attention : math);
 }
 
 }  // namespace

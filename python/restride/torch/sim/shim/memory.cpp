@@ -170,6 +170,13 @@ void record_stream(at::Tensor& self, c10::Stream stream) {
   bridge().record_stream(self.storage().data(), id_of(stream));
 }
 
+/// On a machine with a GPU, PyTorch would pin memory with CUDA, and the checker not know of it.
+void pin_in_cudas_place(bool is_simulating) {
+  static at::HostAllocator* const cudas = at::getHostAllocator(at::kCUDA);
+  if (cudas == nullptr) return;
+  at::setHostAllocator(at::kCUDA, is_simulating ? at::getHostAllocator(kSim) : cudas, UINT8_MAX);
+}
+
 }  // namespace
 
 c10::Allocator* device_allocator() {
@@ -198,7 +205,8 @@ void resize_storage(const c10::Storage& storage, size_t size_bytes) {
   storage.set_nbytes(size_bytes);
 }
 
-void register_memory(torch::Library& library) {
+void register_memory(torch::Library& library, torch::Library& own) {
+  own.def("pin_in_cudas_place(bool is_simulating) -> ()", TORCH_FN(pin_in_cudas_place));
   c10::SetAllocator(kSim, device_allocator());
   at::setHostAllocator(kSim, new PinnedMemory);
   library.impl("empty.memory_format", TORCH_FN(empty));

@@ -71,7 +71,7 @@ extern "C" [[gnu::visibility("default")]] const char* restride_start_shim(Bridge
     static auto* const own =
         new torch::Library(torch::Library::DEF, "_restride_sim", std::nullopt, __FILE__, __LINE__);
     register_device();
-    register_memory(library);
+    register_memory(library, *own);
     register_generators(*own);
     register_host_watch(*own);
     register_copies(library);

@@ -81,8 +81,8 @@ std::shared_ptr<void> lend_to_device(const at::Tensor& tensor);
 c10::Device existing(c10::Device device);
 
 void register_device();
-void register_memory(torch::Library& library);
 /// `own` defines torch.ops._restride_sim, through which Python reaches the shim.
+void register_memory(torch::Library& library, torch::Library& own);
 void register_generators(torch::Library& own);
 void register_host_watch(torch::Library& own);
 void register_copies(torch::Library& library);
