@@ -287,7 +287,7 @@ def test_any_one_input_on_another_device_is_refused():
                     getattr(rs.sparse, name)(*own)
                 assert "sim:0" in str(info.value) and "sim:1" in str(info.value)
                 names.add(name)
-    assert len(names) == 12
+    assert len(names) == 13
 
 
 def test_an_op_runs_on_its_own_devices_current_stream():

@@ -16,8 +16,8 @@ struct SourceFile {
 
   /// Keeps its address from being used again.
   nb::object path;
-  const char* name;
-  Owner owner;
+  const char* name = nullptr;
+  Owner owner = Owner::kProgram;
 };
 
 struct SourceFiles {

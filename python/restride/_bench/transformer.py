@@ -45,7 +45,7 @@ class Transformer(nn.Module):  # type: ignore[misc]
 
 
 def trainer(
-    devices: Sequence[str], width: int, batch: int, length: int, mesh: Any = None, **options: Any
+    devices: Sequence[str], width: int, batch: int, length: int, *, mesh: Any = None, **options: Any
 ) -> Callable[[], float]:
     """Each call of the result takes one step, and gives its loss. With a mesh, under FSDP2."""
     torch.manual_seed(0)

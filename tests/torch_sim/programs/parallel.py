@@ -167,6 +167,7 @@ def started_on_meta():
     torch.manual_seed(5)
     first, second = drawn(), drawn()
     assert len(torch.cat([first, second]).unique()) == 2 * WIDTH * WIDTH
+    assert torch.cuda.initial_seed() == 5
     torch.manual_seed(5)
     assert torch.equal(drawn(), first)
     replica = distribute_tensor(torch.zeros(4, device="cuda"), mesh, [Replicate()]).normal_()

@@ -152,7 +152,7 @@ class Alias:
 
     def when_imported(self, name: str, adapt: Callable[[Any], None]) -> None:
         """Now, or once the program has imported that module."""
-        wrapt.register_post_import_hook(lambda module: self.is_undone or adapt(module), name)
+        wrapt.register_post_import_hook(lambda own: None if self.is_undone else adapt(own), name)
 
     def rename_arguments(self, owner: Any, name: str) -> None:
         """Of a function that no mode sees, with its defaults."""

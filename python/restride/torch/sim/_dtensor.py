@@ -1,45 +1,34 @@
-"""DTensor's random ops on sim devices."""
+"""DTensor's random ops on sim devices.
 
-import contextlib
-from collections.abc import Iterator
+It moves each shard to its own offset in a GPU's Philox stream. The CPU's generator has no offsets,
+so here an offset picks a seed instead, together with one number that all ranks draw.
+"""
+
 from typing import Any
 
 import torch
 
-from restride.torch.sim import _module
+# A seed and an offset.
+_PHILOX_BYTES = 16
+# The CPU's state begins with what `initial_seed` answers.
+_SEED = slice(8)
 
 
-def _shard_number(spec: Any) -> int:
-    """The same on ranks that hold the same elements."""
-    number = 0
-    for dim, placement in enumerate(spec.placements):
-        if hasattr(placement, "dim"):
-            number = number * spec.mesh.size(dim) + spec.mesh.get_coordinate()[dim]
-    return number
+class _OffsetState:
+    def __init__(self, state: Any) -> None:
+        self._start = state.cpu()
+        self.offset = torch.zeros(1, dtype=torch.int64, device="cpu")
+
+    @property
+    def state(self) -> Any:
+        generator = torch.Generator().set_state(self._start)
+        drawn = torch.randint(1 << 62, (), generator=generator, device="cpu")
+        state = generator.manual_seed(int(drawn + self.offset)).get_state()
+        state[_SEED] = self._start[_SEED]
+        return state
 
 
-def draw_by_shard(module: Any) -> None:
-    """DTensor moves each shard to its own offset in a GPU's Philox stream. The CPU's generator has
-    no offsets, so each shard gets a seed instead, from one number that all ranks draw."""
-    tracker = module.OffsetBasedRNGTracker
-    by_offset = tracker._distribute_region
-
-    @contextlib.contextmanager
-    def by_seed(spec: Any, generator: Any) -> Iterator[None]:
-        default = _module.default_generator(_module.current_device())
-        source, before = generator or default, default.get_state()
-        on_host = torch.Generator().set_state(source.get_state())
-        seed = int(torch.randint(1 << 62, (), generator=on_host, device="cpu"))
-        default.manual_seed(seed + _shard_number(spec))
-        try:
-            yield
-        finally:
-            default.set_state(before)
-            source.set_state(on_host.get_state())
-
-    def region(self: Any, spec: Any, generator: Any = None) -> Any:
-        if spec.mesh.device_type == "sim" and self.distribute_region_enabled:
-            return by_seed(spec, generator)
-        return by_offset(self, spec, generator)
-
-    tracker._distribute_region = region
+def give_offsets(module: Any) -> None:
+    """`module` is torch.distributed.tensor._random."""
+    philox = module._PhiloxState
+    module._PhiloxState = lambda x: (philox if len(x) == _PHILOX_BYTES else _OffsetState)(x)

@@ -102,7 +102,7 @@ def _split_group(
 
 def _rename_in_meshes(alias: Alias) -> None:
     get_state = getattr(DeviceMesh, "__getstate__", vars)
-    set_state = getattr(DeviceMesh, "__setstate__", lambda mesh, state: vars(mesh).update(state))
+    set_state = getattr(DeviceMesh, "__setstate__", lambda mesh, state: mesh.__dict__.update(state))
 
     def saved(mesh: Any) -> dict[str, Any]:
         return {**get_state(mesh), "_device_type": alias.shown(mesh._device_type)}

@@ -85,7 +85,7 @@ def __getattr__(name: str) -> Any:
     if name == "_initialized":
         return is_initialized()
     if name == "default_generators":
-        return tuple(map(default_generator, range(device_count())))
+        return tuple(map(_generator, range(device_count())))
     raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
 
 
@@ -268,12 +268,12 @@ def ipc_collect() -> None:
     """No memory is shared with other processes."""
 
 
-def default_generator(index: int) -> Any:
+def _generator(index: int) -> Any:
     return torch.ops._restride_sim.default_generator(index)
 
 
 def get_rng_state(device: Any = "sim") -> Any:
-    return default_generator(index_of(device)).get_state()
+    return _generator(index_of(device)).get_state()
 
 
 def get_rng_state_all() -> list[Any]:
@@ -281,7 +281,7 @@ def get_rng_state_all() -> list[Any]:
 
 
 def set_rng_state(new_state: Any, device: Any = "sim") -> None:
-    default_generator(index_of(device)).set_state(new_state)
+    _generator(index_of(device)).set_state(new_state)
 
 
 def set_rng_state_all(new_states: Any) -> None:
@@ -291,24 +291,24 @@ def set_rng_state_all(new_states: Any) -> None:
 
 def manual_seed(seed: int) -> None:
     # Seeding does not start the devices, so that a fork may follow it.
-    default_generator(_core.current_device("sim")).manual_seed(int(seed))
+    _generator(_core.current_device("sim")).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
     for index in range(device_count()):
-        default_generator(index).manual_seed(int(seed))
+        _generator(index).manual_seed(int(seed))
 
 
 def seed() -> None:
-    default_generator(_core.current_device("sim")).seed()
+    _generator(_core.current_device("sim")).seed()
 
 
 def seed_all() -> None:
-    manual_seed_all(default_generator(0).seed())
+    manual_seed_all(_generator(0).seed())
 
 
 def initial_seed() -> int:
-    return int(default_generator(current_device()).initial_seed())
+    return int(_generator(current_device()).initial_seed())
 
 
 # torch.xpu has these submodules.

@@ -172,7 +172,7 @@ def _register_device() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     for part in (_composed, _data_parallel, _groups, _saving, _uncompiled):
         part.register()
-    wrapt.register_post_import_hook(_dtensor.draw_by_shard, "torch.distributed.tensor._random")
+    wrapt.register_post_import_hook(_dtensor.give_offsets, "torch.distributed.tensor._random")
     _ops.serve_on_sim()
     sparse_fbgemm.serve_on_sim()
     wrapt.register_post_import_hook(_fbgemm.serve, "fbgemm_gpu")

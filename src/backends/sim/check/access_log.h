@@ -43,11 +43,11 @@ class AccessLog {
   /// Boxes of about one size and place. The spans of columns all meet, so those are told apart by
   /// their addresses modulo a period: column 3 of float32 (4, 10) is bytes 12 to 16 of every 40.
   struct Group {
-    bool writes;
+    bool writes = false;
     /// A span of class c has fewer than 2^c bytes, which bounds how far back a search must start.
-    int size_class;
+    int size_class = 0;
     /// The span's beginning, in units of 2^c.
-    int64_t cell;
+    int64_t cell = 0;
     /// 0 for a box without gaps.
     int64_t period = 0;
     /// The same bound for the bytes that it takes of each period.

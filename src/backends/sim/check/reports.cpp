@@ -87,8 +87,11 @@ void Reports::wrong_device(const Party& launch, bool is_reachable) {
 void Reports::add(std::string_view kind, const Operation& first, const Operation& second,
                   FunctionRef<std::string()> details) {
   if (texts_.size() == kMaxReports) return;
-  const auto [key, is_new] = seen_.insert(fmt::format(
-      "{} {} {} {}", first.name, to_string(first.site), second.name, to_string(second.site)));
+  // A collective that reads and writes one tensor would otherwise come twice, with the same fix.
+  const std::string_view fix_of = kind.find(" after ") == std::string_view::npos ? kind : "";
+  const auto [key, is_new] =
+      seen_.insert(fmt::format("{} {} {} {} {}", fix_of, first.name, to_string(first.site),
+                               second.name, to_string(second.site)));
   if (!is_new) return;
   texts_.push_back(fmt::format("{}\n{}", kind, details()));
   if (on_report) on_report(*key, texts_.back());
