@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/numbers/dtype_traits.h"
 
 namespace restride {
 
@@ -53,6 +54,17 @@ Dims infer_shape(const Dims& shape, int64_t numel) {
   RESTRIDE_CHECK(checked_numel("reshape", result) == numel,
                  "reshape: shape {} cannot hold {} elements", to_string(shape), numel);
   return result;
+}
+
+Layout layout_as_real(const Layout& layout, DType dtype) {
+  RESTRIDE_CHECK(is_complex(dtype), "view_as_real: the dtype is {}; it must be complex",
+                 to_string(dtype));
+  Dims shape = layout.shape();
+  Dims strides = layout.strides();
+  for (int64_t& stride : strides) stride *= 2;
+  shape.push_back(2);
+  strides.push_back(1);
+  return {shape, strides, 2 * layout.offset()};
 }
 
 }  // namespace restride

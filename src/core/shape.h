@@ -6,7 +6,8 @@
 #include <optional>
 #include <string_view>
 
-#include "restride/core/dims.h"
+#include "restride/core/dtype.h"
+#include "restride/core/layout.h"
 
 namespace restride {
 
@@ -20,5 +21,8 @@ void check_out_shape(std::string_view op, const Dims& out, const Dims& result);
 
 /// `shape` with its one -1, if any, replaced so that it holds `numel` elements.
 Dims infer_shape(const Dims& shape, int64_t numel);
+
+/// Of the parts of complex elements, along a new last dimension. Refuses any other dtype.
+Layout layout_as_real(const Layout& layout, DType dtype);
 
 }  // namespace restride

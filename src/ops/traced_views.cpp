@@ -197,14 +197,7 @@ Traced Traced::as_strided(const Dims& shape, const Dims& strides, int64_t offset
 }
 
 Traced view_as_real(const Traced& x) {
-  RESTRIDE_CHECK(is_complex(x.dtype()), "view_as_real: the dtype is {}; it must be complex",
-                 to_string(x.dtype()));
-  Dims shape = x.shape();
-  Dims strides = x.strides();
-  for (int64_t& stride : strides) stride *= 2;
-  shape.push_back(2);
-  strides.push_back(1);
-  return converted_view(x, {shape, strides, 2 * x.state()->layout.offset()}, as_pairs, from_pairs);
+  return converted_view(x, layout_as_real(x.state()->layout, x.dtype()), as_pairs, from_pairs);
 }
 
 Traced view_as_complex(const Traced& x) {

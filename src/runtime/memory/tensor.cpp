@@ -112,14 +112,7 @@ Tensor empty_strided(const Dims& shape, const Dims& strides, DType dtype, Device
 }
 
 Tensor view_as_real(const Tensor& x) {
-  RESTRIDE_CHECK(is_complex(x.dtype()), "view_as_real: the dtype is {}; it must be complex",
-                 to_string(x.dtype()));
-  Dims shape = x.shape();
-  Dims strides = x.strides();
-  for (int64_t& stride : strides) stride *= 2;
-  shape.push_back(2);
-  strides.push_back(1);
-  return {x.storage(), Layout(shape, strides, 2 * x.layout().offset()), real_dtype(x.dtype())};
+  return {x.storage(), layout_as_real(x.layout(), x.dtype()), real_dtype(x.dtype())};
 }
 
 Tensor view_as_complex(const Tensor& x) {

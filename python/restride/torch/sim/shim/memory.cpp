@@ -1,5 +1,6 @@
 // The allocators, and the ops that only allocate or describe memory.
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -174,6 +175,7 @@ void record_stream(at::Tensor& self, c10::Stream stream) {
 void pin_in_cudas_place(bool is_simulating) {
   static at::HostAllocator* const cudas = at::getHostAllocator(at::kCUDA);
   if (cudas == nullptr) return;
+  at::globalContext().lazyInitDevice(kSim);  // or is_pinned would not ask us
   at::setHostAllocator(at::kCUDA, is_simulating ? at::getHostAllocator(kSim) : cudas, UINT8_MAX);
 }
 
