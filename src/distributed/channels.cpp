@@ -100,7 +100,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
     // The mailbox never reads it, and must not keep it alive.
     const auto posting = std::make_shared<Posting>(true, shape_only(x), peer_, tag_);
     posting->notice = notice_;
-    posting->line_of_call = checked_line(runtime::CallScope::current());
+    posting->line_of_call = checked_line();
     posting->on_done = [expected = communicator_.watchdog().expect_send()](const Posting&) {};
     communicator_.mailbox().post(posting);
     communicator_.mailbox().keep_moving(communicator_.shared_from_this());
@@ -287,7 +287,7 @@ std::shared_ptr<PendingCall> Channels::receive_at_once(const MessageCall& call) 
   const auto posting = std::make_shared<Posting>(false, shape_only(out), peer, call.tag);
   posting->takes_any_shape = call.takes_any_shape;
   posting->notice = channel->notice();
-  posting->line_of_call = checked_line(runtime::CallScope::current());
+  posting->line_of_call = checked_line();
   posting->on_done = [&watchdog = communicator_.watchdog(), is_settled](const Posting& done) {
     if (done.error) watchdog.fail(done.error);
     *is_settled = true;

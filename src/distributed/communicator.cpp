@@ -260,7 +260,7 @@ Watchdog::Settled Communicator::agree_later(std::string_view op,
       }
     } catch (const PeerLostError& error) {
       // The program gets it in some later call.
-      const std::string line = checked_line(site);
+      const std::string line = checked_line();
       watchdog_.fail(std::make_exception_ptr(PeerLostError(
           line.empty() ? error.what()
                        : fmt::format("{}\n  rank {} at {}", error.what(), peers_.rank(), line))));
@@ -295,7 +295,7 @@ void Communicator::refuse(std::string_view op, Signature signature, bool is_on_d
 }
 
 std::vector<Signature> Communicator::all_signatures(std::string_view op, Signature own) {
-  own.line_of_call = checked_line(runtime::CallScope::current());
+  own.line_of_call = checked_line();
   std::vector<Signature> ranks;
   for (const std::string& text : share(op, "its signature", own.encode())) {
     ranks.push_back(Signature::decode(text));

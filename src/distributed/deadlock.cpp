@@ -261,8 +261,10 @@ void report_conflict(const std::string& report) {
   }
 }
 
-std::string checked_line(const runtime::CallSite& site) {
-  return runtime::Runtime::has_devices() && runtime::find_observer() ? to_string(site) : "";
+std::string checked_line() {
+  return runtime::Runtime::has_devices() && runtime::find_observer()
+             ? to_string(runtime::CallScope::current())
+             : "";
 }
 
 }  // namespace restride::distributed

@@ -49,6 +49,6 @@ class BoundedWait {
 void report_conflict(const std::string& report);
 
 /// The caller's line for such a report. Empty without a checker.
-std::string checked_line(const runtime::CallSite& site);
+std::string checked_line();
 
 }  // namespace restride::distributed

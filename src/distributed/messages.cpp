@@ -19,7 +19,7 @@ class PostedMessage final : public PendingCall, public std::enable_shared_from_t
                  {.needs_host = true}),
         posting_(std::make_shared<Posting>(call.is_send, on_host_.all()[0], call.peer, call.tag)) {
     posting_->takes_any_shape = call.takes_any_shape;
-    posting_->line_of_call = checked_line(runtime::CallScope::current());
+    posting_->line_of_call = checked_line();
     if (call.is_send || tensor_.device() == Device()) return;
     if (tensor_.device().type == DeviceType::kSim) {
       claim_tensor();

@@ -232,8 +232,8 @@ runtime::Queue& SimBackend::make_queue(const runtime::QueueSpec& spec) {
                          : fmt::format("stream {} of sim:{}", spec.stream_id, spec.device);
   if (spec.is_dedicated) name += " (a group's own)";
   const Scheduler::Lock lock = scheduler_->lock();
-  checker_.add_stream(
-      {name, spec.is_dedicated});  // a user can act only on the stream that a link serves
+  // Before the link's number: a user can act only on the stream that a link serves.
+  checker_.add_stream({name, spec.is_dedicated});
   if (spec.link > 0) name += fmt::format(", link {}", spec.link);
   Timeline& timeline = scheduler_->add_timeline(std::move(name));
   if (trace_) trace_->add_timeline(timeline, spec.device);

@@ -36,7 +36,7 @@ _OPERATORS = frozenset({torch._ops.OpOverload, torch._ops.OpOverloadPacket})
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
-def caller_is_program() -> bool:
+def _caller_is_program() -> bool:
     """Whoever called the function that calls this."""
     module = sys._getframe(2).f_globals.get("__name__") or ""
     return module.partition(".")[0] not in _LIBRARIES or module in _LIKE_PROGRAMS
@@ -249,10 +249,10 @@ class Alias:
 
         def type_of(device: Any) -> str:
             true_type: str = self._true_type(device)
-            return self.name if true_type == "sim" and caller_is_program() else true_type
+            return self.name if true_type == "sim" and _caller_is_program() else true_type
 
         def is_on_alias(tensor: Any) -> bool:
-            return bool(true_flag(tensor) or (tensor.is_sim and caller_is_program()))
+            return bool(true_flag(tensor) or (tensor.is_sim and _caller_is_program()))
 
         self.replace(torch.device, "type", property(type_of))
         self.replace(torch.Tensor, flag, property(is_on_alias))
@@ -261,7 +261,7 @@ class Alias:
 
     def showing(self, describe: Callable[[Any], str]) -> Callable[[Any], str]:
         def call(value: Any) -> str:
-            return self.shown(describe(value)) if caller_is_program() else describe(value)
+            return self.shown(describe(value)) if _caller_is_program() else describe(value)
 
         return call
 
@@ -280,4 +280,4 @@ class Alias:
 
 
 def _for_program(ours: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:
-    return lambda: ours() if caller_is_program() else otherwise
+    return lambda: ours() if _caller_is_program() else otherwise
