@@ -2,6 +2,9 @@
 
 // The whole public interface.
 
+#include "restride/checkpoint/checkpoint.h"
+#include "restride/checkpoint/format.h"
+#include "restride/checkpoint/reshard.h"
 #include "restride/core/error.h"
 #include "restride/distributed/collectives.h"
 #include "restride/distributed/dist_tensor.h"

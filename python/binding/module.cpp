@@ -125,7 +125,7 @@ NB_MODULE(_core, module) {
   python::bind_c10d(internal);
   python::bind_dist(module, internal);
   python::bind_collectives(module);
-  python::bind_checkpoints(internal);
+  python::bind_checkpoints(module, internal);
   python::bind_torch_sim(internal);
   python::bind_sparse_ops(sparse);
   python::bind_sparse_collections(sparse);

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from restride import _core, _internal
-from restride._hub import locate
-from restride._progress import progress_bar
-from restride._text import format_bytes, format_table, printable
+from restride._checkpoint import commands as checkpoints
+from restride._text import format_table, printable
 
 BENCH_SUITES = (
     "moves",
@@ -23,6 +23,9 @@ BENCH_SUITES = (
     "redistribute",
     "devices",
     "checkpoints",
+    "formats",
+    "catalogs",
+    "state",
     "collectives",
     "backend",
     "dtensor",
@@ -43,83 +46,11 @@ SUITES_BY_DEVICE = {
         "devices",
         "lookup",
         "sparse",
+        "state",
         "nccl",
     ),
     "xpu": ("moves",),
 }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _print_layout(summaries: Sequence[_internal.CheckpointSummary]) -> None:
-    for i, summary in enumerate(summaries):
-        files, tensors = summary.files, summary.tensors
-        if len(summaries) > 1:
-            print("\n" * (i > 0) + printable(summary.name), end=": ")
-        print(
-            f"layout {printable(summary.layout)}: {_count(len(tensors), 'tensor')},",
-            f"{format_bytes(summary.tensor_bytes)}, in {_count(len(files), 'file')}\n",
-        )
-        sizes = [(name, format_bytes(size)) for name, size in files]
-        print(format_table(sizes, right=[1]), end="\n\n")
-        print(format_table([("tensor", "dtype", "shape", "split", "local shapes"), *tensors]))
-
-
-def _print_lines(lines: Sequence[str]) -> None:
-    for line in lines:
-        print(printable(line))
-
-
-def _reshard(args: argparse.Namespace) -> int:
-    options = _internal.ReshardOptions(
-        args.to,
-        args.rules,
-        args.dtype,
-        args.max_memory,
-        verify=args.verify,
-        dry_run=args.dry_run,
-        force=args.force,
-        sync=not args.no_sync,
-        assume_complete=args.assume_complete,
-    )
-    source = locate(args.src)
-    with progress_bar() as progress:
-        result = _internal.reshard(source.path, args.dst, options, source.listed, progress)
-    if result.tp_cut_nothing:
-        print(
-            "restride: warning: no rule cut any tensor; all tp ranks hold the same", file=sys.stderr
-        )
-    notes = [*result.notes, *source.notes]
-    if args.dry_run:
-        _print_layout(result.outputs)
-        print()
-        _print_lines([*notes, *(f"--force would delete: {name}" for name in result.replaced)])
-        print("dry run: nothing was written")
-        return 0
-    sizes = [size for output in result.outputs for _, size in output.files]
-    print(
-        f"{printable(result.source_layout)} -> {result.outputs[0].layout}:",
-        f"wrote {format_bytes(sum(sizes))} in {_count(len(sizes), 'file')}",
-        f"to {printable(args.dst)} in {result.write_seconds:.2f} s",
-        f"({format_bytes(sum(sizes) / result.write_seconds)}/s)",
-    )
-    _print_lines(notes)
-    if args.verify:
-        print(
-            "verified: every element matches the source,",
-            f"in {_count(sum(len(output.tensors) for output in result.outputs), 'tensor')}",
-            f"and {_count(result.side_files, 'other file')} ({result.verify_seconds:.2f} s)",
-        )
-    return 0
-
-
-def _inspect(args: argparse.Namespace) -> int:
-    components, notes = _internal.inspect(locate(args.path).path, args.assume_complete)
-    _print_layout(components)
-    _print_lines(notes)
-    return 0
 
 
 def _info(args: argparse.Namespace) -> int:
@@ -164,6 +95,54 @@ def _bench(args: argparse.Namespace) -> int:
     )
 
 
+def _add_checkpoint_commands(commands: "argparse._SubParsersAction[Any]") -> None:
+    source_help = "a checkpoint's folder or file, an s3:// URL, or a Hugging Face model name"
+    memory_help = "memory for data in flight (default 256MiB)"
+    reshard = commands.add_parser(
+        "reshard", help="write a checkpoint in another layout or format", allow_abbrev=False
+    )
+    reshard.set_defaults(run=checkpoints.reshard)
+    add = reshard.add_argument
+    add("src", metavar="SRC", help=source_help)
+    add("dst", metavar="DST", help="the folder or s3:// prefix to create")
+    add("--to", required=True, metavar="LAYOUT", help="full, tp=N, fsdp=N or fsdp=N,tp=M")
+    add("--format", default="safetensors", help="of the output: safetensors (default) or dcp")
+    add("--config", metavar="PATH", help="a folder or hub name with the config and tokenizer")
+    add("--rules", metavar="FILE", help="tensor-parallel rules, in place of the built-in ones")
+    add("--dtype", metavar="T", help="cast the floating tensors, for example to bf16")
+    add("--max-memory", metavar="SIZE", help=memory_help)
+    add("--verify", action="store_true", help="reread the output and compare it with the source")
+    add("--dry-run", action="store_true", help="show the layout and write nothing")
+    add("--force", action="store_true", help="replace the checkpoint in DST")
+    add("--no-sync", action="store_true", help="do not wait until the output is on the disk")
+    add("--alone", action="store_true", help="under a launcher, do not work with the other ranks")
+
+    inspect = commands.add_parser("inspect", help="check a checkpoint and show its layout")
+    inspect.set_defaults(run=checkpoints.inspect)
+    inspect.add_argument("path", metavar="PATH", help=source_help)
+
+    diff = commands.add_parser(
+        "diff", help="compare two checkpoints, in any formats and layouts", allow_abbrev=False
+    )
+    diff.set_defaults(run=checkpoints.diff)
+    add = diff.add_argument
+    add("a", metavar="A", help=source_help)
+    add("b", metavar="B", help="another")
+    add("--atol", type=float, metavar="X", help="accept differences up to X, and other dtypes")
+    add("--all", action="store_true", help="also list the tensors that are the same")
+    add("--max-memory", metavar="SIZE", help=memory_help)
+
+    for command in (reshard, inspect, diff):
+        add = command.add_argument
+        add("--select", metavar="PREFIX", help="only what is under 'PREFIX.', without that prefix")
+        add("--revision", metavar="R", help="the branch, tag or commit of a name on the hub")
+        add(
+            "--assume-complete",
+            action="store_true",
+            help="vouch that the ranks without a DCP shard had nothing to save",
+        )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="restride",
@@ -172,34 +151,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"restride {_internal.version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    source_help = "a safetensors file, a checkpoint folder or a Hugging Face model name"
-
-    reshard = commands.add_parser(
-        "reshard", help="write a checkpoint in another layout", allow_abbrev=False
-    )
-    reshard.set_defaults(run=_reshard)
-    add = reshard.add_argument
-    add("src", metavar="SRC", help=source_help)
-    add("dst", metavar="DST", help="the folder to create")
-    add("--to", required=True, metavar="LAYOUT", help="full, tp=N, fsdp=N or fsdp=N,tp=M")
-    add("--rules", metavar="FILE", help="tensor-parallel rules, in place of the built-in ones")
-    add("--dtype", metavar="T", help="cast the floating tensors, for example to bf16")
-    add("--max-memory", metavar="SIZE", help="memory for data in flight (default 256MiB)")
-    add("--verify", action="store_true", help="reread the output and compare it with the source")
-    add("--dry-run", action="store_true", help="show the layout and write nothing")
-    add("--force", action="store_true", help="replace the checkpoint in DST")
-    add("--no-sync", action="store_true", help="do not wait until the output is on the disk")
-
-    inspect = commands.add_parser("inspect", help="check a checkpoint and show its layout")
-    inspect.set_defaults(run=_inspect)
-    inspect.add_argument("path", metavar="PATH", help=source_help)
-    for command in (reshard, inspect):
-        command.add_argument(
-            "--assume-complete",
-            action="store_true",
-            help="vouch that the ranks without a DCP shard had nothing to save",
-        )
-
+    _add_checkpoint_commands(commands)
     commands.add_parser("info", help="show the build and this machine").set_defaults(run=_info)
 
     check = commands.add_parser(
@@ -268,4 +220,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         ours = isinstance(error, OSError) and error.filename is None and error.strerror
         message = str(getattr(error, "strerror", "") if ours else error) or type(error).__name__
         print("restride:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
-        return 1
+        # As in diff(1), 1 says that the two differ.
+        return 2 if args.run is checkpoints.diff else 1

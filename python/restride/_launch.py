@@ -1,7 +1,9 @@
 """Makes groups of processes. Heavy imports wait until they are needed."""
 
+import contextlib
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -23,6 +25,44 @@ def init(timeout: float = 600) -> _core.Group:
 
         return connect_by_environment(rank, size, timeout)
     return _internal.connect_launched(timeout)
+
+
+def _is_child_of_a_rank() -> bool:
+    """Whether a Python program that is itself this rank, such as a trainer, has started us."""
+    names = b"RANK LOCAL_RANK WORLD_SIZE TORCHELASTIC_RUN_ID OMPI_COMM_WORLD_RANK PMI_RANK".split()
+    names += [b"SLURM_PROCID", b"SLURM_STEP_ID"]
+    process = os.getppid()
+    with contextlib.suppress(OSError):
+        while process > 1:
+            with open(f"/proc/{process}/environ", "rb") as file:
+                theirs = dict(own.partition(b"=")[::2] for own in file.read().split(b"\0"))
+            if any(theirs.get(name) != os.environb.get(name) for name in names):
+                return False
+            if os.path.basename(os.readlink(f"/proc/{process}/exe")).startswith("python"):
+                return True
+            with open(f"/proc/{process}/stat", "rb") as file:
+                process = int(file.read().rpartition(b")")[2].split()[1])
+    return False
+
+
+def join_launched_commands() -> _core.Group | None:
+    """The group of the copies of this command that a launcher has started, if there are several."""
+    try:
+        size = _internal.launched_job()[1]
+    except ValueError:  # stray variables, which no launcher has set
+        return None
+    # `srun --pty` gives its shell to one task alone.
+    if size == 1 or "SLURM_PTY_PORT" in os.environ or _is_child_of_a_rank():
+        return None
+    import threading
+
+    hint = f"restride: waiting for all {size} ranks; to do without the others, add --alone"
+    reminder = threading.Timer(20, print, [hint], {"file": sys.stderr})
+    reminder.start()
+    try:
+        return init()
+    finally:
+        reminder.cancel()
 
 
 def spawn(fn: Callable[[_core.Group], Result], n: int, timeout: float = 600) -> list[Result]:

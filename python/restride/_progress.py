@@ -1,4 +1,4 @@
-"""The progress bar of `restride reshard`."""
+"""The progress bar of `restride reshard` and `diff`."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bar(is_shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yields a function of (stage, bytes done, bytes in all). It draws only on a terminal."""
-    if not sys.stderr.isatty():
+    if not (is_shown and sys.stderr.isatty()):
         yield lambda stage, done, total: None
         return
 

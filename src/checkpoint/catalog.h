@@ -1,6 +1,6 @@
 #pragma once
 
-// The catalog: a checkpoint as named tensors, each a list of boxes in files.
+// The catalog: a checkpoint as named tensors, each a list of boxes in files or in live memory.
 
 #include <cstdint>
 #include <map>
@@ -10,15 +10,25 @@
 #include <vector>
 
 #include "checkpoint/formats/safetensors.h"
+#include "checkpoint/transfer/workers.h"
 #include "plan/sharding/region.h"
+#include "restride/checkpoint/format.h"
+#include "restride/runtime/tensor.h"
 
 namespace restride::checkpoint {
 
-/// One stored shard: its region's elements, packed, at an offset in a file.
+/// One shard: its region's elements, at an offset in a file. Catalog::locate fills in a place that
+/// its format has not been asked for yet.
 struct StoredShard {
   const plan::Region* region;
-  size_t file;
-  int64_t offset_bytes;
+  /// In a live catalog, the number of its tensor.
+  mutable size_t file;
+  /// Negative until it is located.
+  mutable int64_t offset_bytes;
+  /// Null if it is row-major.
+  mutable const std::vector<int64_t>* strides = nullptr;
+
+  Layout layout() const;
 };
 
 struct CatalogTensor {
@@ -27,19 +37,30 @@ struct CatalogTensor {
   std::vector<StoredShard> pieces;
 
   int64_t size_bytes() const { return product(shape) * itemsize(dtype); }
-  std::vector<const plan::Region*> regions() const {
-    std::vector<const plan::Region*> all;
-    all.reserve(pieces.size());
-    for (const StoredShard& piece : pieces) all.push_back(piece.region);
-    return all;
-  }
+  std::vector<const plan::Region*> regions() const;
+  /// Why its pieces do not hold each element, if they do not.
+  std::optional<std::string> find_gap() const;
+};
+
+/// A value that is no tensor.
+struct CatalogItem {
+  std::function<std::string()> read;
+};
+
+/// Bytes of an output file that are no tensor's elements, such as a header.
+struct Literal {
+  int64_t offset_bytes;
+  std::shared_ptr<const std::string> bytes;
 };
 
 struct CatalogFile {
   Path path;
   int64_t size_bytes;
-  /// File::version when its header was read.
-  std::pair<uint64_t, int64_t> version{};
+  /// File::version when its header was read. Empty for a file that is restride's own.
+  std::string version{};
+  bool is_remote = false;
+  /// Of a file that is yet to be created, in order.
+  std::vector<Literal> literals{};
 };
 
 /// Where every element of a checkpoint is, or will be, stored. All formats come down to this.
@@ -55,27 +76,67 @@ class Catalog {
     return &*regions_.insert(std::move(region)).first;
   }
 
+  /// A shard that starts `skipped` elements into what `locate` will give.
+  StoredShard unlocated(plan::Region region, size_t file, std::function<Location()> locate,
+                        int64_t skipped);
+
+  struct Wanted {
+    const std::string* name;
+    const StoredShard* shard;
+  };
+  /// Asks the format where these lie, and checks its answers. Not from two threads at once.
+  void locate(std::span<const Wanted> shards, const ProgressFn& progress) const;
+  /// All the shards of these tensors.
+  void locate(std::span<const std::string* const> names, const ProgressFn& progress) const;
+
+  /// Keeps only what is under "`prefix`.", and without that. Refuses to keep nothing.
+  void select(const std::string& prefix);
+  /// A trainer that saves over its checkpoint meanwhile would leave us a mixture of two steps.
+  void check_unchanged() const;
+
+  const Path& path_of(const StoredShard& shard) const { return files[shard.file].path; }
+  bool is_live() const { return !live.empty(); }
+  bool is_remote() const { return !files.empty() && files[0].is_remote; }
+  int64_t size_bytes() const;
+  std::vector<const std::string*> names() const;
+
   /// For people: "full", "fsdp=2,tp=2" or "DCP, 4 ranks".
   std::string layout;
-  std::vector<CatalogFile> files;
+  /// Locating adds those that a format has unpacked into.
+  mutable std::vector<CatalogFile> files;
+  /// In place of files: each shard's elements, in its local shape.
+  std::vector<Tensor> live;
   std::map<std::string, CatalogTensor> tensors;
+  std::map<std::string, CatalogItem> items;
+  /// For the names that come from a nested dict.
+  std::map<std::string, Keys> keys;
+  /// What its format found and cannot give, with the reason.
+  std::map<std::string, std::string> left_out;
   /// The headers' own metadata, less the sharding.
   Metadata metadata;
   /// What our shards record of the file or index that the model's loader opens.
   std::string entry;
+  /// Our shards of one run, whose replicas were written from the same bytes.
+  bool is_one_run = false;
   /// DCP's shards record no shapes, so a tensor ends where the furthest of its shards does.
   bool has_inferred_shapes = false;
   /// A shard of DCP's that may be lost, or may never have been written.
   std::optional<Path> absent_shard;
 
-  int64_t size_bytes() const {
-    int64_t total = 0;
-    for (const auto& [name, tensor] : tensors) total += tensor.size_bytes();
-    return total;
-  }
-
  private:
+  struct Unlocated {
+    std::function<Location()> locate;
+    int64_t skipped;
+  };
+
+  void place(const Wanted& wanted, const Location& location) const;
+
   std::set<plan::Region> regions_;
+  std::vector<Unlocated> unlocated_;
+  mutable std::set<std::vector<int64_t>> strides_;
+  mutable int64_t repeated_bytes_ = 0;
 };
+
+[[noreturn]] void refuse_changed(const Path& file);
 
 }  // namespace restride::checkpoint

@@ -9,13 +9,31 @@ constexpr size_t kMostNames = 24;
 
 }  // namespace
 
-void note_tensors(Notes& notes, const std::string& what, std::span<const std::string> names) {
+void note_names(Notes& notes, const std::string& what, std::string_view noun,
+                std::span<const std::string> names) {
   if (names.empty()) return;
   std::set<std::string> patterns;
   for (const std::string& name : names) patterns.insert(without_numbers(name));
   notes.push_back(
-      fmt::format("{}: {} tensor{}, {}", what, names.size(), names.size() > 1 ? "s" : "",
+      fmt::format("{}: {} {}{}, {}", what, names.size(), noun, names.size() > 1 ? "s" : "",
                   quote_some(std::vector(patterns.begin(), patterns.end()), kMostNames)));
+}
+
+void note_tensors(Notes& notes, const std::string& what, std::span<const std::string> names) {
+  note_names(notes, what, "tensor", names);
+}
+
+void note_left_out(Notes& notes, const ModelFolder& model, bool drops_items) {
+  std::map<std::string, std::vector<std::string>> by_reason;
+  for (const Component& component : model.components) {
+    for (const auto& [name, reason] : component.catalog.left_out) by_reason[reason].push_back(name);
+    for (const auto& [name, item] : component.catalog.items) {
+      if (drops_items) by_reason["not tensors"].push_back(name);
+    }
+  }
+  for (const auto& [reason, names] : by_reason) {
+    note_names(notes, fmt::format("left out ({})", escape(reason)), "value", names);
+  }
 }
 
 void note_inferred_shapes(Notes& notes, const ModelFolder& model) {
@@ -30,7 +48,11 @@ void note_inferred_shapes(Notes& notes, const ModelFolder& model) {
   }
 }
 
-void note_files(Notes& notes, const ModelFolder& model) {
+void note_files(Notes& notes, const ModelFolder& model, const SourceOptions& options) {
+  if (options.config &&
+      !model.origin(kConfigFileName).native().starts_with(options.config->native())) {
+    notes.emplace_back("the source has a config.json of its own, which --config does not replace");
+  }
   const std::vector<std::string> copied(model.side_files.begin(), model.side_files.end());
   if (!copied.empty()) notes.push_back("copied: " + quote_some(copied, kMostNames));
   std::map<Omission, std::vector<std::string>> groups;

@@ -1,20 +1,26 @@
-#include "checkpoint/reshard.h"
+#include "restride/checkpoint/reshard.h"
 
 #include <algorithm>
 #include <chrono>
+#include <random>
 
+#include "checkpoint/coordinator.h"
 #include "checkpoint/folder/replacing.h"
 #include "checkpoint/folder/side_files.h"
 #include "checkpoint/formats/reader.h"
-#include "checkpoint/mapping/tp_plan.h"
-#include "checkpoint/models/families.h"
-#include "checkpoint/stores/staging.h"
-#include "checkpoint/target.h"
-#include "checkpoint/transfer.h"
-#include "checkpoint/verify.h"
+#include "checkpoint/formats/registry.h"
+#include "checkpoint/mapping/conversions.h"
+#include "checkpoint/report.h"
+#include "checkpoint/stores/output.h"
+#include "checkpoint/stores/registry.h"
+#include "checkpoint/summary.h"
+#include "checkpoint/transfer/file_sinks.h"
+#include "checkpoint/transfer/transfer.h"
+#include "checkpoint/transfer/verify.h"
 #include "core/numbers/dtype_traits.h"
 
-namespace restride::checkpoint {
+namespace restride {
+namespace checkpoint {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -23,249 +29,315 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-void create_file(const Path& path, std::string_view start, int64_t size_bytes) {
-  File file(path, File::Mode::kCreate);
-  file.write(0, start);
-  file.resize(size_bytes);
-  file.close();
+std::string new_run_id() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
-/// What becomes of one component.
-struct Output {
-  const Component& source;
-  Casts casts{};
-  TpSplits splits{};
-  TargetLayout layout{};
-  TargetNames names{};
-  Catalog catalog{};
-};
+/// The same in every process that names the same place.
+std::string full_name(const Path& path) {
+  std::error_code ignored;
+  const bool is_url = path.native().find("://") != std::string::npos;
+  return ((is_url ? path : std::filesystem::absolute(path, ignored)) / "").lexically_normal();
+}
 
-class Conversion {
+/// Those of the group's ranks that write to this destination.
+std::optional<Group> writers_of(const Path& destination, const std::optional<Group>& group) {
+  if (!group || group->size() == 1) return std::nullopt;
+  return group->split(static_cast<int64_t>(std::hash<std::string>()(full_name(destination)) >> 2));
+}
+
+class Reshard {
  public:
-  Conversion(const Path& source, const Path& destination, const ReshardOptions& options)
-      : options_(options),
-        layout_(parse_target_layout(options.to)),
+  Reshard(const Path& source, const Path& destination, const ReshardOptions& options)
+      : source_(source),
+        requested_(destination),
+        options_(options),
+        ranks_(writers_of(destination, options.group)),
+        share_{ranks_.rank(), ranks_.size()},
         budget_(WorkBudget::within(options.max_memory_bytes)),
-        model_(open_model(source, {options.assume_complete, destination, budget_, waiting()})) {
-    model_.left_behind.insert(options.not_downloaded.begin(), options.not_downloaded.end());
-    if (options.rules) rules_.emplace(read_json_file(*options.rules), *options.rules);
-    for (const Component& component : model_.components) outputs_.push_back(plan(component));
-    if (layout_.tp > 1 && !rules_ && !has_builtin_rules_) {
-      const Component& first = model_.components[0];
-      plan_builtin_splits(first.catalog, *first.config, layout_.tp);  // throws, with advice
-    }
-    check_destination(source, destination);
-  }
+        writer_(writer_of(options.format)) {}
 
-  ReshardResult run(Clock::time_point start) && {
-    result_.source_layout = model_.components[0].catalog.layout;
-    if (options_.dry_run) {
-      make_headers(nullptr);
-      return finish();
-    }
-    for (const Component& component : model_.components) {
-      check_replicas(component.catalog, budget_, waiting());
-    }
-    StagingFolder staging(destination_, options_.sync);
-    make_headers(&staging);
-    write(staging);
+  ReshardReport run() && {
+    const Clock::time_point start = Clock::now();
+    ranks_.step([&] { plan(); });
+    const std::string fingerprint = ranks_.broadcast(own_fingerprint());
+    const std::string run_id = ranks_.broadcast(new_run_id());
+    ranks_.step([&] {
+      RESTRIDE_CHECK(own_fingerprint() == fingerprint,
+                     "its source or its options differ from rank 0's, which writes to {} too",
+                     quote(requested_.native()));
+      if (options_.dry_run) return make_targets(run_id);
+      for (const Component& component : model_.components) {
+        check_replicas(component.catalog, budget_, waiting(), share_);
+      }
+    });
+    if (options_.dry_run) return finish();
+
+    ranks_.step_on_root([&] {
+      output_ = begin_output(destination_, options_.sync, ranks_.size() > 1);
+      for (const Path& folder : model_.subfolders)
+        output_->add_folder(folder, model_.origin(folder));
+    });
+    folder_ = ranks_.broadcast(output_ ? output_->path() : "");
+    ranks_.step([&] { make_targets(run_id); });
+    ranks_.step_on_root([&] { write_side_files(); });
+    ranks_.step([&] { write_weights(); });
+    ranks_.step_on_root([&] { write_indexes(); });
     if (options_.verify) {
       const Clock::time_point written = Clock::now();
-      verify(staging.path());
-      result_.verify_seconds = seconds_since(written);
+      ranks_.step([&] { verify(); });
+      report_.verify_seconds = seconds_since(written);
     }
-    check_source_unchanged();
+    ranks_.step([&] {
+      for (const Component& component : model_.components) component.catalog.check_unchanged();
+    });
     // Someone may have put a file there since the start.
-    staging.commit([&] { files_to_replace(destination_.path, model_); });
-    result_.write_seconds = seconds_since(start) - result_.verify_seconds;
+    ranks_.step_on_root([&] { output_->commit([&] { find_replaced(); }); });
+    report_.write_seconds = seconds_since(start) - report_.verify_seconds;
     return finish();
   }
 
  private:
-  /// Shows nothing, but lets the caller cancel.
-  ProgressFn waiting() const {
-    return [this](int64_t, int64_t) {
-      if (options_.progress) options_.progress("write", 0, 0);
+  struct Output {
+    Target target;
+    /// The files that this process writes.
+    std::vector<size_t> own_files;
+  };
+
+  ProgressFn progress_of(std::string_view stage) {
+    return [this, stage](int64_t done_bytes, int64_t total_bytes) {
+      if (options_.progress) options_.progress(stage, done_bytes, total_bytes);
+      ranks_.heartbeat();
     };
   }
 
-  /// Calls `work(output, progress)` for each, with one bar for them all.
+  /// Shows nothing, but lets the caller cancel.
+  ProgressFn waiting() { return part_of(progress_of("write"), 0, 0, 0); }
+
+  /// Calls `work(conversion, output, progress)` for each, with one bar for them all.
   template <class Work>
   void for_each_output(std::string_view stage, const Work& work) {
     int64_t total_bytes = 0;
     int64_t before = 0;
-    for (const Output& output : outputs_) total_bytes += output.source.catalog.size_bytes();
-    for (const Output& output : outputs_) {
-      work(output, [&](int64_t done_bytes, int64_t) {
-        if (options_.progress) options_.progress(stage, before + done_bytes, total_bytes);
-      });
-      before += output.source.catalog.size_bytes();
+    for (const Component& component : model_.components)
+      total_bytes += component.catalog.size_bytes();
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      const int64_t bytes = model_.components[i].catalog.size_bytes();
+      work(conversions_[i], outputs_[i], part_of(progress_of(stage), before, bytes, total_bytes));
+      before += bytes;
     }
   }
 
-  std::string about(const Component& component, const std::string& what) const {
-    return model_.components.size() > 1 ? fmt::format("{} in {}", what, quote(component.name()))
-                                        : what;
-  }
-
-  TpSplits plan_cuts(const Component& component) {
-    const Component& first = model_.components[0];
-    // An adapter in a subfolder has no config of the model that it adapts.
-    const ModelConfig& config =
-        component.config->exists() || !first.folder.empty() ? *component.config : *first.config;
-    if (rules_) return plan_splits(component.catalog, config, *rules_, layout_.tp);
-    const bool is_the_model = component.folder.empty() && component.is_main;
-    if (!is_the_model && rule_family_of(config) == nullptr) return {};
-    has_builtin_rules_ = true;
-    return plan_builtin_splits(component.catalog, config, layout_.tp);
-  }
-
-  Output plan(const Component& component) {
-    Output output{component};
-    if (options_.dtype) {
-      std::vector<std::string> kept;
-      output.casts = plan_casts(component.catalog, *component.config, *options_.dtype, kept);
-      note_tensors(result_.notes, about(component, "not cast"), kept);
+  void plan() {
+    model_ = open_model(source_, {options_.source, requested_, budget_, waiting()});
+    conversions_ = plan_conversions(model_, options_, ranks_.size(), report_.notes);
+    const std::vector<Component>& components = model_.components;
+    if (writer_ && (!components[0].folder.empty() ||
+                    (components.size() > 1 && components[1].folder.empty()))) {
+      bad_file(source_, "has several sets of weights, and --format {} holds one; name that one",
+               options_.format);
     }
-    if (layout_.tp > 1) {
-      output.splits = plan_cuts(component);
-      std::vector<std::string> replicated;
-      for (const auto& [name, tensor] : component.catalog.tensors) {
-        if (!output.splits.contains(name)) replicated.push_back(name);
+    const Catalog& first = components[0].catalog;
+    if (first.tensors.empty() && (!first.left_out.empty() || (!writer_ && !first.items.empty()))) {
+      bad_file(source_,
+               "holds no tensor that restride reads; 'restride inspect' shows what it has");
+    }
+    if (ranks_.is_root()) check_destination();
+  }
+
+  std::string own_fingerprint() const {
+    std::string all =
+        fmt::format("{} {} {} {} {}", full_name(source_), to_string(conversions_[0].layout),
+                    options_.format, options_.verify, options_.dry_run);
+    for (const Conversion& conversion : conversions_) {
+      all += std::to_string(conversion.names.max_file_bytes);
+      for (const auto& [name, tensor] : conversion.source.catalog.tensors) {
+        all += name + to_string(tensor.shape);
+        all +=
+            to_string(conversion.casts.contains(name) ? conversion.casts.at(name) : tensor.dtype);
       }
-      note_tensors(result_.notes, about(component, "replicated over tp"), replicated);
+      for (const auto& [name, split] : conversion.splits) {
+        all += fmt::format("{} {} {} {}", name, split.dim, split.head_size, split.segments.size());
+      }
     }
-    // Loaders read a model's small parts whole, such as a pooling head in its subfolder.
-    const bool stays_whole =
-        !component.folder.empty() && model_.components[0].folder.empty() && output.splits.empty();
-    if (!stays_whole) {
-      output.layout = layout_;
-    } else if (layout_.sharded && layout_.tp == 1) {
-      result_.notes.push_back("replicated, as one file for all ranks: " + quote(component.name()));
-    }
-    output.names = {component.stem(), component.entry,
-                    component.takes_index ? options_.max_file_bytes : INT64_MAX};
-    if (!output.layout.sharded) return output;
-    // The model's own shards have one name, whatever it is called when whole.
-    const bool is_taken = std::ranges::any_of(model_.components, [&](const Component& other) {
-      return other.folder == component.folder && other.stem() == kDefaultStem;
-    });
-    if (component.is_main && !is_taken) output.names.stem = kDefaultStem;
-    return output;
+    return std::to_string(std::hash<std::string>()(all));
   }
 
-  void check_destination(const Path& source, const Path& destination) {
-    std::vector<Path> inputs = {source};
+  std::vector<std::string> find_replaced() const {
+    return files_to_replace(destination_.path, model_, writer_ != nullptr);
+  }
+
+  void check_destination() {
+    std::vector<Path> inputs = {source_};
     for (const Component& component : model_.components) {
       inputs.insert(inputs.end(), component.files.begin(), component.files.end());
     }
-    for (const Path& file : model_.side_files) inputs.push_back(model_.root / file);
+    for (const Path& file : model_.side_files) inputs.push_back(model_.origin(file));
     if (options_.rules) inputs.push_back(*options_.rules);
-    destination_ = Destination::check(destination, inputs);
-    result_.replaced = files_to_replace(destination_.path, model_);
+    destination_ = Destination::check(requested_, inputs);
+    report_.replaced = find_replaced();
     // A dry run replaces nothing, so it needs no --force.
     if (destination_.replaces && !options_.force && !options_.dry_run) {
-      bad_file(destination, "already exists; add --force to replace it");
+      bad_file(requested_, "already exists; add --force to replace it");
     }
   }
 
-  /// Without a folder, it only plans.
-  void make_headers(const StagingFolder* staging) {
-    for (const Path& folder : model_.subfolders) {
-      if (staging != nullptr) staging->add_folder(folder, model_.root / folder);
+  /// Unless it is a dry run, it also creates this process's local files.
+  void make_targets(const std::string& run_id) {
+    const bool is_local = !options_.dry_run && !store_of(folder_);
+    if (is_local && !is_folder(folder_)) {
+      bad_file(
+          requested_,
+          "is not on a file system that all the ranks share; name one that is, or add --alone");
     }
     std::string manifest = make_manifest(model_);
-    for (Output& output : outputs_) {
-      const Path folder = (staging != nullptr ? staging->path() : "") / output.source.folder;
-      const TargetOptions options{output.layout, output.names, output.casts, output.splits,
-                                  std::exchange(manifest, "")};
-      output.catalog = plan_target(output.source.catalog, options,
-                                   [&](const CatalogFile& file, std::string_view header) {
-                                     if (staging != nullptr)
-                                       create_file(folder / file.path, header, file.size_bytes);
-                                     waiting()(0, 0);
-                                   });
-      result_.outputs.push_back(summarize(output.catalog, output.source.name()));
-      for (CatalogFile& file : output.catalog.files) file.path = folder / file.path;
+    for (const Conversion& conversion : conversions_) {
+      const Component& source = conversion.source;
+      const Path folder = folder_of(source);
+      Output output;
+      const TargetOptions options{conversion.layout,
+                                  conversion.names,
+                                  conversion.casts,
+                                  conversion.splits,
+                                  writer_for(source),
+                                  std::exchange(manifest, ""),
+                                  run_id};
+      output.target =
+          plan_target(source.catalog, options, [&](CatalogFile& file, size_t number, size_t count) {
+            if (options_.dry_run || !share_.has(number, count)) {
+              file.literals = {};
+            } else {
+              output.own_files.push_back(number);
+              if (is_local) create_with_literals(file, folder);
+            }
+            waiting()(0, 0);
+          });
+      report_.outputs.push_back(summarize(output.target.catalog, source.name()));
+      for (CatalogFile& file : output.target.catalog.files) file.path = folder / file.path;
+      outputs_.push_back(std::move(output));
     }
   }
 
-  void write(const StagingFolder& staging) {
-    int64_t output_bytes = side_file_bytes(model_);
-    for (const Output& output : outputs_) {
-      for (const CatalogFile& file : output.catalog.files) output_bytes += file.size_bytes;
-    }
-    staging.check_space(output_bytes);
-    copy_side_files(model_, staging.path(), options_.dtype, waiting());
-    for_each_output("write", [&](const Output& output, const ProgressFn& progress) {
-      const Component& source = output.source;
-      if (!output.layout.sharded && (output.catalog.files.size() > 1 || source.needs_index)) {
-        const std::string index = encode_index(output.catalog);
-        const std::string name = source.needs_index ? source.entry : index_name(source.stem());
-        create_file(staging.path() / source.folder / name, index, std::ssize(index));
+  Path folder_of(const Component& component) const {
+    return component.folder.empty() ? folder_ : folder_ / component.folder;
+  }
+
+  /// A model's small parts stay in safetensors.
+  const ChunkWriter* writer_for(const Component& component) const {
+    return component.folder.empty() ? writer_.get() : nullptr;
+  }
+
+  void write_side_files() {
+    std::vector<std::string> names(model_.side_files.begin(), model_.side_files.end());
+    int64_t size_bytes = side_file_bytes(model_);
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      const Path& folder = model_.components[i].folder;
+      const Target& target = outputs_[i].target;
+      for (const CatalogFile& file : target.catalog.files) {
+        names.push_back(folder / file.path.filename());
+        size_bytes += file.size_bytes;
       }
-      transfer(source.catalog, output.catalog, budget_, progress);
+      if (!target.index.first.empty()) names.push_back(folder / target.index.first);
+    }
+    output_->announce(names, size_bytes);
+    copy_side_files(model_, folder_, options_.dtype, waiting());
+  }
+
+  void write_weights() {
+    for_each_output("write", [&](const Conversion& conversion, const Output& output,
+                                 const ProgressFn& progress) {
+      const Catalog& target = output.target.catalog;
+      write_files(conversion.source.catalog, target, output.own_files, budget_, progress);
+      if (options_.sync) sync_files(target.files, output.own_files, waiting());
     });
+  }
+
+  void write_indexes() {
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      const auto& [name, bytes] = outputs_[i].target.index;
+      if (!name.empty()) write_file(folder_of(model_.components[i]) / name, bytes);
+    }
+  }
+
+  static void require(bool holds, const std::string& what, std::string_view fault) {
+    if (!holds) fail<Error>("verification failed for {}: {}", quote(what), fault);
   }
 
   /// Finds the output's weights by their names, as a loader would.
-  void verify(const Path& folder) {
-    const auto require = [](bool holds, const std::string& what, std::string_view fault) {
-      if (!holds) fail<Error>("verification failed for {}: {}", quote(what), fault);
-    };
-    for_each_output("verify", [&](const Output& output, const ProgressFn& progress) {
-      const std::string name = output.source.name();
-      auto groups = group_weight_files(list_folder(folder / output.source.folder));
-      const std::vector<WeightFiles>& forms = groups[output.names.stem];
-      require(forms.size() == 1, name, "its files are not there once");
-      const Catalog written = read_catalog(forms[0]);
-      const auto difference = find_difference(output.source.catalog, written, budget_, progress);
-      require(!difference, name, difference.value_or(""));
-      for (const auto& [tensor, planned] : output.catalog.tensors) {
+  Catalog read_back(const Conversion& conversion) const {
+    const Component& source = conversion.source;
+    if (writer_for(source) != nullptr) {
+      const std::optional<FoundWeights> found = find_weights(folder_, writer_->index_name());
+      require(found.has_value(), source.name(), "its files are not there");
+      return read_catalog(*found);
+    }
+    auto groups = group_weight_files(list_folder(folder_of(source)));
+    const std::vector<WeightFiles>& forms = groups[conversion.names.stem];
+    require(forms.size() == 1, source.name(), "its files are not there once");
+    return read_catalog(forms[0]);
+  }
+
+  void verify() {
+    for_each_output("verify", [&](const Conversion& conversion, const Output& output,
+                                  const ProgressFn& progress) {
+      const Catalog& source = conversion.source.catalog;
+      const Catalog written = read_back(conversion);
+      const auto difference = find_difference(source, written, budget_, progress, share_);
+      require(!difference, conversion.source.name(), difference.value_or(""));
+      for (const auto& [tensor, planned] : output.target.catalog.tensors) {
         require(written.tensors.at(tensor).dtype == planned.dtype, tensor, "its dtype differs");
       }
+      if (writer_for(conversion.source) == nullptr || !ranks_.is_root()) return;
+      for (const auto& [name, item] : source.items) {
+        require(written.items.contains(name) && written.items.at(name).read() == item.read(), name,
+                "its bytes differ");
+      }
     });
-    const std::optional<Path> bad = find_bad_copy(model_, folder, options_.dtype, waiting());
+    if (!ranks_.is_root()) return;
+    const std::optional<Path> bad = find_bad_copy(model_, folder_, options_.dtype, waiting());
     require(!bad, bad.value_or(""), "its copy differs");
   }
 
-  /// A trainer that saves over its checkpoint meanwhile would leave us a mixture of two steps.
-  void check_source_unchanged() const {
-    for (const Component& component : model_.components) {
-      for (const CatalogFile& file : component.catalog.files) {
-        if (File(file.path, File::Mode::kRead).version() != file.version) {
-          bad_file(file.path, "changed while it was being read; wait until its save has finished");
-        }
-      }
-    }
+  ReshardReport finish() {
+    report_.source_layout = model_.components[0].catalog.layout;
+    report_.tp_cut_nothing =
+        parse_target_layout(options_.to).tp > 1 &&
+        std::ranges::all_of(conversions_, [](const Conversion& own) { return own.splits.empty(); });
+    report_.side_files = std::ssize(model_.side_files);
+    report_.rank = ranks_.rank();
+    report_.num_ranks = ranks_.size();
+    note_left_out(report_.notes, model_, /*drops_items=*/!writer_);
+    note_inferred_shapes(report_.notes, model_);
+    note_files(report_.notes, model_, options_.source);
+    return std::move(report_);
   }
 
-  ReshardResult finish() {
-    result_.tp_cut_nothing = layout_.tp > 1 && std::ranges::all_of(outputs_, [](const Output& own) {
-                               return own.splits.empty();
-                             });
-    result_.side_files = std::ssize(model_.side_files);
-    note_inferred_shapes(result_.notes, model_);
-    note_files(result_.notes, model_);
-    return std::move(result_);
-  }
-
+  const Path& source_;
+  const Path& requested_;
   const ReshardOptions& options_;
-  TargetLayout layout_;
+  Coordinator ranks_;
+  Share share_;
   WorkBudget budget_;
+  std::unique_ptr<ChunkWriter> writer_;
   ModelFolder model_;
-  std::optional<TpRules> rules_;
-  bool has_builtin_rules_ = false;
+  std::vector<Conversion> conversions_;
   std::vector<Output> outputs_;
+  /// These two are rank 0's alone.
   Destination destination_;
-  ReshardResult result_;
+  std::unique_ptr<OutputFolder> output_;
+  /// Where all ranks write.
+  Path folder_;
+  ReshardReport report_;
 };
 
 }  // namespace
+}  // namespace checkpoint
 
 void check_options(const ReshardOptions& options) {
-  parse_target_layout(options.to);
-  WorkBudget::within(options.max_memory_bytes);
+  checkpoint::parse_target_layout(options.to);
+  checkpoint::writer_of(options.format);
+  checkpoint::WorkBudget::within(options.max_memory_bytes);
   if (!options.dtype) return;
   RESTRIDE_CHECK(is_floating(*options.dtype),
                  "--dtype {} is not a floating dtype; only floating tensors are cast",
@@ -276,20 +348,24 @@ void check_options(const ReshardOptions& options) {
                  to_string(*options.dtype));
 }
 
-ReshardResult reshard(const Path& source, const Path& destination, const ReshardOptions& options) {
-  const Clock::time_point start = Clock::now();
+ReshardReport reshard(const Path& source, const Path& destination, const ReshardOptions& options) {
   check_options(options);
-  return Conversion(source, destination, options).run(start);
+  return checkpoint::Reshard(source, destination, options).run();
 }
 
-Inspection inspect(const Path& source, bool assume_complete) {
-  const ModelFolder model = open_model(source, {.assume_complete = assume_complete});
+Inspection inspect(const Path& source, const SourceOptions& options) {
+  const checkpoint::ModelFolder model = checkpoint::open_model(source, {options});
   Inspection inspection;
-  for (const Component& component : model.components) {
+  for (const checkpoint::Component& component : model.components) {
     inspection.components.push_back(summarize(component.catalog, component.name()));
+    component.catalog.locate(component.catalog.names(), {});
+    std::vector<std::string> items;
+    for (const auto& [name, item] : component.catalog.items) items.push_back(name);
+    checkpoint::note_names(inspection.notes, "not tensors", "value", items);
   }
+  note_left_out(inspection.notes, model, /*drops_items=*/false);
   note_inferred_shapes(inspection.notes, model);
   return inspection;
 }
 
-}  // namespace restride::checkpoint
+}  // namespace restride

@@ -54,8 +54,10 @@ std::string describe_local_shapes(const CatalogTensor& tensor) {
 }  // namespace
 
 CheckpointSummary summarize(const Catalog& catalog, std::string component) {
-  CheckpointSummary summary{
-      std::move(component), catalog.layout, catalog.files, {}, catalog.size_bytes()};
+  CheckpointSummary summary{std::move(component), catalog.layout, {}, {}, catalog.size_bytes()};
+  for (const CatalogFile& file : catalog.files) {
+    summary.files.emplace_back(file.path.filename(), file.size_bytes);
+  }
   for (const auto& [name, tensor] : catalog.tensors) {
     summary.tensors.push_back({name, std::string(to_string(tensor.dtype)), to_string(tensor.shape),
                                describe_split(tensor), describe_local_shapes(tensor)});

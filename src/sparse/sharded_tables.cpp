@@ -4,10 +4,9 @@
 #include <map>
 #include <set>
 
-#include "checkpoint/folder/model_folder.h"
-#include "checkpoint/transfer.h"
 #include "core/numbers/dtype_traits.h"
 #include "core/text.h"
+#include "restride/checkpoint/checkpoint.h"
 #include "restride/ops/ops.h"
 #include "sparse/lookup.h"
 #include "sparse/placement.h"
@@ -26,31 +25,33 @@ constexpr int64_t kTableAlignment = 128;
 class Source {
  public:
   Source(const std::string& subject, const Table& table,
-         std::map<std::string, checkpoint::Catalog>& catalogs)
+         std::map<std::string, Checkpoint>& checkpoints)
       : tensor_(std::get_if<Tensor>(&table.weights)) {
     if (tensor_ != nullptr) return;
     const auto& [path, name] = std::get<StoredTensor>(table.weights);
-    if (!catalogs.contains(path)) catalogs.emplace(path, checkpoint::open_weights(path));
-    catalog_ = &catalogs.at(path);
-    RESTRIDE_CHECK(catalog_->tensors.contains(name), "{} is {} of {}, which has no such tensor",
-                   subject, quote(name), quote(path));
-    stored_ = &catalog_->tensors.at(name);
+    checkpoint_ = &checkpoints.try_emplace(path, path).first->second;
+    RESTRIDE_CHECK(checkpoint_->contains(name), "{} is {} of {}, which has no such tensor", subject,
+                   quote(name), quote(path));
+    name_ = name;
   }
 
-  const Dims& shape() const { return tensor_ != nullptr ? tensor_->shape() : stored_->shape; }
-  DType dtype() const { return tensor_ != nullptr ? tensor_->dtype() : stored_->dtype; }
+  Dims shape() const { return tensor_ != nullptr ? tensor_->shape() : checkpoint_->shape(name_); }
+  DType dtype() const { return tensor_ != nullptr ? tensor_->dtype() : checkpoint_->dtype(name_); }
 
   void for_each_slab(FunctionRef<void(int64_t first_row, const Tensor& rows)> visit) const {
+    const int64_t rows = shape()[0];
     const int64_t step = std::max<int64_t>(kSlabBytes / (shape()[1] * itemsize(dtype())), 1);
-    if (tensor_ == nullptr) return checkpoint::read_rows(*catalog_, *stored_, step, visit);
-    for (int64_t row = 0; row < shape()[0]; row += step)
-      visit(row, tensor_->slice(0, row, row + step));
+    for (int64_t row = 0; row < rows; row += step) {
+      const int64_t end = std::min(row + step, rows);
+      visit(row, tensor_ != nullptr ? tensor_->slice(0, row, end)
+                                    : checkpoint_->read(name_, {{row, end}}));
+    }
   }
 
  private:
   const Tensor* tensor_;
-  const checkpoint::Catalog* catalog_ = nullptr;
-  const checkpoint::CatalogTensor* stored_ = nullptr;
+  const Checkpoint* checkpoint_ = nullptr;
+  std::string name_;
 };
 
 void check_options(const std::string& subject, const Table& table, int64_t ranks) {
@@ -192,7 +193,7 @@ class Loader {
                    "{} is there twice; names must be distinct", subject);
     check_options(subject, table, std::ssize(devices_));
     const TableSpec& spec = specs_.emplace_back(
-        spec_of(subject, table, sources_.emplace_back(subject, table, catalogs_)));
+        spec_of(subject, table, sources_.emplace_back(subject, table, checkpoints_)));
     RESTRIDE_CHECK(result_.pools || spec.width == specs_.front().width,
                    "{} has {} columns and the first one {}; without pooling all need as many",
                    subject, spec.width, specs_.front().width);
@@ -257,7 +258,7 @@ class Loader {
   bool is_gpu_ = false;
   std::set<std::string> table_names_;
   std::set<std::string> feature_names_;
-  std::map<std::string, checkpoint::Catalog> catalogs_;
+  std::map<std::string, Checkpoint> checkpoints_;
   std::vector<Source> sources_;
   std::vector<TableSpec> specs_;
 };

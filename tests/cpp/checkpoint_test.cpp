@@ -2,9 +2,9 @@
 #include "checkpoint/folder/model_folder.h"
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
-#include "checkpoint/reshard.h"
-#include "checkpoint/target.h"
-#include "checkpoint/verify.h"
+#include "checkpoint/mapping/target.h"
+#include "checkpoint/transfer/verify.h"
+#include "restride/checkpoint/reshard.h"
 #include "support.h"
 
 namespace restride::test {
@@ -60,9 +60,9 @@ TEST(TpSplit, QueriesStayWithTheirKeyValueHeads) {
   }
 }
 
-class Checkpoint : public testing::Test {
+class Checkpoints : public testing::Test {
  protected:
-  Checkpoint() {
+  Checkpoints() {
     Header header;
     std::string data;
     for (const auto& [name, shape] : std::map<std::string, Dims>{{"rows", {720, 301}},
@@ -94,8 +94,8 @@ class Checkpoint : public testing::Test {
   }
 
   std::string verdict(const Path& output) const {
-    return find_difference(open_weights(source_), open_weights(output), WorkBudget::within(kMiB),
-                           {})
+    return find_difference(open_weights(source_).catalog, open_weights(output).catalog,
+                           WorkBudget::within(kMiB), {})
         .value_or("the same");
   }
 
@@ -104,7 +104,7 @@ class Checkpoint : public testing::Test {
   int outputs_ = 0;
 };
 
-TEST_F(Checkpoint, AnyLayoutConvertsToAnyOther) {
+TEST_F(Checkpoints, AnyLayoutConvertsToAnyOther) {
   const std::vector<std::string> layouts = {"full", "tp=2", "tp=5", "fsdp=3", "fsdp=4,tp=3"};
   for (const std::string& first : layouts) {
     const Path middle = convert(source_, first);
@@ -114,9 +114,9 @@ TEST_F(Checkpoint, AnyLayoutConvertsToAnyOther) {
   }
 }
 
-TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
+TEST_F(Checkpoints, VerifyFindsOneWrongBitInAnyShard) {
   const Path output = convert(source_, "fsdp=2,tp=3");
-  const Catalog catalog = open_weights(output);
+  const Catalog catalog = open_weights(output).catalog;
   Random random(6);
   for (const auto& [name, tensor] : catalog.tensors) {
     for (const StoredShard& piece : tensor.pieces) {
@@ -135,15 +135,15 @@ TEST_F(Checkpoint, VerifyFindsOneWrongBitInAnyShard) {
   }
 }
 
-TEST_F(Checkpoint, ALargeFullCheckpointGetsAnIndex) {
-  const Path output = convert(source_, "full", {.to = "", .max_file_bytes = 1'000'000});
+TEST_F(Checkpoints, ALargeFullCheckpointGetsAnIndex) {
+  const Path output = convert(source_, "full", {.max_file_bytes = 1'000'000});
   EXPECT_TRUE(fs::exists(output / "model-00002-of-00002.safetensors"));
   EXPECT_EQ(read_json_file(output / "model.safetensors.index.json")["weight_map"]["columns"],
             "model-00001-of-00002.safetensors");
   EXPECT_EQ(verdict(output), "the same");
 }
 
-TEST_F(Checkpoint, CancellingAtAnyStageLeavesTheEarlierOutput) {
+TEST_F(Checkpoints, CancellingAtAnyStageLeavesTheEarlierOutput) {
   folder_.write("outputs/model/model.safetensors", "earlier");
   for (const std::string stage : {"write", "verify"}) {
     ReshardOptions options{.to = "fsdp=2", .verify = true, .force = true};

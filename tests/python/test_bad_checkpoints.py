@@ -83,15 +83,6 @@ def test_files_of_another_kind(tmp_path, refused, content, cause):
     refused(tmp_path, "model.safetensors", cause)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_pickles(tmp_path, refused, zipped):
-    torch.save(
-        {"w": torch.ones(2)}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
-    )
-    for source in (tmp_path, tmp_path / "pytorch_model.bin"):
-        refused(source, "pytorch_model.bin", "pickle")
-
-
 def test_sources_that_are_no_files(tmp_path, refused):
     refused(tmp_path, "holds no .safetensors")
     refused(tmp_path / "absent", "absent", "no such file")

@@ -157,7 +157,7 @@ from restride import _cli
 def stop(stage, done, total):
     if done > 0 and stage == "write":
         os.kill(os.getpid(), signal.SIGSTOP)
-_cli.progress_bar = lambda: contextlib.nullcontext(stop)
+_cli.checkpoints.progress_bar = lambda is_shown: contextlib.nullcontext(stop)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(_cli.main(sys.argv[1:]))
 """

@@ -2,10 +2,6 @@
 
 import json
 import os
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
 
 import pytest
 import torch
@@ -22,6 +18,7 @@ from helpers import (
     shard_name,
     snapshot,
 )
+from servers import hub_of
 
 A, B = {"a": distinct(4, 3)}, {"b": distinct(5, start=12)}
 COMPANIONS = ["config.json", "tokenizer.model.v3", "bpe.codes", "modeling_x.py"]
@@ -73,58 +70,9 @@ def test_everything_comes_along_and_the_report_names_the_rest(tmp_path, source):
     assert (output / "MODEL_LICENSE").stat().st_mode & 0o777 == 0o600
 
 
-class Hub(BaseHTTPRequestHandler):
-    """As much of the hub's protocol as a download uses."""
-
-    def __init__(self, files, fetched, *args):
-        self.files, self.fetched = files, fetched
-        super().__init__(*args)
-
-    def do_HEAD(self):
-        path = unquote(urlparse(self.path).path)
-        name = path.split("/", 5)[-1]
-        if "/resolve/" in path:
-            body = self.files[name]
-            self.fetched.add(name)
-        elif "/tree/" in path:
-            entries = enumerate(self.files.items())
-            body = [
-                {"type": "file", "path": k, "size": len(v), "oid": str(i)} for i, (k, v) in entries
-            ]
-        else:
-            body = {
-                "id": "a/b",
-                "sha": "1" * 40,
-                "siblings": [{"rfilename": k} for k in self.files],
-            }
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(200)
-        self.send_header("X-Repo-Commit", "1" * 40)
-        self.send_header("ETag", f'"{abs(hash(name)):040x}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *args):
-        pass
-
-
 def test_a_hub_name_gives_what_its_folder_would(tmp_path, source):
-    fetched = set()
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Hub, snapshot(source), fetched)) as server:
-        threading.Thread(target=server.serve_forever).start()
-        env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-        try:
-            done = cli("reshard", "a/b", tmp_path / "out", "--to", "full", env=env)
-        finally:
-            server.shutdown()
+    with hub_of({"main": snapshot(source)}, tmp_path / "cache") as (env, fetched):
+        done = cli("reshard", "a/b", tmp_path / "out", "--to", "full", env=env)
     assert done.returncode == 0, done.stderr
     assert_whole(tmp_path / "out", source, done.stdout)
     assert fetched == set(snapshot(tmp_path / "out"))
@@ -200,7 +148,7 @@ def test_each_network_of_a_pipeline_is_sharded_and_cast(tmp_path):
     ("names", "cause"),
     [
         (["checkpoint-5/model.safetensors"], "such as 'checkpoint-5/'"),
-        (["pytorch_model.bin", "2_Dense/model.safetensors"], "pickle"),
+        (["pytorch_model.bin", "2_Dense/model.safetensors"], "nor a pickle"),
     ],
 )
 def test_weights_further_in_do_not_pass_for_the_model(tmp_path, names, cause):

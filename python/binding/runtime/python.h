@@ -97,7 +97,7 @@ void bind_group(nb::module_& module);
 void bind_launching(nb::module_& module);
 void bind_c10d(nb::module_& module);
 void bind_dist(nb::module_& module, nb::module_& internal);
-void bind_checkpoints(nb::module_& module);
+void bind_checkpoints(nb::module_& module, nb::module_& internal);
 void bind_torch_sim(nb::module_& module);
 void bind_sparse_ops(nb::module_& module);
 void bind_sparse_collections(nb::module_& module);

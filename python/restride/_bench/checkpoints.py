@@ -1,5 +1,6 @@
 """Whole `restride reshard` processes on a Llama-shaped model in memory, beside `cp`."""
 
+import contextlib
 import importlib.util
 import json
 import math
@@ -8,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ sys.exit(status)
 """
 
 
-def _write_model(folder: Path, layers: int, hidden: int) -> dict[str, int]:
+def write_model(folder: Path, layers: int, hidden: int) -> dict[str, int]:
     """Returns the dimension along which tensor parallelism cuts each tensor."""
     kinds = {
         "self_attn.q_proj": ((hidden, hidden), 0),
@@ -54,7 +55,7 @@ def _write_model(folder: Path, layers: int, hidden: int) -> dict[str, int]:
     return {name: dim for name, (_, dim) in tensors.items()}
 
 
-def _reshard(source: Path, output: Path, layout: str, *flags: str) -> float:
+def reshard_by_command(source: Path, output: Path, layout: str, *flags: str) -> float:
     """Returns the process's peak resident memory in MiB."""
     arguments = ["reshard", str(source), str(output), "--to", layout, *flags]
     done = subprocess.run(
@@ -90,27 +91,17 @@ def _merge_by_dcp(source: Path, output: Path, dims: dict[str, int]) -> None:
     )
 
 
-def _measure(work: Path, before: str, after: str, dims: dict[str, int], rounds: int) -> Row:
-    model, source, output = work / "full/model.safetensors", work / before, work / "output"
-    if not source.exists():
-        _reshard(work / "full", source, before, "--verify")
-    _reshard(source, output, after, "--verify")
+def beside_cp(
+    case: str, source: Path, flags: list[str], peers: Mapping[str, Work], rounds: int
+) -> Row:
+    """Beside `source` are the model in "full", and the "output" of each contender."""
+    model, output = source.parent / "full/model.safetensors", source.parent / "output"
+    reshard_by_command(source, output, *flags, "--verify")
     shutil.rmtree(output)
 
     def copy() -> None:
         output.mkdir()
         subprocess.run(["cp", "--reflink=never", model, output], check=True)
-
-    peaks: list[float] = []
-    contenders: dict[str, Work] = {
-        "restride": lambda: peaks.append(_reshard(source, output, after)),
-        "cp": copy,
-    }
-    if torch is not None and importlib.util.find_spec("safetensors"):
-        if (before, after) == ("full", f"tp={WAYS}"):
-            contenders["safetensors script"] = lambda: _split_by_script(source, output, dims)
-        elif (before, after) == (f"tp={WAYS}", "full"):
-            contenders["PyTorch DCP"] = lambda: _merge_by_dcp(source, output, dims)
 
     def timer(contender: Work) -> float:
         # A virtual machine hands pages that have been free for a while back to its host, and
@@ -121,21 +112,41 @@ def _measure(work: Path, before: str, after: str, dims: dict[str, int], rounds: 
         shutil.rmtree(output)
         return seconds
 
-    timings = race(contenders, rounds, timer)
-    return Row(
-        f"{before} to {after}", timings, "cp", 2 * model.stat().st_size, {"peak MiB": max(peaks)}
-    )
+    peaks: list[float] = []
+    ours = {
+        "restride": lambda: peaks.append(reshard_by_command(source, output, *flags)),
+        "cp": copy,
+    }
+    timings = race({**ours, **peers}, rounds, timer)
+    return Row(case, timings, "cp", 2 * model.stat().st_size, {"peak MiB": max(peaks)})
 
 
-def run(settings: Settings) -> Iterator[Row]:
-    layers, hidden, rounds = (2, 128, 2) if settings.quick else (16, 2048, 3)
-    needed_bytes = 4 * layers * 30 * hidden**2
+@contextlib.contextmanager
+def folder_in_memory(needed_bytes: int) -> Iterator[Path]:
     in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > needed_bytes
     if not in_memory:
         print("/dev/shm is too small; using the temporary folder, which may be a disk")
     with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
-        work = Path(folder)
-        dims = _write_model(work / "full", layers, hidden)
+        yield Path(folder)
+
+
+def _measure(work: Path, before: str, after: str, dims: dict[str, int], rounds: int) -> Row:
+    source, output = work / before, work / "output"
+    if not source.exists():
+        reshard_by_command(work / "full", source, before, "--verify")
+    peers: dict[str, Work] = {}
+    if torch is not None and importlib.util.find_spec("safetensors"):
+        if (before, after) == ("full", f"tp={WAYS}"):
+            peers["safetensors script"] = lambda: _split_by_script(source, output, dims)
+        elif (before, after) == (f"tp={WAYS}", "full"):
+            peers["PyTorch DCP"] = lambda: _merge_by_dcp(source, output, dims)
+    return beside_cp(f"{before} to {after}", source, [after], peers, rounds)
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    layers, hidden, rounds = (2, 128, 2) if settings.quick else (16, 2048, 3)
+    with folder_in_memory(4 * layers * 30 * hidden**2) as work:
+        dims = write_model(work / "full", layers, hidden)
         tp = f"tp={WAYS}"
         for before, after in [
             ("full", tp),

@@ -23,6 +23,9 @@ PEERS = {
     "layers": ("torch",),
     "lengths": ("torch",),
     "models": ("torch", "transformers"),
+    "formats": ("torch", "safetensors"),
+    "catalogs": ("torch",),
+    "state": ("torch",),
     "backend": ("torch",),
     "dtensor": ("torch",),
     "lookup": ("fbgemm_gpu",),
@@ -30,8 +33,8 @@ PEERS = {
     "torchrec": ("torchrec",),
     "training": ("torch",),
 }
-BETWEEN_PROCESSES = ("collectives", "backend", "dtensor")
-CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",)}
+BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state")
+CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",), "state": ("safetensors",)}
 
 
 def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:
@@ -55,6 +58,7 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         cuda_lookup,
         cuda_moves,
         cuda_sparse,
+        cuda_state,
     )
 
     homes = {
@@ -62,6 +66,7 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         "devices": cuda_devices,
         "lookup": cuda_lookup,
         "sparse": cuda_sparse,
+        "state": cuda_state,
     }
     return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
 

@@ -3,16 +3,26 @@
 Importing this registers the torch.distributed backend "restride", and torch.ops.restride.
 """
 
+import os
 from typing import Any
 
 # First, because under `restride check` it imports the modules below as it ends.
 import torch  # noqa: F401
 
+from restride._checkpoint.reading import Checkpoint
 from restride.torch.distributed import _backend
 from restride.torch.sim._simulate import simulate
 from restride.torch.sparse import _fbgemm, _ops
 
-__all__ = ["accelerate_dtensor", "accelerate_fbgemm", "explain", "redistribute", "simulate"]
+__all__ = [
+    "accelerate_dtensor",
+    "accelerate_fbgemm",
+    "explain",
+    "load",
+    "redistribute",
+    "save",
+    "simulate",
+]
 
 _backend.register()
 _ops.register()
@@ -32,6 +42,46 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     from restride.torch.compile import _report
 
     return _report.explain(model, args, kwargs)
+
+
+def load(
+    state: Any,
+    src: str | os.PathLike[str] | Checkpoint,
+    *,
+    layout: str | None = None,
+    rank: int | None = None,
+    rules: str | os.PathLike[str] | None = None,
+    select: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    assume_complete: bool = False,
+) -> None:
+    """Fills a nested dict in place, as dcp.load does, from any format, layout and store.
+
+    A DTensor gets its own part. A plain tensor gets the whole, or with `layout` what `rank` of it
+    holds. Values are cast to each tensor's dtype. No rank waits for another.
+    """
+    from restride.torch.checkpoint import _load
+
+    options = {"select": select, "config": config, "revision": revision}
+    _load.load(state, src, layout, rank, rules, {**options, "assume_complete": assume_complete})
+
+
+def save(
+    state: Any,
+    path: str | os.PathLike[str],
+    async_op: bool = False,
+    *,
+    process_group: Any = None,
+    no_dist: bool = False,
+) -> Any:
+    """Writes a nested dict as dcp.save does, whole or not at all. All ranks call it.
+
+    With `async_op` it returns a Future once the state has been copied, and may change.
+    """
+    from restride.torch.checkpoint import _save
+
+    return _save.save(state, path, async_op, process_group, no_dist)
 
 
 def redistribute(dtensor: Any, placements: Any, mesh: Any = None) -> Any:

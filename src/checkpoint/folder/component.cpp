@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint/formats/reader.h"
 #include "checkpoint/models/shapes.h"
 
 namespace restride::checkpoint {
@@ -98,21 +97,25 @@ std::optional<std::string> main_stem(const std::vector<std::string>& stems,
   return stems.size() == 1 ? std::optional(stems[0]) : std::nullopt;
 }
 
-Component open_component(const WeightFiles& files, Path folder,
-                         std::shared_ptr<const ModelConfig> config, ComponentOptions options) {
-  Component component{std::move(folder), "", read_catalog(files), files.weights, std::move(config)};
+Component open_component(Catalog read, const WeightFiles& files, Path folder,
+                         std::shared_ptr<const ModelConfig> config,
+                         const ComponentOptions& options) {
+  Component component{std::move(folder), "", std::move(read), files.weights, std::move(config)};
   if (files.index) component.files.push_back(files.index->path);
   component.is_main = options.is_main;
   name_output(component, files, options.is_lone_file);
   // An adapter may lie beside its base model's config, and hold embeddings with more tokens.
   const bool is_described = options.is_main && component.stem() != "adapter_model";
-  const Catalog& catalog = component.catalog;
+  // An index counts all the tensors, and a config those of the model.
+  Catalog& catalog = component.catalog;
+  if (catalog.has_inferred_shapes && files.index && index_shows_whole(catalog, *files.index)) {
+    component.shown_whole_by = files.index->path;
+  }
+  catalog.select(options.select);
   if (is_described) check_shapes(catalog, *component.config);
   if (!catalog.has_inferred_shapes) return component;
 
-  if (files.index && index_shows_whole(catalog, *files.index)) {
-    component.shown_whole_by = files.index->path;
-  } else if (is_described && is_whole_model(catalog, *component.config)) {
+  if (!component.shown_whole_by && is_described && is_whole_model(catalog, *component.config)) {
     component.shown_whole_by = component.config->path();
   }
   // The reader has found every tensor of an index.

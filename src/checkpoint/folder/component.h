@@ -47,10 +47,12 @@ struct ComponentOptions {
   bool is_lone_file = false;
   /// The user vouches that absent shards of DCP's were never written.
   bool assume_complete = false;
+  std::string select{};
 };
 
 /// Refuses files that are incomplete, or at odds with the config.
-Component open_component(const WeightFiles& files, Path folder,
-                         std::shared_ptr<const ModelConfig> config, ComponentOptions options);
+Component open_component(Catalog read, const WeightFiles& files, Path folder,
+                         std::shared_ptr<const ModelConfig> config,
+                         const ComponentOptions& options);
 
 }  // namespace restride::checkpoint

@@ -22,6 +22,10 @@ std::optional<Omission> omit_anywhere(const std::string& name) {
   return std::nullopt;
 }
 
+bool is_pickle(const std::string& name) {
+  return matches_any(name, {"*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.distcp"});
+}
+
 /// "model" for "model.fp16", but "model.non_ema" as it is: those are other weights.
 std::string without_dtype(const std::string& stem) {
   const bool has_dtype = matches_any(stem, {"*.fp16", "*.bf16", "*.fp32", "*.fp8", "*.[0-9][0-9]"});
@@ -54,6 +58,7 @@ std::optional<std::string> stem_repeated_by(const std::string& name) {
 std::string_view to_string(Omission omission) {
   constexpr std::array kTexts = {"other copies of the weights",
                                  "training checkpoints",
+                                 "the trainer's other state",
                                  "version control",
                                  "caches",
                                  "not in the index",
@@ -102,37 +107,14 @@ std::optional<Omission> omit_folder(const std::string& name, std::span<const std
                                                    : std::nullopt;
 }
 
-Omissions omit_listed(std::span<const std::string> paths) {
-  std::map<Path, std::set<std::string>> folders;
-  for (const std::string& text : paths) {
-    for (Path path = text; path.has_filename(); path = path.parent_path()) {
-      folders[path.parent_path()].insert(path.filename());
-    }
-  }
-  const auto names_in = [&](const Path& folder) {
-    return std::vector(folders.at(folder).begin(), folders.at(folder).end());
-  };
-  Omissions omissions;
-  for (std::vector<Path> pending(folders.count(Path())); !pending.empty();) {
-    const Path folder = pending.back();
-    pending.pop_back();
-    const std::set<std::string> stems = stems_among(names_in(folder));
-    for (const std::string& name : folders.at(folder)) {
-      const Path path = folder / name;
-      if (!folders.contains(path)) {
-        if (const auto omission = omit_file(name, stems)) omissions.emplace(path, *omission);
-      } else if (const auto omission = omit_folder(name, names_in(path), stems)) {
-        omissions.emplace(path / "", *omission);
-      } else {
-        pending.push_back(path);
-      }
-    }
-  }
-  return omissions;
+bool may_hold_weights(const std::string& name) {
+  return is_pickle(name) && !omit_anywhere(name) &&
+         !matches_any(name, {"training_args.bin", "optim*", "scheduler*", "scaler.pt", "rng_state*",
+                             "random_states*", "*.pkl"});
 }
 
-bool is_pickle(const std::string& name) {
-  return matches_any(name, {"*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.distcp"});
+bool is_dcp_file(const std::string& name) {
+  return matches_any(name, {".metadata", "__[0-9]*.metadata", "*.distcp"});
 }
 
 bool is_loader_file(const std::string& name) {
@@ -165,6 +147,11 @@ bool is_companion(const std::string& name) {
          matches_any(name, {"tokenizer*.json", "tokenizer*.model", "vocab.*", "*.tiktoken", "*.spm",
                             "additional_chat_templates", "modeling_*.py", "configuration_*.py",
                             "tokenization_*.py", "*processing_*.py"});
+}
+
+bool is_tokenizer_file(const std::string& name) {
+  return matches_any(name, {"*token*", "vocab.*", "merges.txt", "*.model", "*.spm", "tekken.json",
+                            "bpe.codes", "*chat_template*"});
 }
 
 }  // namespace restride::checkpoint

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "checkpoint/formats/reader.h"
-#include "checkpoint/verify.h"
+#include "checkpoint/formats/registry.h"
+#include "checkpoint/stores/output.h"
+#include "checkpoint/stores/registry.h"
+#include "checkpoint/transfer/verify.h"
 
 namespace restride::checkpoint {
 namespace {
@@ -20,6 +23,8 @@ class FolderWalk {
   FolderWalk(const Path& source, const OpenOptions& options) : options_(options) {
     if (is_folder(source)) {
       model_.root = source;
+    } else if (store_of(source) && !path_exists(source)) {
+      bad_file(source, "no such file or folder");
     } else {
       model_.root = source.has_parent_path() ? source.parent_path() : ".";
       named_ = model_.root / source.filename();
@@ -28,9 +33,17 @@ class FolderWalk {
 
   ModelFolder walk(bool weights_only) && {
     const std::vector<std::string> names = list_names(model_.root);
+    if (std::ranges::count(names, kIncompleteName) > 0) {
+      bad_file(model_.root, "is incomplete: the run that writes it is not over, or has failed");
+    }
     named_ ? add_named(names) : add_components("", names);
     if (!weights_only) add_the_rest("", names);
-    if (model_.components.empty()) refuse_empty(names);
+    if (model_.components.empty()) {
+      // Only now, since such a file may also be a small part of a model in the subfolders.
+      const Path lone = lone_pickle(names);
+      return FolderWalk(lone, options_).walk(weights_only);
+    }
+    for (const Path& folder : weights_only ? std::vector<Path>() : config_folders()) borrow(folder);
     return std::move(model_);
   }
 
@@ -51,29 +64,109 @@ class FolderWalk {
     return files;
   }
 
-  void add(Component component) {
+  /// Where a config and a tokenizer may be, besides the root.
+  std::vector<Path> config_folders() const {
+    std::vector<Path> folders;
+    if (own_config_folder_) folders.push_back(*own_config_folder_);
+    if (const std::optional<Path>& given = options_.source.config) {
+      folders.push_back(*given);
+      if (given->filename() == kConfigFileName) {
+        folders.back() = given->has_parent_path() ? given->parent_path() : ".";
+      }
+      if (!is_file(folders.back() / kConfigFileName)) {
+        fail("--config {} is neither a folder with a config.json nor that file",
+             quote(given->native()));
+      }
+    }
+    return folders;
+  }
+
+  std::shared_ptr<const ModelConfig> config_of(const Path& folder) const {
+    Path path = absolute(folder) / kConfigFileName;
+    for (const Path& other : folder.empty() ? config_folders() : std::vector<Path>()) {
+      if (!path_exists(path)) path = other / kConfigFileName;
+    }
+    return std::make_shared<const ModelConfig>(path);
+  }
+
+  /// Takes the config's files and the tokenizer's, each only if the model has none yet.
+  void borrow(const Path& folder) {
+    const bool has_config = std::ranges::count(model_.side_files, kConfigFileName) > 0;
+    const bool has_tokenizer = std::ranges::any_of(model_.side_files, [](const Path& file) {
+      return !file.has_parent_path() && is_tokenizer_file(file);
+    });
+    for (const std::string& name : list_names(folder)) {
+      if (!is_companion(name) || (is_tokenizer_file(name) ? has_tokenizer : has_config) ||
+          path_exists(model_.root / name) || model_.borrowed.contains(name)) {
+        continue;
+      }
+      model_.borrowed.emplace(name, folder / name);
+      (is_folder(folder / name) ? model_.subfolders : model_.side_files).emplace_back(name);
+      for (const Path& file :
+           is_folder(folder / name) ? list_folder(folder / name) : std::vector<Path>()) {
+        if (!is_file(file)) continue;
+        model_.borrowed.emplace(model_.side_files.emplace_back(name / file.filename()), file);
+      }
+    }
+  }
+
+  void add(Catalog catalog, const WeightFiles& files, const Path& folder,
+           std::shared_ptr<const ModelConfig> config, ComponentOptions options) {
+    options.assume_complete = options_.source.assume_complete;
+    if (model_.components.empty()) options.select = options_.source.select;
+    Component component =
+        open_component(std::move(catalog), files, folder, std::move(config), options);
     used_.insert(component.files.begin(), component.files.end());
     model_.components.push_back(std::move(component));
   }
 
+  /// Whether a registered format has found weights.
+  bool add_other_format(const Path& folder, const std::optional<std::string>& named) {
+    const std::optional<FoundWeights> found = find_weights(absolute(folder), named);
+    if (!found) return false;
+    const WeightSet& set = found->set;
+    if (folder.empty() && !set.config_folder.empty()) {
+      used_.insert(*(own_config_folder_ = model_.root / set.config_folder));
+    }
+    WeightFiles files{set.stem, {}};
+    for (const std::string& name : set.files) {
+      const Path file = absolute(folder) / name;
+      files.weights.push_back(file.has_filename() ? file : file.parent_path());
+    }
+    for (const std::string& name : set.left_behind) {
+      used_.insert(absolute(folder) / name);
+      model_.left_behind.emplace(folder / name, Omission::kTrainerState);
+    }
+    other_stems_[folder] = set.stem;
+    std::shared_ptr<const ModelConfig> config = config_of(folder);
+    if (named)
+      only_companions_ = set.files.size() == 1 || !path_exists(model_.root / kConfigFileName);
+    add(read_catalog(*found), files, folder, std::move(config), {.is_main = true});
+    return true;
+  }
+
   void add_named(const std::vector<std::string>& names) {
+    if (!stem_of(*named_) && add_other_format("", named_->filename())) return;
     std::vector<Path> siblings;
     siblings.reserve(names.size());
     for (const std::string& name : names) siblings.push_back(model_.root / name);
     const WeightFiles files = weight_files_of(*named_, siblings);
-    auto config = std::make_shared<const ModelConfig>(model_.root / kConfigFileName);
     // One file may lie among things that have nothing to do with it. Several of one name, beside a
     // config, are a model's folder.
     const bool is_alone = std::ranges::count(names, files.stem, stem_of) <= 1;
-    only_companions_ = is_alone || !config->exists();
-    add(open_component(files, "", std::move(config),
-                       {true, is_alone && !files.index, options_.assume_complete}));
+    only_companions_ = is_alone || !ModelConfig(model_.root / kConfigFileName).exists();
+    add(read_catalog(files), files, "", config_of(""), {true, is_alone && !files.index});
   }
 
   void add_components(const Path& folder, const std::vector<std::string>& names) {
     const auto groups = group_weight_files(weight_files(folder, names));
-    if (groups.empty()) return;
-    const auto config = std::make_shared<const ModelConfig>(absolute(folder) / kConfigFileName);
+    if (groups.empty()) {
+      // A model's small parts keep their format, but the networks of a pipeline are converted.
+      const bool is_network = !has_own_weights() && std::ranges::count(names, kConfigFileName) > 0;
+      if (folder.empty() || is_network) add_other_format(folder, std::nullopt);
+      return;
+    }
+    const auto config = config_of(folder);
     std::vector<std::string> stems;
     stems.reserve(groups.size());
     for (const auto& [stem, forms] : groups) stems.push_back(stem);
@@ -81,12 +174,15 @@ class FolderWalk {
     std::ranges::stable_partition(stems, [&](const std::string& stem) { return stem == main; });
     for (const std::string& stem : stems) {
       const std::vector<WeightFiles>& forms = groups.at(stem);
-      const ComponentOptions options{stem == main, false, options_.assume_complete};
       // Compared first, because a stray file is a likelier fault than the config that it defies.
       for (const WeightFiles& other : std::span(forms).subspan(1))
         leave_copy(folder, forms[0], other);
-      add(open_component(forms[0], folder, config, options));
+      add(read_catalog(forms[0]), forms[0], folder, config, {.is_main = stem == main});
     }
+  }
+
+  bool has_own_weights() const {
+    return !model_.components.empty() && model_.components[0].folder.empty();
   }
 
   bool differ(const Catalog& a, const Catalog& b) const {
@@ -120,6 +216,7 @@ class FolderWalk {
     const auto forms = groups.find(kDefaultStem);
     if (forms == groups.end()) return false;
     const Catalog nested = read_catalog(forms->second[0]);
+    if (is_destination && !options_.source.select.empty()) return true;
     if (!is_destination) return !differ(top.catalog, nested);
     const auto name_of = [](const auto& entry) -> const std::string& { return entry.first; };
     return std::ranges::equal(top.catalog.tensors, nested.tensors, {}, name_of, name_of);
@@ -155,7 +252,8 @@ class FolderWalk {
   }
 
   void add_the_rest(const Path& folder, const std::vector<std::string>& names) {
-    const std::set<std::string> stems = stems_among(names);
+    std::set<std::string> stems = stems_among(names);
+    if (other_stems_.contains(folder)) stems.insert(other_stems_.at(folder));
     for (const std::string& name : names) {
       const Path entry = folder / name;
       if (used_.contains(absolute(entry))) continue;
@@ -168,18 +266,17 @@ class FolderWalk {
     }
   }
 
-  [[noreturn]] void refuse_empty(const std::vector<std::string>& names) const {
+  /// The one file that may hold the weights of a folder in which no format has found any.
+  Path lone_pickle(const std::vector<std::string>& names) const {
+    std::vector<std::string> others;
+    std::ranges::copy_if(names, std::back_inserter(others), may_hold_weights);
+    if (others.size() == 1 && !is_folder(model_.root / others[0])) return model_.root / others[0];
     for (const auto& [path, omission] : model_.left_behind) {
-      if (omission != Omission::kTrainingCheckpoint) continue;
-      bad_file(model_.root,
-               "holds no .safetensors file of its own; name a checkpoint in it, such as {}",
-               quote(path));
+      if (omission == Omission::kTrainingCheckpoint) others.push_back(path);
     }
-    if (const auto pickle = std::ranges::find_if(names, is_pickle); pickle != names.end()) {
-      bad_file(model_.root / *pickle,
-               "is a pickle checkpoint, which can run code when loaded; convert it to safetensors");
-    }
-    bad_file(model_.root, "holds no .safetensors file");
+    if (others.empty()) bad_file(model_.root, "holds no .safetensors file, and no other weights");
+    bad_file(model_.root, "holds no model of its own; name a checkpoint in it, such as {}",
+             quote_some(others));
   }
 
   const OpenOptions& options_;
@@ -187,31 +284,27 @@ class FolderWalk {
   std::optional<Path> named_;
   bool only_companions_ = false;
   std::set<Path> used_;
+  std::optional<Path> own_config_folder_;
+  /// By folder, of weights that are not safetensors.
+  std::map<Path, std::string> other_stems_;
 };
 
 }  // namespace
 
 ModelFolder open_model(const Path& source, const OpenOptions& options) {
-  ModelFolder model = FolderWalk(source, options).walk(/*weights_only=*/false);
-  if (model.components[0].folder.empty()) return model;
-  // A head or an adapter in safetensors must not pass for a model whose own weights are pickles.
-  for (const Path& file : model.side_files) {
-    if (matches_any(file, {"pytorch_model*.bin"})) {
-      bad_file(model.root / file,
-               "is a pickle checkpoint, which can run code when loaded; convert it to safetensors");
-    }
-  }
-  return model;
+  const ListingCache cache;
+  return FolderWalk(source, options).walk(/*weights_only=*/false);
 }
 
-Catalog open_weights(const Path& source) {
-  const OpenOptions options;
-  ModelFolder model = FolderWalk(source, options).walk(/*weights_only=*/true);
+Component open_weights(const Path& source, const SourceOptions& options) {
+  const ListingCache cache;
+  const OpenOptions open{options};
+  ModelFolder model = FolderWalk(source, open).walk(/*weights_only=*/true);
   Component& first = model.components[0];
   if (!first.is_main) {
     bad_file(first.files[0], "is one of several sets of weights; name one instead of the folder");
   }
-  return std::move(first.catalog);
+  return std::move(first);
 }
 
 }  // namespace restride::checkpoint

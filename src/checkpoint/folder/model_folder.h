@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder/component.h"
 #include "checkpoint/folder/file_kinds.h"
-#include "checkpoint/workers.h"
+#include "checkpoint/transfer/workers.h"
 
 namespace restride::checkpoint {
 
@@ -18,10 +18,16 @@ struct ModelFolder {
   std::vector<Path> subfolders;
   std::vector<Path> side_files;
   Omissions left_behind;
+  /// The side files and subfolders that are not under `root`, and where they are.
+  std::map<Path, Path> borrowed;
+
+  Path origin(const Path& side_file) const {
+    return borrowed.contains(side_file) ? borrowed.at(side_file) : root / side_file;
+  }
 };
 
 struct OpenOptions {
-  bool assume_complete = false;
+  SourceOptions source{};
   /// Where an earlier output may lie.
   Path destination{};
   /// Tensors are read only to tell whether two sets of files hold the same.
@@ -29,10 +35,10 @@ struct OpenOptions {
   ProgressFn progress{};
 };
 
-/// `source` is a folder, an index, or a safetensors file. A part stands for its whole set.
+/// `source` is a folder, an index, or a file of weights. A part stands for its whole set.
 ModelFolder open_model(const Path& source, const OpenOptions& options = {});
 
 /// The model's own tensors alone.
-Catalog open_weights(const Path& source);
+Component open_weights(const Path& source, const SourceOptions& options = {});
 
 }  // namespace restride::checkpoint

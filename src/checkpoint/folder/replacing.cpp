@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/formats/shard_metadata.h"
+#include "checkpoint/stores/registry.h"
 
 namespace restride::checkpoint {
 namespace {
@@ -36,8 +37,11 @@ Json read_manifest(const Path& root, const Path& folder) {
 
 class Inventory {
  public:
-  Inventory(const Path& root, const ModelFolder& source)
-      : root_(root), source_(source), manifest_(read_manifest(root, "")) {
+  Inventory(const Path& root, const ModelFolder& source, bool replaces_dcp)
+      : root_(root),
+        source_(source),
+        replaces_dcp_(replaces_dcp),
+        manifest_(read_manifest(root, "")) {
     for (const std::string& name : list_names(root)) {
       if (manifest_.is_null() && is_real_folder(root / name)) manifest_ = read_manifest(root, name);
     }
@@ -61,6 +65,7 @@ class Inventory {
 
  private:
   bool is_weights(const Path& file) const {
+    if (!file.has_parent_path() && is_dcp_file(file)) return replaces_dcp_;
     const std::optional<std::string> stem = stem_of(file);
     return stem && weights_.contains(file.parent_path() / *stem);
   }
@@ -69,7 +74,7 @@ class Inventory {
     if (!is_file(root_ / file)) return false;
     const Json& size = member(member(manifest_, "files"), file.native());
     return as_count(size) == File(root_ / file, File::Mode::kRead).size() ||
-           (side_files_.contains(file) && have_same_bytes(root_ / file, source_.root / file));
+           (side_files_.contains(file) && have_same_bytes(root_ / file, source_.origin(file)));
   }
 
   void sort(const Path& folder) {
@@ -92,6 +97,7 @@ class Inventory {
 
   const Path& root_;
   const ModelFolder& source_;
+  bool replaces_dcp_;
   Json manifest_;
   std::set<Path> weights_;
   std::set<Path> folders_;
@@ -105,7 +111,7 @@ std::string make_manifest(const ModelFolder& model) {
   for (const Path& folder : model.subfolders) files[(folder / "").native()] = nullptr;
   for (const Path& file : model.side_files) {
     if (file.has_parent_path() || !is_loader_file(file) || !model.components[0].folder.empty()) {
-      files[file.native()] = File(model.root / file, File::Mode::kRead).size();
+      files[file.native()] = File(model.origin(file), File::Mode::kRead).size();
     }
   }
   if (files.empty() && model.components.size() == 1) return "";
@@ -119,14 +125,15 @@ std::string make_manifest(const ModelFolder& model) {
   return manifest.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
-std::vector<std::string> files_to_replace(const Path& destination, const ModelFolder& source) {
-  if (!path_exists(destination)) return {};
+std::vector<std::string> files_to_replace(const Path& destination, const ModelFolder& source,
+                                          bool writes_dcp) {
+  if (store_of(destination) || !path_exists(destination)) return {};
   if (!is_folder(destination)) {
     if (parse_weight_name(destination)) return {destination.filename()};
     bad_file(destination,
              "is a file and no checkpoint, which --force will not delete; name a folder");
   }
-  Inventory inventory(destination, source);
+  Inventory inventory(destination, source, writes_dcp);
   if (!inventory.others.empty()) {
     bad_file(destination,
              "holds more than a checkpoint, which --force will not delete: {}; move that away, or "

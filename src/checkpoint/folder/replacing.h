@@ -15,6 +15,8 @@ namespace restride::checkpoint {
 std::string make_manifest(const ModelFolder& model);
 
 /// Everything that is at `destination`. Refuses, with their names, what is no part of a checkpoint.
-std::vector<std::string> files_to_replace(const Path& destination, const ModelFolder& source);
+/// A training checkpoint gives way only to another, since it holds more than a model's weights.
+std::vector<std::string> files_to_replace(const Path& destination, const ModelFolder& source,
+                                          bool writes_dcp);
 
 }  // namespace restride::checkpoint

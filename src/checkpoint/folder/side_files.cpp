@@ -32,7 +32,7 @@ std::optional<std::string> edited(const ModelFolder& model, const Path& file,
       std::ranges::count(model.components, file.parent_path(), &Component::folder) == 0) {
     return std::nullopt;
   }
-  return with_dtype(read_json_text(model.root / file), *dtype);
+  return with_dtype(read_json_text(model.origin(file)), *dtype);
 }
 
 }  // namespace
@@ -40,25 +40,25 @@ std::optional<std::string> edited(const ModelFolder& model, const Path& file,
 int64_t side_file_bytes(const ModelFolder& model) {
   int64_t total = 0;
   for (const Path& file : model.side_files)
-    total += File(model.root / file, File::Mode::kRead).size();
+    total += File(model.origin(file), File::Mode::kRead).size();
   return total;
 }
 
 void copy_side_files(const ModelFolder& model, const Path& output, std::optional<DType> dtype,
                      const ProgressFn& progress) {
   for (const Path& file : model.side_files) {
-    const File original(model.root / file, File::Mode::kRead);
+    const File original(model.origin(file), File::Mode::kRead);
+    const std::optional<std::string> text = edited(model, file, dtype);
+    const int64_t size = text ? std::ssize(*text) : original.size();
     // A private file stays private, and a script stays executable.
-    File copy(output / file, File::Mode::kCreate, original.permissions() | 0600);
-    if (const std::optional<std::string> text = edited(model, file, dtype)) {
-      copy.write(0, *text);
-    } else {
-      for (int64_t offset = 0, size = original.size(); offset < size; offset += kMiB) {
-        copy.write(offset, original.read_text(offset, std::min(kMiB, size - offset)));
-        progress(offset, size);
-      }
+    const auto copy = create_file(output / file, size, 0, original.permissions() | 0600);
+    for (int64_t offset = 0; offset < size; offset += kMiB) {
+      const std::string part = text ? text->substr(offset, kMiB)
+                                    : original.read_text(offset, std::min(kMiB, size - offset));
+      copy->write(std::as_bytes(std::span(part)));
+      progress(offset, size);
     }
-    copy.close();
+    copy->commit();
   }
 }
 
@@ -67,7 +67,7 @@ std::optional<Path> find_bad_copy(const ModelFolder& model, const Path& output,
   for (const Path& file : model.side_files) {
     const std::optional<std::string> text = edited(model, file, dtype);
     if (text ? *text != read_json_text(output / file)
-             : !have_same_bytes(model.root / file, output / file)) {
+             : !have_same_bytes(model.origin(file), output / file)) {
       return file;
     }
     progress(0, 0);

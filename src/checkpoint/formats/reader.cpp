@@ -29,6 +29,7 @@ class CatalogReader {
     if (kind_ == Kind::kWhole) catalog_.layout = "full";
     if (kind_ == Kind::kDcp) catalog_.layout = fmt::format("DCP, {} files", catalog_.files.size());
     catalog_.has_inferred_shapes = kind_ == Kind::kDcp && found_.are_shards;
+    catalog_.is_one_run = run_ && !run_->first.empty();
     if (kind_ != Kind::kWhole) check_coverage();
     if (found_.index) check_index(*found_.index);
     return std::move(catalog_);
@@ -43,7 +44,7 @@ class CatalogReader {
     Header header = read_header(file);
     std::optional<ShardMetadata> sharding = take_shard_metadata(header, path);
     const size_t index = catalog_.files.size();
-    catalog_.files.push_back({path, file.size(), file.version()});
+    catalog_.files.push_back({path, file.size(), file.version(), file.is_remote()});
     const auto run = header.metadata.extract(kRunKey);
     header.metadata.erase(kManifestKey);
     catalog_.metadata.merge(header.metadata);

@@ -59,13 +59,10 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
 [[noreturn]] void refuse_other_format(const File& file, std::string_view start, uint64_t length) {
   if (start.starts_with("PK\x03\x04") ||
       (start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && length > kMaxJsonBytes)) {
-    if (file.path().extension() == ".safetensors") {
-      bad_file(file.path(),
-               "is damaged: it starts with a pickle. DCP's safetensors writer does that to items "
-               "that are not tensors, so save the tensors alone");
-    }
-    bad_file(file.path(),
-             "is a pickle checkpoint, which can run code when loaded; convert it to safetensors");
+    bad_file(
+        file.path(),
+        "is damaged: it starts with a pickle. DCP's safetensors writer does that to items that "
+        "are not tensors, so save the tensors alone; a file of torch.save must end in .pt");
   }
   if (start == "version ") bad_file(file.path(), "is a Git LFS pointer; run 'git lfs pull'");
   if (length > kMaxJsonBytes) {
@@ -131,6 +128,10 @@ std::string encode_header(const Header& header, const Path& path) {
   std::string text(kLengthBytes, '\0');
   text += fmt::format("{{\"{}\":{}", kMetadataKey, Json(header.metadata).dump());
   for (const StoredTensor& tensor : header.tensors) {
+    if (safetensors_name(tensor.dtype).empty() || tensor.name == kMetadataKey) {
+      bad_file(path, "cannot hold tensor {} of {}, whose dtype or name safetensors lacks",
+               quote(tensor.name), to_string(tensor.dtype));
+    }
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
                         Json(tensor.name).dump(), safetensors_name(tensor.dtype),
                         to_json(tensor.shape).dump(), tensor.offset_bytes,

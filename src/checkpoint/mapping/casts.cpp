@@ -42,7 +42,7 @@ bool has_magnitude(std::span<const std::byte> elements, Bits wanted) {
 Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
                  std::vector<std::string>& kept) {
   if (const std::optional<std::string> name = find_quantized(source, config)) {
-    bad_file(source.files[source.tensors.at(*name).pieces[0].file].path,
+    bad_file(source.path_of(source.tensors.at(*name).pieces[0]),
              "is quantized (tensor {}), and --dtype {} would part its codes from their scales; "
              "leave --dtype out, or dequantize the model first",
              quote(*name), to_string(dtype));
@@ -66,6 +66,11 @@ Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
   return casts;
 }
 
+bool can_overflow(DType from, DType to) {
+  return from != to && is_floating(from) && is_floating(to) && !is_float8(to) &&
+         (itemsize(to) <= itemsize(from) || from == DType::kFloat8E8M0FNU);
+}
+
 bool has_infinity(std::span<const std::byte> elements, DType dtype) {
   const ElementBytes bits = encode_element(dtype, Scalar(HUGE_VAL));
   if (itemsize(dtype) == 2) return has_magnitude(elements, load_unaligned<uint16_t>(bits.data()));
@@ -80,9 +85,9 @@ void refuse_overflow(const std::string& tensor, std::span<const std::byte> eleme
     const Scalar after = decode_element(to, encode_element(to, before).data());
     const double value = std::get<double>(before.value);
     RESTRIDE_CHECK(!std::isfinite(value) || std::isfinite(std::get<double>(after.value)),
-                   "--dtype {}: tensor {} holds {}, which would become inf; choose a dtype with a "
-                   "wider range, or leave --dtype out",
-                   to_string(to), quote(tensor), value);
+                   "tensor {} holds {}, which would become inf as {}; choose a dtype with a wider "
+                   "range",
+                   quote(tensor), value, to_string(to));
   }
 }
 

@@ -20,6 +20,8 @@ using Casts = std::map<std::string, DType>;
 Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
                  std::vector<std::string>& kept);
 
+/// Whether a finite value can become infinite.
+bool can_overflow(DType from, DType to);
 /// For floats of 16 bits or more.
 bool has_infinity(std::span<const std::byte> elements, DType dtype);
 /// Throws if the cast makes a finite one of these elements infinite.

@@ -309,7 +309,7 @@ TpSplits plan_splits(const Catalog& source, const ModelConfig& config, const TpR
 
 TpSplits plan_builtin_splits(const Catalog& source, const ModelConfig& config, int64_t tp) {
   if (const std::optional<std::string> name = find_quantized(source, config)) {
-    bad_file(source.files[source.tensors.at(*name).pieces[0].file].path,
+    bad_file(source.path_of(source.tensors.at(*name).pieces[0]),
              "is quantized (tensor {}), and the built-in rules do not cut scales; use --to fsdp=N, "
              "or --rules that cut each weight's scales with it",
              quote(*name));

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "checkpoint/stores/registry.h"
 #include "core/arithmetic.h"
 
 namespace restride::checkpoint {
@@ -32,6 +33,37 @@ struct stat status_of(const File& file) {
   return status;
 }
 
+class FileForReading : public StoredFile {
+ public:
+  explicit FileForReading(const Path& path) : file_(path, File::Mode::kRead) {}
+
+  int64_t size() const override { return file_.size(); }
+  std::string version() const override { return file_.version(); }
+  void read(int64_t offset, std::span<std::byte> bytes) const override {
+    file_.read(offset, bytes);
+  }
+  bool is_remote() const override { return file_.is_remote(); }
+
+ private:
+  File file_;
+};
+
+class LocalWriter : public FileWriter {
+ public:
+  LocalWriter(const Path& path, unsigned permissions)
+      : file_(path, File::Mode::kCreate, permissions) {}
+
+  void write(std::span<const std::byte> bytes) override {
+    file_.write(end_, bytes);
+    end_ += std::ssize(bytes);
+  }
+  void commit() override { file_.close(); }
+
+ private:
+  File file_;
+  int64_t end_ = 0;
+};
+
 }  // namespace
 
 void system_failure(const Path& path, std::string_view action, int code) {
@@ -41,6 +73,10 @@ void system_failure(const Path& path, std::string_view action, int code) {
 
 std::vector<Path> list_folder(const Path& folder) {
   std::vector<Path> entries;
+  if (const std::shared_ptr<Store> store = store_of(folder)) {
+    for (const std::string& name : stored_names(*store, folder)) entries.push_back(folder / name);
+    return entries;
+  }
   std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
@@ -58,16 +94,21 @@ std::vector<std::string> list_names(const Path& folder) {
 }
 
 bool path_exists(const Path& path) {
+  if (const auto store = store_of(path)) return find_stored(*store, path).has_value();
   std::error_code ignored;
   return std::filesystem::exists(path, ignored);
 }
 
 bool is_folder(const Path& path) {
+  if (const auto store = store_of(path)) {
+    return find_stored(*store, path).value_or(FolderEntry()).is_folder;
+  }
   std::error_code ignored;
   return std::filesystem::is_directory(path, ignored);
 }
 
 bool is_file(const Path& path) {
+  if (store_of(path)) return path_exists(path) && !is_folder(path);
   std::error_code ignored;
   return std::filesystem::is_regular_file(path, ignored);
 }
@@ -84,8 +125,28 @@ bool have_same_bytes(const Path& a, const Path& b) {
   return true;
 }
 
-File::File(Path path, Mode mode, unsigned permissions)
-    : path_(std::move(path)), fd_(open(path_.c_str(), open_flags(mode) | O_CLOEXEC, permissions)) {
+std::unique_ptr<StoredFile> open_file(const Path& file) {
+  return std::make_unique<FileForReading>(file);
+}
+
+std::unique_ptr<FileWriter> create_file(const Path& path, int64_t size_bytes, int64_t memory_bytes,
+                                        unsigned permissions) {
+  if (const auto store = store_of(path)) return store->create(path, size_bytes, memory_bytes);
+  return std::make_unique<LocalWriter>(path, permissions);
+}
+
+void write_file(const Path& path, std::string_view text) {
+  const std::unique_ptr<FileWriter> writer = create_file(path, std::ssize(text), 0);
+  writer->write(std::as_bytes(std::span(text)));
+  writer->commit();
+}
+
+File::File(Path path, Mode mode, unsigned permissions) : path_(std::move(path)) {
+  if (const std::shared_ptr<Store> store = mode == Mode::kRead ? store_of(path_) : nullptr) {
+    stored_ = store->open(path_);
+    return;
+  }
+  fd_ = open(path_.c_str(), open_flags(mode) | O_CLOEXEC, permissions);
   if (fd_ < 0) system_failure(path_, mode == Mode::kCreate ? "create" : "open", errno);
   struct stat status{};
   if (mode == Mode::kRead && (fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode))) {
@@ -98,16 +159,23 @@ File::~File() {
   if (fd_ >= 0) ::close(fd_);
 }
 
-int64_t File::size() const { return status_of(*this).st_size; }
+int64_t File::size() const { return stored_ ? stored_->size() : status_of(*this).st_size; }
 
-unsigned File::permissions() const { return status_of(*this).st_mode & 0777; }
+unsigned File::permissions() const { return stored_ ? 0666 : status_of(*this).st_mode & 0777; }
 
-std::pair<uint64_t, int64_t> File::version() const {
+std::string File::version() const {
+  if (stored_) return stored_->version();
   const struct stat status = status_of(*this);
-  return {status.st_mtim.tv_sec * uint64_t{1'000'000'000} + status.st_mtim.tv_nsec, status.st_size};
+  return fmt::format("{}.{} {}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_size);
 }
 
 void File::read(int64_t offset, std::span<std::byte> bytes) const {
+  if (stored_ && !bytes.empty()) {
+    if (offset > size() - std::ssize(bytes)) {
+      bad_file(path_, "is truncated: it ends before byte {}", offset + std::ssize(bytes));
+    }
+    return stored_->read(offset, bytes);
+  }
   while (!bytes.empty()) {
     const ssize_t count = pread(fd_, bytes.data(), bytes.size(), offset);
     if (count == 0) bad_file(path_, "is truncated: it ends before byte {}", offset);

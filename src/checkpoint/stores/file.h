@@ -1,10 +1,11 @@
 #pragma once
 
-// Files and folders, with errors that name the path and the cause.
+// Files and folders, with errors that name the path and the cause. Those that are only read may be
+// in any store.
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,10 +14,9 @@
 
 #include "core/check.h"
 #include "core/text.h"
+#include "restride/checkpoint/store.h"
 
 namespace restride::checkpoint {
-
-using Path = std::filesystem::path;
 
 /// Throws ValueError with one line: the file, then the cause.
 template <class... Args>
@@ -50,7 +50,10 @@ class File {
 
   /// A new file gets `permissions`, less the umask.
   File(Path path, Mode mode, unsigned permissions = 0666);
-  File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
+  File(File&& other) noexcept
+      : path_(std::move(other.path_)),
+        fd_(std::exchange(other.fd_, -1)),
+        stored_(std::move(other.stored_)) {}
   File& operator=(File&&) = delete;
   ~File();
 
@@ -59,7 +62,8 @@ class File {
   int64_t size() const;
   unsigned permissions() const;
   /// Changes when the file is written or replaced.
-  std::pair<uint64_t, int64_t> version() const;
+  std::string version() const;
+  bool is_remote() const { return stored_ && stored_->is_remote(); }
   void read(int64_t offset, std::span<std::byte> bytes) const;
   std::string read_text(int64_t offset, int64_t size) const;
   void write(int64_t offset, std::span<const std::byte> bytes) const;
@@ -73,7 +77,13 @@ class File {
 
  private:
   Path path_;
-  int fd_;
+  int fd_ = -1;
+  std::unique_ptr<StoredFile> stored_;
 };
+
+/// In any store. A local file is there from the start, so it belongs in a staging folder.
+std::unique_ptr<FileWriter> create_file(const Path& path, int64_t size_bytes, int64_t memory_bytes,
+                                        unsigned permissions = 0666);
+void write_file(const Path& path, std::string_view text);
 
 }  // namespace restride::checkpoint

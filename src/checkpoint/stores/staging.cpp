@@ -12,6 +12,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "checkpoint/stores/registry.h"
+
 namespace restride::checkpoint {
 namespace {
 
@@ -103,8 +105,7 @@ void remove_abandoned(const Path& destination) {
 
 }  // namespace
 
-Destination Destination::check(const Path& requested, const std::vector<Path>& inputs) {
-  RESTRIDE_CHECK(!requested.empty(), "the destination's name is empty");
+Destination check_local_destination(const Path& requested, const std::vector<Path>& inputs) {
   Destination destination{resolved(requested)};
   const Path& path = destination.path;
   std::error_code error;
@@ -171,12 +172,13 @@ StagingFolder::~StagingFolder() {
   }
 }
 
-void StagingFolder::add_folder(const Path& relative, const Path& like) const {
-  const unsigned mode = File(like, File::Mode::kFolder).permissions() | S_IRWXU;
+void StagingFolder::add_folder(const Path& relative, const Path& like) {
+  const unsigned mode =
+      store_of(like) ? ACCESSPERMS : File(like, File::Mode::kFolder).permissions() | S_IRWXU;
   if (mkdir((output_ / relative).c_str(), mode) != 0) system_failure(relative, "create", errno);
 }
 
-void StagingFolder::check_space(int64_t size_bytes) const {
+void StagingFolder::announce(std::span<const std::string> /*files*/, int64_t size_bytes) {
   std::error_code error;
   const fs::space_info space = fs::space(output_, error);
   // Some file systems report no size at all.
@@ -202,6 +204,22 @@ void StagingFolder::commit(FunctionRef<void()> last_check) {
     folder = folder.parent_path();
     if (access(folder.c_str(), R_OK) == 0) File(folder, File::Mode::kFolder).sync();
   }
+}
+
+void StagingFolder::commit_index() {
+  const Path folder = destination_.path.parent_path();
+  const auto move_in = [&](const Path& name) {
+    if (std::rename((output_ / name).c_str(), (folder / name).c_str()) != 0) {
+      system_failure(folder / name, "create", errno);
+    }
+  };
+  if (sync_) sync_tree(output_);
+  for (const std::string& name : list_names(output_)) {
+    if (name != destination_.path.filename()) move_in(name);
+  }
+  if (sync_) File(folder, File::Mode::kFolder).sync();
+  move_in(destination_.path.filename());
+  if (sync_) File(folder, File::Mode::kFolder).sync();
 }
 
 void StagingFolder::swap_in() {

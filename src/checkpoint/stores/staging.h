@@ -1,44 +1,32 @@
 #pragma once
 
-// Makes an output appear whole or not at all.
+// An output on a file system.
 
 #include <optional>
 #include <vector>
 
-#include "checkpoint/stores/file.h"
-#include "core/function_ref.h"
+#include "checkpoint/stores/output.h"
 
 namespace restride::checkpoint {
 
-/// Where an output will go, checked. Links are resolved, so the output lands where they point.
-struct Destination {
-  Path path;
-  /// Something other than an empty folder is there.
-  bool replaces = false;
+Destination check_local_destination(const Path& requested, const std::vector<Path>& inputs);
 
-  /// Refuses to replace any of `inputs`.
-  static Destination check(const Path& requested, const std::vector<Path>& inputs);
-};
-
-/// A hidden folder beside the destination that takes its place in one step, or else disappears.
-/// One that a killed process left is removed by the next run for that destination.
-class StagingFolder {
+/// A hidden folder beside the destination that takes its place in one step.
+class StagingFolder : public OutputFolder {
  public:
-  /// It takes the permissions of a folder that is there. With `sync`, commit() returns only once
-  /// the output is on the disk.
+  /// It takes the permissions of a folder that is there.
   StagingFolder(Destination destination, bool sync);
-  ~StagingFolder();
+  ~StagingFolder() override;
   StagingFolder(const StagingFolder&) = delete;
   StagingFolder& operator=(const StagingFolder&) = delete;
 
-  /// Where to write.
-  const Path& path() const { return output_; }
-  /// No more open to others than the folder `like`.
-  void add_folder(const Path& relative, const Path& like) const;
-  /// Fails early if the file system lacks the room.
-  void check_space(int64_t size_bytes) const;
-  /// `last_check` runs just before something is replaced, and may throw.
-  void commit(FunctionRef<void()> last_check);
+  const Path& path() const override { return output_; }
+  void add_folder(const Path& relative, const Path& like) override;
+  void announce(std::span<const std::string> files, int64_t size_bytes) override;
+  void commit(FunctionRef<void()> last_check) override;
+  /// In place of commit(), where the destination is an index among other files. The staged file of
+  /// its name replaces it, after the others have moved in beside it.
+  void commit_index();
 
  private:
   void swap_in();

@@ -1,0 +1,154 @@
+#pragma once
+
+// A format says where in its files the pieces of each tensor lie. restride reads them itself, and
+// checks every offset, size and stride that the format gives. safetensors is built in.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "restride/checkpoint/store.h"
+#include "restride/core/dims.h"
+#include "restride/core/dtype.h"
+
+namespace restride::checkpoint {
+
+/// A checkpoint's folder in any store. Names are relative to it, and may not lead out of it.
+/// Thread-safe.
+class Folder {
+ public:
+  virtual ~Folder() = default;
+
+  virtual const Path& path() const = 0;
+  /// Sorted.
+  virtual std::vector<std::string> names(const std::string& subfolder) = 0;
+  virtual int64_t size(const std::string& file) = 0;
+  virtual std::string read(const std::string& file, int64_t offset, int64_t size_bytes) = 0;
+};
+
+/// Piece `index` of `parts` along `dim`, as Shard or StridedShard cuts it.
+struct Cut {
+  int64_t dim = 0;
+  int64_t parts = 1;
+  int64_t index = 0;
+  int64_t split_factor = 1;
+};
+
+/// Which elements of a tensor a piece holds. With only its `sizes`, it is the whole.
+struct TensorPart {
+  /// The piece's own shape.
+  Dims sizes;
+  /// A box from this index on,
+  std::optional<Dims> start{};
+  /// or what these cuts leave, one after the other,
+  std::vector<Cut> cuts{};
+  /// or a row of elements from this one on, in row-major order.
+  std::optional<int64_t> first{};
+};
+
+/// Where a piece's elements lie.
+struct Location {
+  int64_t offset_bytes = 0;
+  /// How far from there they may reach.
+  int64_t size_bytes = 0;
+  /// In elements. Row-major if absent.
+  std::optional<Dims> strides{};
+  /// A local file that the format has unpacked them into, and keeps for as long as `locate` lives.
+  std::optional<Path> unpacked{};
+};
+
+struct StoredPiece {
+  std::string name;
+  DType dtype;
+  /// Of the whole tensor.
+  Dims shape;
+  TensorPart part;
+  std::string file;
+  /// Called only if the piece is needed, on any thread.
+  std::function<Location()> locate;
+};
+
+/// The way to a value in a nested dict, by keys and list indices. Joined by dots, it is its name.
+using Keys = std::vector<std::variant<std::string, int64_t>>;
+
+/// Takes what a format finds. A tensor's pieces must cover it, and may be replicas.
+class CatalogBuilder {
+ public:
+  virtual ~CatalogBuilder() = default;
+
+  virtual void add(StoredPiece piece) = 0;
+  /// A value that is no tensor. `read` gives it as `torch.save` would write it.
+  virtual void add_item(const std::string& name, std::function<std::string()> read) = 0;
+  virtual void set_keys(const std::string& name, Keys keys) = 0;
+  /// For the report.
+  virtual void leave_out(const std::string& name, const std::string& reason) = 0;
+};
+
+/// The files that hold one set of tensors.
+struct WeightSet {
+  /// All that are the format's own. A name that ends in a slash is a subfolder.
+  std::vector<std::string> files;
+  /// What the output's files are called after.
+  std::string stem = "model";
+  /// A trainer's other state, which is neither converted nor copied.
+  std::vector<std::string> left_behind{};
+  /// The subfolder that has the config and the tokenizer, if any.
+  std::string config_folder{};
+};
+
+/// One box of a tensor with its frame, or one item, in a file.
+struct Chunk {
+  std::vector<int64_t> start;
+  std::vector<int64_t> sizes;
+  std::string file;
+  int64_t offset_bytes = 0;
+  int64_t size_bytes = 0;
+};
+
+struct IndexEntry {
+  std::string name;
+  Keys keys;
+  /// Nothing for an item.
+  std::optional<DType> dtype;
+  Dims shape;
+  std::vector<Chunk> chunks;
+};
+
+/// Writes a format whose data files are chunks end to end, and which has one index of them.
+class ChunkWriter {
+ public:
+  virtual ~ChunkWriter() = default;
+
+  virtual std::string file_name(int64_t rank, int64_t number) const = 0;
+  /// The bytes before and after a box's row-major elements.
+  virtual std::pair<std::string, std::string> frame(DType dtype, const Dims& sizes) const = 0;
+  virtual std::string index_name() const = 0;
+  virtual std::string index(std::span<const IndexEntry> entries) const = 0;
+};
+
+class Format {
+ public:
+  virtual ~Format() = default;
+
+  /// For `--format`.
+  virtual std::string name() const = 0;
+  /// The folder's weights, if they are in this format; with `named`, those that this file is one
+  /// of. It is asked only where there are no safetensors.
+  virtual std::optional<WeightSet> find(const std::shared_ptr<Folder>& folder,
+                                        const std::optional<std::string>& named) const = 0;
+  /// Returns the layout, for people.
+  virtual std::string read(const std::shared_ptr<Folder>& folder, const WeightSet& weights,
+                           CatalogBuilder& catalog) const = 0;
+  /// Null if the format is only read.
+  virtual std::unique_ptr<ChunkWriter> writer() const { return nullptr; }
+};
+
+/// It is asked before the earlier ones, and replaces one of its name.
+RESTRIDE_API void register_format(std::shared_ptr<const Format> format);
+
+}  // namespace restride::checkpoint

@@ -1,0 +1,70 @@
+// What restride.torch's load and save need.
+
+#include "binding/checkpoint/conversions.h"
+#include "binding/runtime/interop/interop.h"
+#include "checkpoint/live/load.h"
+#include "checkpoint/live/save.h"
+#include "runtime/device/interrupt.h"
+
+namespace restride::python {
+namespace {
+
+using checkpoint::LiveState;
+using nb::literals::operator""_a;
+
+void allow_interrupts(int64_t /*done_bytes*/, int64_t /*total_bytes*/) {
+  runtime::interrupt_check.load()();
+}
+
+void add_live(LiveState& self, const std::string& name, nb::handle tensor, nb::handle shape,
+              nb::handle start, const Cuts& cuts) {
+  const std::string op = fmt::format("{}: tensor {}", self.op, quote(name));
+  const Tensor local =
+      to_held_tensor(op, tensor, self.op == "load" ? Use::kWrite : Use::kRead, /*is_held=*/true);
+  if (shape.is_none()) return self.add_plain(name, local);
+  self.add(name, local, to_dims(op, "shape", shape), make_part(local.shape(), start, cuts));
+}
+
+}  // namespace
+
+void bind_live_state(nb::module_& internal) {
+  nb::class_<LiveState>(internal, "LiveState")
+      .def(nb::init<std::string_view>())
+      .def("add", add_live, "name"_a, "tensor"_a, "shape"_a = nb::none(), "start"_a = nb::none(),
+           "cuts"_a = Cuts())
+      .def("add_item",
+           [](LiveState& self, const std::string& name, const nb::bytes& bytes) {
+             self.catalog.items[name] = {[own = bytes_to_string(bytes)] { return own; }};
+           })
+      .def("set_keys", [](LiveState& self, const std::string& name, checkpoint::Keys keys) {
+        if (keys.size() > 1) self.catalog.keys[name] = std::move(keys);
+      });
+  internal.def(
+      "load",
+      [](const Checkpoint& source, LiveState& state, const std::string& layout, int64_t rank,
+         const std::optional<Path>& rules) {
+        const ReleaseGil released;
+        checkpoint::load(*source.state(), std::move(state), {layout, rank, rules},
+                         allow_interrupts);
+      },
+      "source"_a, "state"_a, "layout"_a, "rank"_a, "rules"_a.none());
+  nb::class_<checkpoint::Save>(internal, "Save")
+      .def(
+          "__init__",
+          [](checkpoint::Save* self, const nb::callable& collect, const Path& path,
+             const std::optional<Group>& group) {
+            const auto take = [&] {
+              const AcquireGil acquired;
+              const nb::object state = collect();
+              return std::move(nb::cast<LiveState&>(state));
+            };
+            const ReleaseGil released;
+            new (self) checkpoint::Save(take, path, group);
+          },
+          "collect"_a, "path"_a, "group"_a.none())
+      .def("stage", [](checkpoint::Save& self) { without_gil([&] { self.stage(); }); })
+      .def("write",
+           [](checkpoint::Save& self) { without_gil([&] { self.write(allow_interrupts); }); });
+}
+
+}  // namespace restride::python

@@ -1,0 +1,1 @@
+"""Loads and saves live models."""

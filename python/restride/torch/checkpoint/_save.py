@@ -1,0 +1,108 @@
+"""rst.save."""
+
+import atexit
+import io
+import logging
+import os
+import threading
+import weakref
+from concurrent import futures
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+import restride as rs
+from restride import _gloo, _internal
+from restride._checkpoint.sources import StrPath
+from restride.torch.checkpoint import _state
+
+# Saves have groups of their own, so that one in the background is apart from training's calls.
+_groups: weakref.WeakKeyDictionary[Any, rs.Group] = weakref.WeakKeyDictionary()
+_latest: "Saving | None" = None
+_unnoticed: set["Saving"] = set()
+
+
+class Saving(futures.Future[None]):
+    """A save in the background. If it fails and nobody asks, the process ends with status 1."""
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        _unnoticed.discard(self)
+        return error
+
+    wait = result
+
+
+@atexit.register
+def _fail_if_unnoticed() -> None:
+    if _unnoticed:
+        _internal.fail_at_exit()
+
+
+def _group_of(process_group: Any) -> rs.Group | None:
+    if not dist.is_initialized() or dist.get_world_size(process_group) == 1:
+        return None
+    process_group = process_group or distributed_c10d._get_default_group()
+    if dist.get_rank(process_group) < 0:
+        raise ValueError("save: this rank is not in the process_group")
+    if process_group not in _groups:
+        ranks = tuple(dist.get_process_group_ranks(process_group))
+        store = dist.PrefixStore(f"save {hash(ranks)}", distributed_c10d._get_default_store())
+        timeout = distributed_c10d.default_pg_timeout.total_seconds()
+        own = dist.get_rank(process_group)
+        _groups[process_group] = _gloo.connect(store, own, len(ranks), timeout)
+    return _groups[process_group]
+
+
+def _collect(state: Any) -> _internal.LiveState:
+    live = _internal.LiveState("save")
+    for name, slot in _state.flatten("save", _state.open_state("save", state)).items():
+        live.set_keys(name, slot.keys)
+        if not _state.is_tensor(slot.value):
+            torch.save(slot.value, pickled := io.BytesIO())
+            live.add_item(name, pickled.getvalue())
+            continue
+        for local, where in _state.parts_of("save", name, slot.value):
+            if not _state.is_addressable(local):
+                local = _state.host_stand_in(local).copy_(local)
+            live.add(name, local, **where)
+    return live
+
+
+def _write(job: _internal.Save, saving: Saving, path: str) -> None:
+    try:
+        job.write()
+    except BaseException as error:
+        logging.getLogger("restride").error("save: %r was not written: %s", path, error)
+        _unnoticed.add(saving)
+        saving.set_exception(error)
+    else:
+        saving.set_result(None)
+
+
+def save(
+    state: Any, path: StrPath, async_op: bool, process_group: Any, no_dist: bool
+) -> Saving | None:
+    global _latest
+    if _latest is not None:
+        futures.wait([_latest])  # it uses the same group, and the same staging memory
+    job = _internal.Save(
+        lambda: _collect(state), path, None if no_dist else _group_of(process_group)
+    )
+    if not async_op:
+        job.write()
+        return None
+    job.stage()
+    saving = Saving()
+    saving.set_running_or_notify_cancel()
+    # No daemon, so that Python waits for it at exit.
+    arguments = (job, saving, os.fspath(path))
+    threading.Thread(target=_write, args=arguments, name="restride save", daemon=False).start()
+    _latest = saving
+    return saving

@@ -1,0 +1,190 @@
+#include "checkpoint/catalog.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "plan/move/cover.h"
+
+namespace restride::checkpoint {
+namespace {
+
+/// Without a limit, a few stored bytes with strides of 0 could stand for petabytes.
+constexpr int64_t kMaxRepeatedBytes = int64_t{1} << 32;
+
+/// From a view's first element to its last, unless that is over `limit` or a stride is negative.
+std::optional<int64_t> span_of(const Dims& shape, const Dims& strides, int64_t limit) {
+  if (strides.size() != shape.size()) return std::nullopt;
+  int64_t span = 1;
+  for (int d = 0; d < shape.size() && span <= limit; ++d) {
+    if (shape[d] == 1) continue;
+    if (strides[d] < 0 || strides[d] > (limit - span) / (shape[d] - 1)) return std::nullopt;
+    span += strides[d] * (shape[d] - 1);
+  }
+  return span <= limit ? std::optional(span) : std::nullopt;
+}
+
+template <class Value>
+void keep_under(std::map<std::string, Value>& map, const std::string& start) {
+  std::map<std::string, Value> kept;
+  for (auto entry = map.lower_bound(start);
+       entry != map.end() && entry->first.starts_with(start);) {
+    auto node = map.extract(entry++);
+    node.key().erase(0, start.size());
+    kept.insert(kept.end(), std::move(node));
+  }
+  map = std::move(kept);
+}
+
+/// Takes the first `count` characters of the joined name off its keys.
+void drop_start(Keys& keys, size_t count) {
+  while (count > 0 && !keys.empty()) {
+    const auto* const text = std::get_if<std::string>(keys.data());
+    const std::string first = text != nullptr ? *text : std::to_string(std::get<int64_t>(keys[0]));
+    if (first.size() >= count) {
+      keys[0] = first.substr(count);
+      return;
+    }
+    count -= first.size() + 1;
+    keys.erase(keys.begin());
+  }
+  // The outermost container is a dict.
+  if (!keys.empty() && std::holds_alternative<int64_t>(keys[0])) {
+    keys[0] = std::to_string(std::get<int64_t>(keys[0]));
+  }
+}
+
+}  // namespace
+
+void refuse_changed(const Path& file) {
+  bad_file(file, "changed while it was being read; wait until its save has finished");
+}
+
+Layout StoredShard::layout() const {
+  const Dims shape = plan::local_shape(*region);
+  return strides != nullptr ? Layout(shape, Dims(*strides)) : Layout::contiguous(shape);
+}
+
+std::vector<const plan::Region*> CatalogTensor::regions() const {
+  std::vector<const plan::Region*> all;
+  all.reserve(pieces.size());
+  for (const StoredShard& piece : pieces) all.push_back(piece.region);
+  return all;
+}
+
+std::optional<std::string> CatalogTensor::find_gap() const {
+  const plan::Cover cover = plan::find_cover(shape, regions());
+  if (cover.gap) return "no shard holds " + to_string(plan::to_region(*cover.gap));
+  if (!cover.too_fragmented) return std::nullopt;
+  return fmt::format("its shards cut it into more than {} boxes", plan::Cover::kMaxCells);
+}
+
+int64_t Catalog::size_bytes() const {
+  int64_t total = 0;
+  for (const auto& [name, tensor] : tensors) total += tensor.size_bytes();
+  return total;
+}
+
+std::vector<const std::string*> Catalog::names() const {
+  std::vector<const std::string*> all;
+  all.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) all.push_back(&name);
+  return all;
+}
+
+StoredShard Catalog::unlocated(plan::Region region, size_t file, std::function<Location()> locate,
+                               int64_t skipped) {
+  if (product(plan::local_shape(region)) == 0) return {intern(std::move(region)), file, 0};
+  unlocated_.push_back({std::move(locate), skipped});
+  return {intern(std::move(region)), file, -std::ssize(unlocated_)};
+}
+
+void Catalog::locate(std::span<const Wanted> shards, const ProgressFn& progress) const {
+  std::vector<Wanted> open;
+  std::set<const StoredShard*> seen;
+  std::ranges::copy_if(shards, std::back_inserter(open), [&](const Wanted& wanted) {
+    return wanted.shard->offset_bytes < 0 && seen.insert(wanted.shard).second;
+  });
+  if (open.empty()) return;
+  std::mutex mutex;
+  const int64_t count = std::ssize(open);
+  run_slabs({&count, 1}, {.threads = is_remote() ? kNetworkThreads : 1, .progress = progress},
+            [&](int64_t, size_t, int64_t i) {
+              const Location location = unlocated_[-open[i].shard->offset_bytes - 1].locate();
+              const std::scoped_lock lock(mutex);
+              place(open[i], location);
+              return 0;
+            });
+}
+
+void Catalog::locate(std::span<const std::string* const> names, const ProgressFn& progress) const {
+  if (unlocated_.empty()) return;
+  std::vector<Wanted> shards;
+  for (const std::string* name : names) {
+    for (const StoredShard& shard : tensors.at(*name).pieces) shards.push_back({name, &shard});
+  }
+  locate(shards, progress);
+}
+
+void Catalog::place(const Wanted& wanted, const Location& location) const {
+  const StoredShard& shard = *wanted.shard;
+  const int64_t skipped = unlocated_[-shard.offset_bytes - 1].skipped;
+  const int64_t element_bytes = itemsize(tensors.at(*wanted.name).dtype);
+  size_t file = shard.file;
+  if (location.unpacked) {
+    if (files.back().path != *location.unpacked) files.push_back({*location.unpacked, 0});
+    files.back().size_bytes = File(*location.unpacked, File::Mode::kRead).size();
+    file = files.size() - 1;
+  }
+  if (location.offset_bytes < 0 || location.size_bytes < 0 ||
+      location.size_bytes > files[file].size_bytes - location.offset_bytes) {
+    bad_file(path_of(shard), "is truncated: tensor {} has {} bytes from byte {}, and it has {}",
+             quote(*wanted.name), location.size_bytes, location.offset_bytes,
+             files[file].size_bytes);
+  }
+  const Dims shape = plan::local_shape(*shard.region);
+  const Dims packed = Layout::contiguous(shape).strides();
+  Dims strides = location.strides.value_or(packed);
+  const std::optional<int64_t> span =
+      span_of(shape, strides, location.size_bytes / element_bytes - skipped);
+  if (!span) {
+    bad_file(path_of(shard), "is damaged: tensor {} of shape {} and strides {} leaves its {} bytes",
+             quote(*wanted.name), to_string(shape), to_string(strides), location.size_bytes);
+  }
+  if (product(shape) - *span > (kMaxRepeatedBytes - repeated_bytes_) / element_bytes) {
+    bad_file(path_of(shard),
+             "repeats elements to fill tensor {} of shape {}; the limit is {} bytes",
+             quote(*wanted.name), to_string(shape), kMaxRepeatedBytes);
+  }
+  repeated_bytes_ += std::max<int64_t>(product(shape) - *span, 0) * element_bytes;
+  for (int d = 0; d < shape.size(); ++d) strides[d] = shape[d] == 1 ? packed[d] : strides[d];
+  if (strides != packed) shard.strides = &*strides_.emplace(strides.begin(), strides.end()).first;
+  shard.file = file;
+  shard.offset_bytes = location.offset_bytes + skipped * element_bytes;
+}
+
+void Catalog::select(const std::string& prefix) {
+  if (prefix.empty()) return;
+  const std::string start = prefix.ends_with('.') ? prefix : prefix + ".";
+  const auto first = tensors.lower_bound(start);
+  if (first == tensors.end() || !first->first.starts_with(start)) {
+    std::set<std::string> tops;
+    for (const auto& [name, tensor] : tensors) tops.insert(name.substr(0, name.find('.')));
+    fail("--select {} takes no tensor; the names start with {}", quote(prefix),
+         quote_some(std::vector(tops.begin(), tops.end())));
+  }
+  keep_under(tensors, start);
+  keep_under(items, start);
+  keep_under(left_out, start);
+  keep_under(keys, start);
+  for (auto& [name, own] : keys) drop_start(own, start.size());
+}
+
+void Catalog::check_unchanged() const {
+  for (const CatalogFile& file : files) {
+    if (!file.version.empty() && File(file.path, File::Mode::kRead).version() != file.version) {
+      refuse_changed(file.path);
+    }
+  }
+}
+
+}  // namespace restride::checkpoint

@@ -1,0 +1,25 @@
+#pragma once
+
+// The part of a model's state that one process holds in memory.
+
+#include <set>
+
+#include "checkpoint/catalog.h"
+
+namespace restride::checkpoint {
+
+struct LiveState {
+  /// `op` names the caller in errors.
+  explicit LiveState(std::string_view caller) : op(caller) {}
+
+  /// A part of a tensor of this shape. A tensor may have several.
+  void add(const std::string& name, const Tensor& local, const Dims& shape, const TensorPart& part);
+  /// A tensor that does not say which part it is.
+  void add_plain(const std::string& name, const Tensor& tensor);
+
+  std::string op;
+  Catalog catalog;
+  std::set<std::string> plain;
+};
+
+}  // namespace restride::checkpoint

@@ -1,0 +1,144 @@
+#include "checkpoint/transfer/slab_reader.h"
+
+#include <algorithm>
+
+#include "plan/move/cover.h"
+#include "runtime/device/runtime.h"
+
+namespace restride::checkpoint {
+
+Tensor live_view(const Catalog& catalog, const CatalogTensor& tensor, const Box& box) {
+  for (const StoredShard& shard : tensor.pieces) {
+    const Tensor& local = catalog.live[shard.file];
+    if (local.numel() == 0) continue;
+    const Layout view = local_view(local.layout(), *shard.region, box);
+    if (view.shape() == box.shape) return {local.storage(), view, local.dtype()};
+  }
+  fail<Error>("no tensor of this rank holds {}", to_string(plan::to_region(box)));
+}
+
+SourceBoxes::SourceBoxes(const Catalog& catalog, const CatalogTensor& tensor, const Box& wanted) {
+  if (catalog.is_live()) return;
+  const plan::Cover cover = plan::find_cover(tensor.shape, tensor.regions());
+  for (const plan::Cover::Cell& cell : cover.cells) {
+    if (overlap(cell.box, wanted)) of_shard[cell.shard].push_back(cell.box);
+  }
+  if (!cover.partial_overlap) return;
+  int64_t stored = 0;
+  for (const StoredShard& shard : tensor.pieces)
+    stored += product(plan::local_shape(*shard.region));
+  excess = ceil_div(stored, product(tensor.shape));
+}
+
+SourceBoxes SourceBoxes::within(const Box& wanted) const {
+  SourceBoxes fewer;
+  fewer.excess = excess;
+  for (const auto& [shard, boxes] : of_shard) {
+    for (const Box& box : boxes) {
+      if (overlap(box, wanted)) fewer.of_shard[shard].push_back(box);
+    }
+  }
+  return fewer;
+}
+
+void SlabReader::read(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
+                      std::span<std::byte> out) {
+  loaded_.clear();
+  dtype_ = tensor.dtype;
+  if (catalog_.is_live()) {
+    input_ = device_buffers_.download(live_view(catalog_, tensor, slab));
+  } else if (!read_packed(tensor, boxes, slab, out)) {
+    return read_by_shard(tensor, boxes, slab);
+  }
+  loaded_.push_back({plan::to_region(slab), Layout::contiguous(slab.shape)});
+}
+
+bool SlabReader::read_packed(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
+                             std::span<std::byte> out) {
+  struct Read {
+    const StoredShard* shard;
+    Layout view;
+    int64_t first;
+  };
+  std::vector<Read> reads;
+  const plan::Region whole = plan::to_region(slab);
+  for (const auto& [number, own] : boxes.of_shard) {
+    const StoredShard& shard = tensor.pieces[number];
+    for (const Box& box : own) {
+      const std::optional<Box> shared = overlap(box, slab);
+      if (!shared) continue;
+      const Layout place = local_view(Layout::contiguous(slab.shape), whole, *shared);
+      if (shard.strides != nullptr || !place.is_contiguous()) return false;
+      reads.push_back({&shard, local_view(shard.layout(), *shard.region, *shared), place.offset()});
+    }
+  }
+  const int64_t element_bytes = itemsize(dtype_);
+  input_ = out.empty() ? input_buffer_.first(product(slab.shape) * element_bytes) : out;
+  for (const auto& [shard, view, first] : reads) {
+    files_.read(*shard, view, element_bytes, input_.subspan(first * element_bytes), window_);
+  }
+  return true;
+}
+
+void SlabReader::read_by_shard(const CatalogTensor& tensor, const SourceBoxes& boxes,
+                               const Box& slab) {
+  // All that a shard has of the slab is one read, however many boxes are taken from it.
+  std::vector<std::pair<size_t, Layout>> reads;
+  int64_t total = 0;
+  for (const auto& [number, own] : boxes.of_shard) {
+    if (std::ranges::none_of(own, [&](const Box& box) { return overlap(box, slab).has_value(); })) {
+      continue;
+    }
+    const StoredShard& shard = tensor.pieces[number];
+    total +=
+        reads.emplace_back(number, local_view(shard.layout(), *shard.region, slab)).second.numel();
+  }
+  const int64_t element_bytes = itemsize(dtype_);
+  input_ = input_buffer_.first(total * element_bytes);
+  int64_t first = 0;
+  for (const auto& [number, view] : reads) {
+    const StoredShard& shard = tensor.pieces[number];
+    const Layout read =
+        files_.read(shard, view, element_bytes, input_.subspan(first * element_bytes), window_);
+    const plan::Region held = plan::intersect(*shard.region, plan::to_region(slab));
+    for (const Box& box : boxes.of_shard.at(number)) {
+      if (const std::optional<Box> shared = overlap(box, slab)) {
+        loaded_.push_back({plan::to_region(*shared),
+                           local_view(Layout(read.shape(), read.strides(), first), held, *shared)});
+      }
+    }
+    first += view.numel();
+  }
+}
+
+std::span<const std::byte> SlabReader::assemble(const plan::Region& wanted, DType dtype,
+                                                std::span<std::byte> out) {
+  const Layout packed = Layout::contiguous(plan::local_shape(wanted));
+  const int64_t size_bytes = packed.numel() * itemsize(dtype);
+  if (loaded_.size() == 1 && dtype == dtype_ && plan::is_single_box(wanted)) {
+    const Layout view = local_view(loaded_[0].layout, loaded_[0].region, bounds(wanted));
+    const std::byte* const first = input_.data() + view.offset() * itemsize(dtype);
+    if (view.is_contiguous() && (out.empty() || out.data() == first)) {
+      return {first, static_cast<size_t>(size_bytes)};
+    }
+  }
+  std::vector<plan::Move> moves;
+  for (const Loaded& loaded : loaded_) {
+    plan::for_each_shared_box(
+        loaded.region, wanted, [&](const Dims& shape, const Dims& in_src, const Dims& in_dst) {
+          plan::Operand source = plan::Operand::of(1, dtype_, loaded.layout, in_src);
+          source.offset_bytes += loaded.layout.offset() * itemsize(dtype_);
+          moves.push_back(
+              {shape, plan::Operand::of(0, dtype, packed, in_dst), {source}, plan::Expr()});
+        });
+  }
+  if (out.empty()) out = output_buffer_.first(size_bytes);
+  const Tensor dst = Tensor::wrap(out.data(), {size_bytes}, DType::kUInt8);
+  const Tensor src = Tensor::wrap(input_.data(), {std::ssize(input_)}, DType::kUInt8);
+  const std::array tensors = {&dst, &src};
+  runtime::Executor& executor = runtime::Runtime::cpu().executor();
+  executor.run({"reshard", {tensors}}, executor.compile(plan::Plan(std::move(moves))));
+  return out;
+}
+
+}  // namespace restride::checkpoint

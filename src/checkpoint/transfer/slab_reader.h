@@ -1,0 +1,61 @@
+#pragma once
+
+// Reads boxes of a tensor, whichever shards hold them.
+
+#include "checkpoint/transfer/boxes.h"
+#include "checkpoint/transfer/device_buffers.h"
+#include "checkpoint/transfer/source_files.h"
+
+namespace restride::checkpoint {
+
+/// A box that lies within one of the live catalog's tensors.
+Tensor live_view(const Catalog& catalog, const CatalogTensor& tensor, const Box& box);
+
+/// Which boxes to take from which shards of a tensor. It serves all tensors that are cut alike.
+struct SourceBoxes {
+  /// Only those that touch `wanted`. A live catalog needs none.
+  SourceBoxes(const Catalog& catalog, const CatalogTensor& tensor, const Box& wanted);
+  SourceBoxes() = default;
+
+  SourceBoxes within(const Box& wanted) const;
+
+  std::map<size_t, std::vector<Box>> of_shard;
+  /// Shards that overlap in part are read together with what they share, at most this many times.
+  int64_t excess = 1;
+};
+
+/// One thread's buffers. What it returns is packed, and lasts until its next read.
+class SlabReader {
+ public:
+  SlabReader(const Catalog& catalog, const SourceFiles& files) : catalog_(catalog), files_(files) {}
+
+  /// Into `out` if that is not empty and the elements need no rearranging.
+  void read(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
+            std::span<std::byte> out = {});
+  /// A region within the slab, cast. Into `out` unless that is empty.
+  std::span<const std::byte> assemble(const plan::Region& wanted, DType dtype,
+                                      std::span<std::byte> out = {});
+
+ private:
+  /// A box of the slab, and where it lies in `input_`.
+  struct Loaded {
+    plan::Region region;
+    Layout layout;
+  };
+
+  bool read_packed(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
+                   std::span<std::byte> out);
+  void read_by_shard(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab);
+
+  const Catalog& catalog_;
+  const SourceFiles& files_;
+  ByteBuffer input_buffer_;
+  ByteBuffer output_buffer_;
+  ByteBuffer window_;
+  DeviceBuffers device_buffers_;
+  DType dtype_ = DType::kUInt8;
+  std::span<std::byte> input_;
+  std::vector<Loaded> loaded_;
+};
+
+}  // namespace restride::checkpoint
