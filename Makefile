@@ -24,6 +24,8 @@ SYCL_COMPILER :=
 INSTALL = $(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.RESTRIDE_SYCL_COMPILER=$(SYCL_COMPILER)
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
+FOR_CHECKPOINTS := .venv/deepspeed .venv/seaweedfs
+CONDA = $$(command -v micromamba || command -v mamba || command -v conda)
 SHIM := python/restride/torch/sim/shim
 
 # C++ tests that `make test-long` runs and the other targets leave out, as regular expressions. Each
@@ -36,7 +38,8 @@ PYTEST = $(BIN)/python -m pytest -n $$(($(JOBS) + 1))
 TIDY = xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet
 
 .PHONY: example install install-xpu develop test run-cpp-tests test-long test-long-cpp \
-        test-long-python test-long-checker test-long-sanitize lint-long test-cuda test-xpu check-xpu lint-xpu \
+        test-long-python test-long-checker test-long-checkpoints test-long-sanitize lint-long \
+        test-cuda test-xpu check-xpu lint-xpu \
         test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench \
         figures clean
 
@@ -70,9 +73,14 @@ test-long: test-long-python test-long-cpp test-long-sanitize lint-long test-torc
 	$(MAKE) fuzz FUZZ_SECONDS=600
 	$(MAKE) test-xpu XPU_TESTS=all
 
-test-long-python: develop .venv/.test .venv/.loaders
+test-long-python: develop .venv/.test .venv/.loaders $(FOR_CHECKPOINTS)
 	$(PYTEST) -m long
 	$(MAKE) test-long-checker
+
+# Real trainers' checkpoints, a real S3 server, and ranks that die.
+test-long-checkpoints: develop .venv/.test $(FOR_CHECKPOINTS)
+	$(PYTEST) -m long \
+	  $(patsubst %,tests/python/test_%.py,training_checkpoints stores reshard_together live_state bad_pickles)
 
 # The checker on more ranks and faults, and on the trainers' libraries.
 test-long-checker: develop .venv/.test .venv/.trainers
@@ -130,16 +138,18 @@ test-package: wheel
 	scripts/test-package.sh
 
 FUZZ_SECONDS ?= 20
+FUZZ_OPTIONS = -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 -print_funcs=0 \
+               -artifact_prefix=build/fuzz/
 fuzz:
 	@scripts/system-packages.sh $(BUILD_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DRESTRIDE_BUILD_FUZZER=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" \
 	  -DRESTRIDE_SANITIZE=fuzzer-no-link,address,undefined
-	cmake --build build/fuzz --target header_fuzzer
-	mkdir -p build/fuzz/corpus
-	build/fuzz/tests/fuzz/header_fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 \
-	  -print_final_stats=1 -print_funcs=0 -artifact_prefix=build/fuzz/ \
-	  build/fuzz/corpus tests/fuzz/seeds
+	cmake --build build/fuzz --target header_fuzzer pickle_fuzzer
+	mkdir -p build/fuzz/headers build/fuzz/pickles
+	cp tests/data/dcp-1/.metadata build/fuzz/pickles/index
+	build/fuzz/tests/fuzz/header_fuzzer $(FUZZ_OPTIONS) build/fuzz/headers tests/fuzz/seeds
+	build/fuzz/tests/fuzz/pickle_fuzzer $(FUZZ_OPTIONS) build/fuzz/pickles
 
 lint: develop .venv/.lint .venv/.test
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
@@ -200,11 +210,20 @@ clean:
 
 # The CPU device gets Intel's own TBB, because conda-forge's needs a newer libstdc++ than Debian has.
 $(CURDIR)/.venv/sycl/bin/icpx: | .venv/.tbb
-	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
+	@conda=$(CONDA) || \
 	  { echo "Install micromamba or conda, or name Intel's compiler: ICPX=/path/to/icpx"; exit 1; }; \
 	  $$conda create --quiet --yes --prefix $(CURDIR)/.venv/sycl --override-channels --channel conda-forge \
 	    'dpcpp_linux-64=2025.3' 'intel-opencl-rt=2025.3'
 	ln -sf $(CURDIR)/.venv/lib/libtbb.so.12 $(CURDIR)/.venv/lib/libtbbmalloc.so.2 .venv/sycl/lib/intel-ocl-cpu/
+
+.venv/seaweedfs: | .venv/.pip
+	@conda=$(CONDA) || { echo "Install micromamba or conda"; exit 1; }; \
+	  $$conda create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge seaweedfs
+
+# In a folder of its own, because transformers and accelerate import it wherever they find it.
+.venv/deepspeed: | .venv/.test
+	$(PIP) --no-compile --no-deps --target $@ --group deepspeed
+	$(PIP) --no-compile --group deepspeed-needs
 
 # Compiling every module would take longer than all the rest, and the tests import few of them.
 .venv/.test: pyproject.toml .venv/.pip

@@ -3,6 +3,7 @@
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
 #include "checkpoint/mapping/target.h"
+#include "checkpoint/transfer/boxes.h"
 #include "checkpoint/transfer/verify.h"
 #include "restride/checkpoint/reshard.h"
 #include "support.h"
@@ -112,6 +113,102 @@ TEST_F(Checkpoints, AnyLayoutConvertsToAnyOther) {
       EXPECT_EQ(verdict(convert(middle, second)), "the same") << first << " to " << second;
     }
   }
+}
+
+TEST(Boxes, ARangeOfNumbersIsAFewBoxes) {
+  const std::vector<Box> expected = {{{0, 1}, {1, 2}}, {{1, 0}, {1, 3}}, {{2, 0}, {1, 2}}};
+  EXPECT_EQ(boxes_of({3, 3}, {1, 8}), expected);
+  EXPECT_EQ(boxes_of({4, 5, 6}, {0, 120}), std::vector{Box::whole({4, 5, 6})});
+}
+
+/// Counts the reads of the local files under "counted://".
+class CountingStore : public Store {
+ public:
+  std::vector<FolderEntry> list(const Path& folder) override {
+    std::vector<FolderEntry> entries;
+    if (!is_folder(local(folder))) return entries;
+    for (const Path& own : list_folder(local(folder)))
+      entries.push_back({own.filename(), is_folder(own)});
+    return entries;
+  }
+  std::unique_ptr<StoredFile> open(const Path& file) override {
+    return std::make_unique<CountedFile>(open_file(local(file)), *this);
+  }
+
+  std::atomic<int64_t> reads = 0;
+  std::atomic<int64_t> bytes = 0;
+  bool is_remote = false;
+
+ private:
+  struct CountedFile : StoredFile {
+    CountedFile(std::unique_ptr<StoredFile> opened, CountingStore& of)
+        : file(std::move(opened)), store(of) {}
+
+    int64_t size() const override { return file->size(); }
+    std::string version() const override { return file->version(); }
+    bool is_remote() const override { return store.is_remote; }
+    void read(int64_t offset, std::span<std::byte> out) const override {
+      ++store.reads;
+      store.bytes += std::ssize(out);
+      file->read(offset, out);
+    }
+
+    std::unique_ptr<StoredFile> file;
+    CountingStore& store;
+  };
+
+  static Path local(const Path& url) { return url.native().substr(std::ssize("counted://") - 1); }
+};
+
+TEST_F(Checkpoints, GapsAreReadOnlyWhereThatIsCheaperThanAnotherCall) {
+  const auto store = std::make_shared<CountingStore>();
+  register_store("counted", store);
+  const auto cost_of = [&](const std::string& name, const std::vector<Slice>& slices) {
+    const Checkpoint checkpoint("counted://" + source_.native());
+    store->reads = store->bytes = 0;
+    const Tensor read = checkpoint.read(name, slices);
+    const Tensor whole = Checkpoint(source_).read(name);
+    EXPECT_EQ(*static_cast<float*>(read.select(0, 1).data_ptr()),
+              *static_cast<float*>(whole.select(0, 1).select(0, slices[1].start).data_ptr()));
+    return std::pair<int64_t, int64_t>(store->reads, store->bytes);
+  };
+  EXPECT_EQ(cost_of("columns", {{0, 3}, {1000, 1100}}), std::pair(int64_t{3}, int64_t{1200}));
+  EXPECT_EQ(cost_of("rows", {{0, 10}, {1, 101}}),
+            std::pair(int64_t{1}, int64_t{4} * (9 * 301 + 100)));
+  store->is_remote = true;
+  EXPECT_EQ(cost_of("columns", {{0, 3}, {1000, 1100}}).first, 1);
+}
+
+/// "*.matrix" files: a 3 x 4 matrix of floats, in columns.
+class MatrixFormat : public checkpoint::Format {
+ public:
+  std::string name() const override { return "matrix"; }
+  std::optional<WeightSet> find(const std::shared_ptr<Folder>& /*folder*/,
+                                const std::optional<std::string>& named) const override {
+    if (!named || !named->ends_with(".matrix")) return std::nullopt;
+    return WeightSet{{*named}};
+  }
+  std::string read(const std::shared_ptr<Folder>& /*folder*/, const WeightSet& weights,
+                   CatalogBuilder& catalog) const override {
+    catalog.add({"m", DType::kFloat32, {3, 4}, {{3, 4}}, weights.files[0], [] {
+                   return Location{0, 48, Dims{1, 3}};
+                 }});
+    return "columns";
+  }
+};
+
+TEST_F(Checkpoints, AFormatPlugsIn) {
+  register_format(std::make_shared<MatrixFormat>());
+  const std::vector<float> stored = {0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11};
+  folder_.write("own/a.matrix", std::string(reinterpret_cast<const char*>(stored.data()), 48));
+  const Path output = convert(folder_ / "own/a.matrix", "fsdp=2");
+  const Tensor read = Checkpoint(output).read("m");
+  for (int i = 0; i < 12; ++i)
+    EXPECT_EQ(static_cast<float*>(read.data_ptr())[i], static_cast<float>(i));
+  EXPECT_EQ(diff(folder_ / "own/a.matrix", output).tensors.at(0).count, 0);
+  folder_.write("own/short.matrix", "12345");
+  EXPECT_TRUE(contains(message_of<ValueError>([&] { inspect(folder_ / "own/short.matrix"); }),
+                       "is truncated"));
 }
 
 TEST_F(Checkpoints, VerifyFindsOneWrongBitInAnyShard) {

@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("helpers", "sparse_support")
 
 import restride as rs  # noqa: E402
+from helpers import ADDRESSES  # noqa: E402
 from on_devices import CUDA, WIRINGS, XPU, OpsOn, hostile_devices  # noqa: E402
 from sparse_support import SparseOn  # noqa: E402
 
@@ -70,3 +73,25 @@ def sparse(request):
         wiring = "none" if request.param == "sim" else request.param
         with hostile_devices(wiring, 2) as names, rs.device(names[0]):
             yield SparseOn(names[1])
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Two network namespaces joined by a cable, as the commands that enter them."""
+    names = [f"restride-{os.getpid()}-{number}" for number in (0, 1)]
+    steps = [f"netns add {name}" for name in names]
+    steps.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+    for name, address in zip(names, ADDRESSES, strict=True):
+        steps += [f"-n {name} address add {address}/24 dev cable"]
+        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+    if not shutil.which("ip"):
+        pytest.skip("iproute2 is not installed")
+    try:
+        for step in steps:
+            done = subprocess.run(["ip", *step.split()], capture_output=True, text=True)
+            if done.returncode != 0:
+                pytest.skip(f"cannot make network namespaces: {done.stderr.strip()}")
+        yield [["ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=cable"] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
 RESTRIDE = str(Path(sys.executable).with_name("restride"))
+# Of the `hosts` fixture.
+ADDRESSES = ["10.231.0.1", "10.231.0.2"]
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
 FLOATS = [*FLOAT8, "float16", "bfloat16", "float32", "float64"]

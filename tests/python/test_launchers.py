@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import restride as rs
+from helpers import ADDRESSES
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("rank_programs.py"))]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -195,31 +196,6 @@ def test_another_user_gets_nothing_from_a_group_that_is_forming():
         assert run_together([sys.executable, "-c", stranger]) == ["rank of a stranger: (b'', [])"]
         assert run_together([*job, "RANK=1", sys.executable, "-c", code]) == ["rank 1"]
         assert first.stdout.read() == b"rank 0\n"
-
-
-ADDRESSES = ["10.231.0.1", "10.231.0.2"]
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    """Two network namespaces joined by a cable, as the commands that enter them."""
-    names = [f"restride-{os.getpid()}-{number}" for number in (0, 1)]
-    steps = [f"netns add {name}" for name in names]
-    steps.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-    for name, address in zip(names, ADDRESSES, strict=True):
-        steps += [f"-n {name} address add {address}/24 dev cable"]
-        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
-    if not shutil.which("ip"):
-        pytest.skip("iproute2 is not installed")
-    try:
-        for step in steps:
-            done = subprocess.run(["ip", *step.split()], capture_output=True, text=True)
-            if done.returncode != 0:
-                pytest.skip(f"cannot make network namespaces: {done.stderr.strip()}")
-        yield [["ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=cable"] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
 def test_gloo_between_two_hosts(hosts):

@@ -240,13 +240,17 @@ def test_a_save_that_nobody_waits_for_finishes_or_fails_the_process(tmp_path, fa
 
 def on_ranks(folder, backend, g):
     dist.init_process_group(backend, f"file://{folder}/store", rank=g.rank, world_size=g.size)
-    mesh = init_device_mesh("cpu", (g.size,))
+    # NCCL takes no two ranks on one GPU, and a save does not call it.
+    mesh = init_device_mesh("cuda" if backend == "nccl" else "cpu", (g.size,))
     state = {f"replica {i}": sharded(distinct(100, 1000), mesh, [Replicate()]) for i in range(2)}
     state |= {f"plain {i}": distinct(100, 1000) for i in range(2)}
     state |= {"rows": sharded(distinct(1, 7), mesh, [Shard(0)]), f"own {g.rank}": g.rank}
     future = rst.save(state, folder / "step", async_op=True)
-    dist.all_reduce(torch.ones(1))
+    if backend != "nccl":
+        dist.all_reduce(torch.ones(1))
     future.result()
+    rst.load(loaded := {"rows": torch.zeros_like(state["rows"])}, folder / "step")
+    assert torch.equal(loaded["rows"].to_local(), state["rows"].to_local())
     faults = [
         ({"w": distinct(1 + g.rank)}, "bad", "a plain tensor is the same on all ranks"),
         ({"w": sharded(distinct(4), mesh, [Shard(0)])} if g.rank else {}, "bad", "is not whole"),
@@ -260,7 +264,14 @@ def on_ranks(folder, backend, g):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("restride", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "gloo",
+        pytest.param("restride", marks=pytest.mark.long),
+        pytest.param("nccl", marks=pytest.mark.cuda),
+    ],
+)
 def test_ranks_write_each_replica_once_and_fail_together(tmp_path, backend):
     rs.spawn(partial(on_ranks, tmp_path, backend), 2)
     assert set(os.listdir(tmp_path)) - {"store"} == {"step", "alone 0", "alone 1"}

@@ -52,7 +52,7 @@ bool write_mapped(std::span<std::byte> mapping, int64_t offset, std::span<const 
 class LocalFiles : public FileSink {
  public:
   LocalFiles(const std::vector<CatalogFile>& files, std::span<const size_t> numbers)
-      : files_(files), count_(std::ssize(numbers)) {
+      : files_(files) {
     for (const size_t i : numbers.first(std::min(numbers.size(), max_open_files()))) {
       open_.try_emplace(i, files[i]);
     }
@@ -75,11 +75,11 @@ class LocalFiles : public FileSink {
     if (!taken) open.busy = false;
   }
 
-  /// On tmpfs, backs the empty files with huge pages where the kernel can. Adding small pages to
-  /// one file does not scale beyond a few threads.
+  /// On tmpfs, backs the empty files with huge pages where the kernel can. Adding small pages
+  /// takes longer than filling them, and in one file it does not scale beyond a few threads.
   void use_huge_pages(WorkBudget budget, const ProgressFn& progress) {
     // A thread may then have two whole huge pages mapped, which a small budget cannot afford.
-    if (budget.threads < 4 * count_ || budget.spare_bytes < 2 * kHugePage * budget.threads) return;
+    if (budget.spare_bytes < 2 * kHugePage * budget.threads) return;
     std::vector<std::byte*> mappings;
     std::vector<int64_t> pages;
     for (const auto& [i, open] : open_) {
@@ -114,7 +114,6 @@ class LocalFiles : public FileSink {
   };
 
   const std::vector<CatalogFile>& files_;
-  int64_t count_;
   std::map<size_t, OpenFile> open_;
 };
 
