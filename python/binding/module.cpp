@@ -111,6 +111,8 @@ NB_MODULE(_core, module) {
   nanobind::module_ sparse =
       python::add_module("restride.sparse", "FBGEMM's sparse ops, and sharded embedding tables.");
   internal.def("version", [] { return RESTRIDE_VERSION; });
+  nanobind::module_::import_("atexit").attr("register")(
+      nanobind::cpp_function(python::finish_releases_at_exit));
   python::note_package_folders();
   python::bind_errors(module);
   python::bind_process(module);

@@ -50,7 +50,7 @@ std::string describe_failure(const std::exception_ptr& failure) {
 
 }  // namespace
 
-Coordinator::Coordinator(std::optional<Group> group) {
+Coordinator::Coordinator(std::string_view op, std::optional<Group> group) : op_(op) {
   if (group && group->size() > 1) group_ = std::move(group);
 }
 
@@ -73,6 +73,20 @@ void Coordinator::heartbeat() {
 
 void Coordinator::step(FunctionRef<void()> work) {
   if (!group_) return work();
+  // The group's errors start with the name of a collective, which the user has not called.
+  const auto renamed = [&](std::string_view message) {
+    return op_ + std::string(message.substr(std::min(message.find(':'), message.size())));
+  };
+  try {
+    step_together(work);
+  } catch (const PeerLostError& error) {
+    throw PeerLostError(renamed(error.what()));
+  } catch (const TimeoutError& error) {
+    throw TimeoutError(renamed(error.what()));
+  }
+}
+
+void Coordinator::step_together(FunctionRef<void()> work) {
   std::exception_ptr failure;
   try {
     work();

@@ -14,7 +14,8 @@ namespace restride::checkpoint {
 /// All ranks make the same calls. Without a group, this process is the only one.
 class Coordinator {
  public:
-  explicit Coordinator(std::optional<Group> group);
+  /// `op` names the caller in errors.
+  Coordinator(std::string_view op, std::optional<Group> group);
 
   int64_t rank() const { return group_ ? group_->rank() : 0; }
   int64_t size() const { return group_ ? group_->size() : 1; }
@@ -39,10 +40,12 @@ class Coordinator {
     std::optional<int64_t> failed_rank;
   };
 
+  void step_together(FunctionRef<void()> work);
   void begin_round(bool is_working, bool has_failed);
   Round end_round();
   std::vector<int64_t> all_sizes(int64_t own) const;
 
+  std::string op_;
   std::optional<Group> group_;
   std::optional<Work> round_;
 };

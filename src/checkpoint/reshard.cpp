@@ -53,7 +53,7 @@ class Reshard {
       : source_(source),
         requested_(destination),
         options_(options),
-        ranks_(writers_of(destination, options.group)),
+        ranks_("reshard", writers_of(destination, options.group)),
         share_{ranks_.rank(), ranks_.size()},
         budget_(WorkBudget::within(options.max_memory_bytes)),
         writer_(writer_of(options.format)) {}
@@ -205,7 +205,11 @@ class Reshard {
                                   run_id};
       output.target =
           plan_target(source.catalog, options, [&](CatalogFile& file, size_t number, size_t count) {
-            if (options_.dry_run || !share_.has(number, count)) {
+            // Neighbouring shards are read together. Whole files are all as large but the last.
+            const bool is_own = conversion.layout.sharded
+                                    ? share_.has(number, count)
+                                    : static_cast<int64_t>(number) % share_.size == share_.rank;
+            if (options_.dry_run || !is_own) {
               file.literals = {};
             } else {
               output.own_files.push_back(number);

@@ -225,6 +225,20 @@ def test_a_death_on_another_host_is_an_error(hosts):
     assert line.startswith("rank 0 has 2.0 all_reduce: rank 1 is lost (Gloo: ")
 
 
+@pytest.mark.long
+def test_a_group_that_a_background_call_lets_go_of_last_does_not_abort_the_exit(hosts):
+    code = """if True:
+        import numpy as np, restride as rs
+        print("rank", rs.init().all_reduce(np.ones(1), async_op=True).wait())
+    """
+    for port in range(29530, 29536):
+        job = [f"MASTER_ADDR={ADDRESSES[0]}", f"MASTER_PORT={port}", "WORLD_SIZE=2"]
+        ranks = (
+            [*host, *job, f"RANK={n}", sys.executable, "-c", code] for n, host in enumerate(hosts)
+        )
+        assert run_together(*ranks) == ["rank [2.]"] * 2
+
+
 def test_gloo_takes_no_thread_for_each_message(hosts):
     code = """if True:
         import threading, numpy as np, restride as rs

@@ -31,7 +31,7 @@ sys.exit(status)
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("source"), STATE, {})
+    return save(tmp_path_factory.mktemp("source"), STATE, {"model_type": "other"})
 
 
 def run_all(*commands, cwd=None):
@@ -150,7 +150,9 @@ def test_across_hosts_a_killed_rank_leaves_the_earlier_output(tmp_path, source, 
     before = snapshot(save(tmp_path / "out", {"earlier": distinct(2)}))
     ranks = job(29510 + victim, victim)
     assert ranks.pop(victim)[0] == -signal.SIGKILL
-    assert all(status == 1 and len(errors.splitlines()) == 1 for status, _, errors in ranks), ranks
+    assert all(
+        status == 1 and "\nrestride: reshard: rank " in f"\n{errors}" for status, _, errors in ranks
+    ), ranks
     assert snapshot(tmp_path / "out") == before
 
     ranks = job(29520 + victim, None)

@@ -96,7 +96,8 @@ def test_deepspeeds_checkpoints_give_what_its_own_script_does(tmp_path):
             load_file(tmp_path / "out" / stage / "model.safetensors"),
             torch.load(tmp_path / f"{stage}.pt"),
         )
-        assert ours.keys() == theirs.keys() >= {"lm_head.weight", "seen", "transformer.wpe.weight"}
+        # At stage 1 the script leaves the frozen parameter out.
+        assert ours.keys() == {*theirs, "lm_head.weight", "seen", "transformer.wpe.weight"}
         assert all(ours[name].tolist() == x.tolist() for name, x in theirs.items())
 
 

@@ -2,11 +2,16 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 
 namespace restride::python {
 
 namespace {
+
+std::atomic<int> releases_under_way = 0;
+std::atomic<bool> is_exiting = false;
 
 /// Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding it,
 /// and unwinding through a destructor aborts the process. Such a thread sleeps instead.
@@ -36,9 +41,20 @@ std::shared_ptr<void> hold(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* held) {
             // During shutdown the interpreter may be gone, and leaking is the only safe course.
             if (Py_IsInitialized() == 0) return;
-            const AcquireGil acquired;
-            Py_DECREF(held);
+            ++releases_under_way;
+            if (!is_exiting || PyGILState_Check() != 0) {
+              const AcquireGil acquired;
+              Py_DECREF(held);
+            }
+            --releases_under_way;
           }};
+}
+
+void finish_releases_at_exit() {
+  is_exiting = true;
+  const ReleaseGil released;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+  while (releases_under_way > 0 && std::chrono::steady_clock::now() < deadline) usleep(200);
 }
 
 void fail_at_exit() {

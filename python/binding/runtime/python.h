@@ -27,6 +27,10 @@ inline nb::object own(PyObject* result) {
 /// Keeps a Python object alive. It may be released on any thread, with or without the GIL.
 std::shared_ptr<void> hold(nb::handle object);
 
+/// For `atexit`. A destructor that gives up the GIL, as those of PyTorch's groups do, aborts the
+/// process if Python shuts down meanwhile. So it waits for those, and other threads begin no more.
+void finish_releases_at_exit();
+
 /// A module that the program has imported already, or an invalid handle.
 nb::handle loaded_module(const char* name);
 

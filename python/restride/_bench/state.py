@@ -1,6 +1,7 @@
 """rst.load and rst.save of a Llama-shaped model on two CPU ranks, beside DCP. Files are in memory."""
 
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -68,6 +69,10 @@ def _on_rank(work: Path, layers: int, hidden: int, threads: int, g: rs.Group) ->
     def timer(contender: Work) -> float:
         if g.rank == 0:
             shutil.rmtree(output, ignore_errors=True)
+        # As in the `checkpoints` suite, each contender finds pages that were in use just now.
+        with tempfile.TemporaryFile(dir=work) as file:
+            file.writelines(x.view(torch.uint8).numpy() for x in local.values())
+            g.barrier()
         g.barrier()
         return float(g.all_reduce(np.array(seconds_of(contender)), "max"))
 

@@ -126,7 +126,7 @@ Tensor staging_memory(int64_t size_bytes, bool pinned) {
 }  // namespace
 
 Save::Save(FunctionRef<LiveState()> collect, Path path, std::optional<Group> group)
-    : path_(std::move(path)), ranks_(std::move(group)), writer_(writer_of("dcp")) {
+    : path_(std::move(path)), ranks_("save", std::move(group)), writer_(writer_of("dcp")) {
   Json message;
   ranks_.step([&] {
     source_ = collect().catalog;
