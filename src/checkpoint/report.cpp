@@ -48,9 +48,8 @@ void note_inferred_shapes(Notes& notes, const ModelFolder& model) {
   }
 }
 
-void note_files(Notes& notes, const ModelFolder& model, const SourceOptions& options) {
-  if (options.config &&
-      !model.origin(kConfigFileName).native().starts_with(options.config->native())) {
+void note_files(Notes& notes, const ModelFolder& model) {
+  if (model.declines_config) {
     notes.emplace_back("the source has a config.json of its own, which --config does not replace");
   }
   const std::vector<std::string> copied(model.side_files.begin(), model.side_files.end());

@@ -19,6 +19,6 @@ void note_tensors(Notes& notes, const std::string& what, std::span<const std::st
 /// What the formats could not give, and with `drops_items` the values that are no tensors.
 void note_left_out(Notes& notes, const ModelFolder& model, bool drops_items);
 void note_inferred_shapes(Notes& notes, const ModelFolder& model);
-void note_files(Notes& notes, const ModelFolder& model, const SourceOptions& options);
+void note_files(Notes& notes, const ModelFolder& model);
 
 }  // namespace restride::checkpoint

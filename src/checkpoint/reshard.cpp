@@ -313,7 +313,7 @@ class Reshard {
     report_.num_ranks = ranks_.size();
     note_left_out(report_.notes, model_, /*drops_items=*/!writer_);
     note_inferred_shapes(report_.notes, model_);
-    note_files(report_.notes, model_, options_.source);
+    note_files(report_.notes, model_);
     return std::move(report_);
   }
 

@@ -240,7 +240,8 @@ def test_a_save_that_nobody_waits_for_finishes_or_fails_the_process(tmp_path, fa
 
 def on_ranks(folder, backend, g):
     dist.init_process_group(backend, f"file://{folder}/store", rank=g.rank, world_size=g.size)
-    # NCCL takes no two ranks on one GPU, and a save does not call it.
+    if backend == "nccl":  # it takes no two ranks on one GPU, but a save does not call it
+        torch.zeros(1, device="cuda:0")
     mesh = init_device_mesh("cuda" if backend == "nccl" else "cpu", (g.size,))
     state = {f"replica {i}": sharded(distinct(100, 1000), mesh, [Replicate()]) for i in range(2)}
     state |= {f"plain {i}": distinct(100, 1000) for i in range(2)}

@@ -31,7 +31,7 @@ LAYERS = [
     "shim",
     "sim",
 ]
-GPU_PAGES = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
+MARKS = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu, "training.md": pytest.mark.long}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -123,7 +123,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=GPU_PAGES.get(page.name, ()))
+        pytest.param(page, id=page.name, marks=MARKS.get(page.name, ()))
         for page in PAGES
         if blocks(page, "python")
     ],

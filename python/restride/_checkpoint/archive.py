@@ -93,15 +93,15 @@ class Scratch:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._file: IO[bytes] | None = None
+        # By process, since a forked child would write over its parent's.
+        self._files: dict[int, IO[bytes]] = {}
 
     def __del__(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        for file in self._files.values():
+            file.close()
 
-    def _read_at(self, offset: int, size: int) -> bytes:
-        assert self._file is not None
-        return os.pread(self._file.fileno(), size, offset)
+    def _read_at(self, descriptor: int, offset: int, size: int) -> bytes:
+        return os.pread(descriptor, size, offset)
 
     def unpack(
         self, path: str, opened: Callable[[], AbstractContextManager[Any]], most_bytes: int
@@ -110,7 +110,9 @@ class Scratch:
             if most_bytes > shutil.disk_usage(tempfile.gettempdir()).free:
                 cause = f"{tempfile.gettempdir()} lacks the room to unpack {most_bytes} bytes"
                 raise Refusal(path, f"is compressed, and {cause}; set TMPDIR")
-            file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            if os.getpid() not in self._files:
+                self._files[os.getpid()] = tempfile.TemporaryFile()  # noqa: SIM115
+            file = self._files[os.getpid()]
             start = file.tell()
             while data := stream.read(1 << 20):
                 if file.tell() + len(data) - start > most_bytes:
@@ -118,7 +120,9 @@ class Scratch:
                 file.write(data)
             file.flush()
             name = f"/proc/self/fd/{file.fileno()}"
-            return Span(path, self._read_at, start, file.tell() - start, name)
+            return Span(
+                path, partial(self._read_at, file.fileno()), start, file.tell() - start, name
+            )
 
 
 class View(NamedTuple):

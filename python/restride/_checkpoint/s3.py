@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import mmap
 import os
 import threading
 from collections import deque
@@ -105,19 +106,30 @@ class _Upload:
         self._address = _address(url)
         self._part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         self._most_under_way = max(1, memory // self._part_bytes - 1)
-        self._buffer = bytearray()
+        self._bytes_left = size
+        self._part: mmap.mmap | None = None
         self._under_way: deque[Future[str]] = deque()
         self._tags: builtins.list[str] = []
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            # Only now, so that the last part is never empty. Some servers need parts of one size.
-            if len(self._buffer) == self._part_bytes:
+            if self._part is None:
+                # A mapping is sent without a copy, and its memory is returned at once.
+                self._part = mmap.mmap(
+                    -1, min(self._part_bytes, self._bytes_left), mmap.MAP_PRIVATE
+                )
+            written = self._part.write(rest[: len(self._part) - self._part.tell()])
+            rest = rest[written:]
+            self._bytes_left -= written
+            if self._bytes_left and self._part.tell() == len(self._part):
                 self._send_part()
-            room = self._part_bytes - len(self._buffer)
-            self._buffer += rest[:room]
-            rest = rest[room:]
+
+    def _take_part(self) -> mmap.mmap:
+        part, self._part = self._part, None
+        assert part is not None
+        part.seek(0)
+        return part
 
     def _wait_until(self, under_way: int) -> None:
         while len(self._under_way) > under_way:
@@ -129,7 +141,7 @@ class _Upload:
                 begun = client.create_multipart_upload(**self._address)
             self._address["UploadId"] = begun["UploadId"]
         self._wait_until(self._most_under_way - 1)
-        body, self._buffer = self._buffer, bytearray()
+        body = self._take_part()
         number = len(self._tags) + len(self._under_way) + 1
         sent: Future[str] = Future()
 
@@ -140,6 +152,8 @@ class _Upload:
                 sent.set_result(answer["ETag"])
             except Exception as error:
                 sent.set_exception(error)
+            finally:
+                body.close()
 
         self._under_way.append(sent)
         _uploaders.submit(send)
@@ -147,7 +161,9 @@ class _Upload:
     def commit(self) -> None:
         if "UploadId" not in self._address:
             with _client() as client:
-                client.put_object(**self._address, Body=self._buffer)
+                client.put_object(
+                    **self._address, Body=b"" if self._part is None else self._take_part()
+                )
             return
         self._send_part()
         self._wait_until(0)

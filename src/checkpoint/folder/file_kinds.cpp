@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checkpoint/formats/file_names.h"
+#include "checkpoint/stores/output.h"
 
 namespace restride::checkpoint {
 namespace {
@@ -95,6 +96,7 @@ std::optional<Omission> omit_folder(const std::string& name, std::span<const std
     return std::ranges::any_of(contents,
                                [&](const auto& own) { return matches_any(own, patterns); });
   };
+  if (holds({kIncompleteName})) return Omission::kCache;
   if (matches_any(name, {"checkpoint[-_][0-9]*", "tmp-checkpoint-*", "last-checkpoint",
                          "global_step*", "step[-_][0-9]*", "epoch[-_=][0-9]*", "iter_[0-9]*"}) ||
       (name == "checkpoints" && !stems.empty()) || holds({"trainer_state.json", "*.distcp"})) {

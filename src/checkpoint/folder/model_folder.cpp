@@ -92,6 +92,7 @@ class FolderWalk {
   /// Takes the config's files and the tokenizer's, each only if the model has none yet.
   void borrow(const Path& folder) {
     const bool has_config = std::ranges::count(model_.side_files, kConfigFileName) > 0;
+    model_.declines_config = has_config && folder != own_config_folder_;
     const bool has_tokenizer = std::ranges::any_of(model_.side_files, [](const Path& file) {
       return !file.has_parent_path() && is_tokenizer_file(file);
     });

@@ -20,6 +20,8 @@ struct ModelFolder {
   Omissions left_behind;
   /// The side files and subfolders that are not under `root`, and where they are.
   std::map<Path, Path> borrowed;
+  /// A config was given, and the model has one of its own.
+  bool declines_config = false;
 
   Path origin(const Path& side_file) const {
     return borrowed.contains(side_file) ? borrowed.at(side_file) : root / side_file;

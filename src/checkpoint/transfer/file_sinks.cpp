@@ -15,6 +15,7 @@
 #include "checkpoint/stores/registry.h"
 #include "checkpoint/transfer/source_files.h"
 #include "core/system/pages.h"
+#include "core/system/settings.h"
 
 namespace restride::checkpoint {
 namespace {
@@ -52,7 +53,7 @@ bool write_mapped(std::span<std::byte> mapping, int64_t offset, std::span<const 
 class LocalFiles : public FileSink {
  public:
   LocalFiles(const std::vector<CatalogFile>& files, std::span<const size_t> numbers)
-      : files_(files) {
+      : files_(files), count_(std::ssize(numbers)) {
     for (const size_t i : numbers.first(std::min(numbers.size(), max_open_files()))) {
       open_.try_emplace(i, files[i]);
     }
@@ -78,6 +79,8 @@ class LocalFiles : public FileSink {
   /// On tmpfs, backs the empty files with huge pages where the kernel can. Adding small pages
   /// takes longer than filling them, and in one file it does not scale beyond a few threads.
   void use_huge_pages(WorkBudget budget, const ProgressFn& progress) {
+    // Many threads with a file each are bound by memory, which zeroing huge pages would use too.
+    if (budget.threads * settings().ranks_on_host > 4 && budget.threads < 4 * count_) return;
     // A thread may then have two whole huge pages mapped, which a small budget cannot afford.
     if (budget.spare_bytes < 2 * kHugePage * budget.threads) return;
     std::vector<std::byte*> mappings;
@@ -114,6 +117,7 @@ class LocalFiles : public FileSink {
   };
 
   const std::vector<CatalogFile>& files_;
+  int64_t count_;
   std::map<size_t, OpenFile> open_;
 };
 

@@ -45,6 +45,13 @@ def _fail_if_unnoticed() -> None:
         _internal.fail_at_exit()
 
 
+def _timeout_of(process_group: Any) -> Any:
+    try:
+        return process_group._get_backend(process_group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):  # only Gloo and NCCL say
+        return distributed_c10d.default_pg_timeout
+
+
 def _group_of(process_group: Any) -> rs.Group | None:
     if not dist.is_initialized() or dist.get_world_size(process_group) == 1:
         return None
@@ -54,8 +61,10 @@ def _group_of(process_group: Any) -> rs.Group | None:
     if process_group not in _groups:
         ranks = tuple(dist.get_process_group_ranks(process_group))
         store = dist.PrefixStore(f"save {hash(ranks)}", distributed_c10d._get_default_store())
-        timeout = distributed_c10d.default_pg_timeout.total_seconds()
-        own = dist.get_rank(process_group)
+        if torch.device("cpu") in process_group._device_types:
+            # The store would wait long for a rank that has died already.
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=process_group)
+        own, timeout = dist.get_rank(process_group), _timeout_of(process_group).total_seconds()
         _groups[process_group] = _gloo.connect(store, own, len(ranks), timeout)
     return _groups[process_group]
 
