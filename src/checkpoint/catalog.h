@@ -20,11 +20,11 @@ namespace restride::checkpoint {
 /// One shard: its region's elements, at an offset in a file. Catalog::locate fills in a place that
 /// its format has not been asked for yet.
 struct StoredShard {
-  const plan::Region* region;
+  const plan::Region* region = nullptr;
   /// In a live catalog, the number of its tensor.
-  mutable size_t file;
+  mutable size_t file = 0;
   /// Negative until it is located.
-  mutable int64_t offset_bytes;
+  mutable int64_t offset_bytes = 0;
   /// Null if it is row-major.
   mutable const std::vector<int64_t>* strides = nullptr;
 
@@ -32,7 +32,7 @@ struct StoredShard {
 };
 
 struct CatalogTensor {
-  DType dtype;
+  DType dtype = DType::kUInt8;
   Dims shape;
   std::vector<StoredShard> pieces;
 

@@ -36,7 +36,7 @@ class Coordinator {
  private:
   /// What a round of the step has found.
   struct Round {
-    bool is_anyone_working;
+    bool is_anyone_working = true;
     std::optional<int64_t> failed_rank;
   };
 

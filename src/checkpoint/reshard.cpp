@@ -364,6 +364,7 @@ Inspection inspect(const Path& source, const SourceOptions& options) {
     inspection.components.push_back(summarize(component.catalog, component.name()));
     component.catalog.locate(component.catalog.names(), {});
     std::vector<std::string> items;
+    items.reserve(component.catalog.items.size());
     for (const auto& [name, item] : component.catalog.items) items.push_back(name);
     checkpoint::note_names(inspection.notes, "not tensors", "value", items);
   }

@@ -1,4 +1,4 @@
-"""Nothing in a pickle runs, and whatever is wrong with one gets a line, soon and in little memory."""
+"""Nothing in a pickle runs, and a bad one gets one line, soon and in little memory."""
 
 import io
 import os

@@ -319,7 +319,7 @@ def test_a_config_and_a_tokenizer_come_from_elsewhere_only_if_the_source_has_non
     report = rs.reshard(source, tmp_path / "2", config=other / "config.json")
     assert set(snapshot(tmp_path / "2")) == {"config.json", "model.safetensors", "tokenizer.model"}
     assert "own" in (tmp_path / "2/config.json").read_text() and "of its own" in str(report)
-    with pytest.raises(ValueError, match="is neither a folder with a config.json"):
+    with pytest.raises(ValueError, match="is neither a folder with a config"):
         rs.reshard(source, tmp_path / "3", config=tmp_path)
 
 
@@ -373,7 +373,7 @@ def test_ranks_files_whose_replicas_differ_are_refused(tmp_path):
 
 def test_force_gives_up_a_training_checkpoint_only_for_another(tmp_path, sources):
     earlier = save_dcp(tmp_path / "earlier", {"w": distinct(2)})
-    with pytest.raises(ValueError, match="will not delete: '.metadata'"):
+    with pytest.raises(ValueError, match=r"will not delete: '\.metadata'"):
         rs.reshard(sources["verl"], earlier, force=True)
     rs.reshard(sources["verl"], earlier, force=True, format="dcp")
     assert_same_state(read_all(earlier), STATE)

@@ -1,4 +1,7 @@
-"""Training runs that save checkpoints, for torchrun. usage: training_programs.py NAME FOLDER [DEVICE]"""
+"""Training runs that save checkpoints, for torchrun.
+
+usage: training_programs.py NAME FOLDER [DEVICE]
+"""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""rst.load and rst.save of a Llama-shaped model on two CPU ranks, beside DCP. Files are in memory."""
+"""rst.load and rst.save of a Llama-shaped model on two CPU ranks and tmpfs, beside DCP."""
 
 import shutil
 import tempfile

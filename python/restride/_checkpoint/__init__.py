@@ -7,13 +7,14 @@ from restride import _core
 
 
 class _Plugin:
-    """Stands for a module, which a job that has no use for it does not pay to import."""
+    """Stands for a module or its `plugin`, which a job imports only if it needs it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(f"{__name__}.{self.name}"), attribute)
+        module = importlib.import_module(f"{__name__}.{self.name}")
+        return getattr(getattr(module, "plugin", module), attribute)
 
 
 # The later ones are asked first, since their files are also those of torch.save.

@@ -1,4 +1,4 @@
-"""Finds the tensors in what torch.save wrote: a zip archive, or pickles with the data after them."""
+"""Finds the tensors in what torch.save wrote: a zip archive, or pickles and then data."""
 
 import io
 import os
@@ -164,7 +164,7 @@ class Archive:
 
     def _open_zip(self) -> None:
         try:
-            self._zip = zipfile.ZipFile(SpanFile(self.span))  # type: ignore[call-overload]
+            self._zip = zipfile.ZipFile(SpanFile(self.span))
         except zipfile.BadZipFile as error:
             raise Refusal(self.span.path, "is truncated or damaged: it has no zip index") from error
         assert self._zip is not None

@@ -184,7 +184,7 @@ class Writer:
 
     def index(self, entries: Sequence[Entry]) -> bytes:
         out = _IndexPickler()
-        described, nesting, stored = [], [], []
+        described, nesting, stored = list[bytes](), list[bytes](), list[bytes]()
         for text, keys, dtype, shape, chunks in entries:
             name = _value(text)
             described.append(name + out.described(dtype, shape, chunks))

@@ -1,6 +1,5 @@
 """The Hugging Face hub as a store. A file comes to the hub's own cache when it is first opened."""
 
-import builtins
 import contextlib
 import errno
 import glob
@@ -58,20 +57,25 @@ def _parse(url: str) -> tuple[str, str, str, frozenset[str]]:
     return model, commit, inside.strip("/"), _files.get(f"{model}@{commit}", frozenset())
 
 
-def list(url: str) -> builtins.list[tuple[str, bool]]:
-    _, _, inside, files = _parse(url)
-    start = f"{inside}/" if inside else ""
-    rests = (file.removeprefix(start).partition("/") for file in files if file.startswith(start))
-    return [(name, bool(slash)) for name, slash, _ in rests]
+class Store:
+    def list(self, url: str) -> Iterator[tuple[str, bool]]:
+        _, _, inside, files = _parse(url)
+        start = f"{inside}/" if inside else ""
+        rests = (
+            file.removeprefix(start).partition("/") for file in files if file.startswith(start)
+        )
+        return ((name, bool(slash)) for name, slash, _ in rests)
+
+    def open(self, url: str) -> str:
+        model, commit, inside, files = _parse(url)
+        if inside not in files:
+            raise FileNotFoundError(errno.ENOENT, "the hub has no such file")
+        with _asking():
+            if (part := re.fullmatch(r"(.*-)0*1(-of-\d+\.\w+)", inside)) is not None:
+                # The other parts will be wanted too, and come faster together.
+                pattern = f"{glob.escape(part[1])}*{part[2]}"
+                snapshot_download(model, revision=commit, allow_patterns=pattern)
+            return str(hf_hub_download(model, inside, revision=commit))
 
 
-def open(url: str) -> str:
-    model, commit, inside, files = _parse(url)
-    if inside not in files:
-        raise FileNotFoundError(errno.ENOENT, "the hub has no such file")
-    with _asking():
-        if (part := re.fullmatch(r"(.*-)0*1(-of-\d+\.\w+)", inside)) is not None:
-            # The other parts will be wanted too, and come faster together.
-            pattern = f"{glob.escape(part[1])}*{part[2]}"
-            snapshot_download(model, revision=commit, allow_patterns=pattern)
-        return str(hf_hub_download(model, inside, revision=commit))
+plugin = Store()

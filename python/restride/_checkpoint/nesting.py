@@ -38,14 +38,14 @@ class Nesting:
     def _is_leaf(self, members: list[Any] | tuple[Any, ...], depth: int) -> bool:
         self._charge(len(members), depth)
         for member in members:
-            if isinstance(member, list | tuple):
-                if not self._is_leaf(member, depth + 1):
-                    return False
-            elif isinstance(member, Object) and member.name.startswith(TENSOR_CLASSES):
+            if isinstance(member, Object) and member.name.startswith(TENSOR_CLASSES):
                 return False
-            elif (own := self._children(member)) is not None and (
-                isinstance(members, list) or not self._is_leaf(tuple(own.values()), depth + 1)
-            ):
+            if type(member) not in SCALARS and (children := self._children(member)) is not None:
+                # A dict in a list is entered always, and one in a tuple only for its tensors.
+                if isinstance(members, list):
+                    return False
+                member = tuple(children.values())
+            if isinstance(member, list | tuple) and not self._is_leaf(member, depth + 1):
                 return False
         return True
 

@@ -40,7 +40,7 @@ class Object:
             self.entries = {}
         self.entries[key] = value
 
-    def __call__(self, *args: Any) -> "Object":
+    def __call__(self, *args: Any) -> Any:
         return Object()
 
     def extend(self, members: Any) -> None:

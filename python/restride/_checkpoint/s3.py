@@ -3,7 +3,6 @@
 botocore never follows a redirect's Location, so credentials go to no other endpoint.
 """
 
-import builtins
 import contextlib
 import errno
 import functools
@@ -109,7 +108,7 @@ class _Upload:
         self._bytes_left = size
         self._part: mmap.mmap | None = None
         self._under_way: deque[Future[str]] = deque()
-        self._tags: builtins.list[str] = []
+        self._tags: list[str] = []
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -177,22 +176,24 @@ class _Upload:
                 client.abort_multipart_upload(**self._address)
 
 
-open = _Object
-create = _Upload
+class Store:
+    open = _Object
+    create = _Upload
+
+    def list(self, url: str) -> Iterator[tuple[str, bool]]:
+        address = _address(url)
+        start = address["Key"] and address["Key"].rstrip("/") + "/"
+        with _client() as client:
+            pages = client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=address["Bucket"], Prefix=start, Delimiter="/"):
+                for entry in page.get("Contents", ()):
+                    yield entry["Key"].removeprefix(start), False
+                for entry in page.get("CommonPrefixes", ()):
+                    yield entry["Prefix"].removeprefix(start).removesuffix("/"), True
+
+    def remove(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _client() as client:
+            client.delete_object(**_address(url))
 
 
-def list(url: str) -> Iterator[tuple[str, bool]]:
-    address = _address(url)
-    start = address["Key"] and address["Key"].rstrip("/") + "/"
-    with _client() as client:
-        pages = client.get_paginator("list_objects_v2")
-        for page in pages.paginate(Bucket=address["Bucket"], Prefix=start, Delimiter="/"):
-            for entry in page.get("Contents", ()):
-                yield entry["Key"].removeprefix(start), False
-            for entry in page.get("CommonPrefixes", ()):
-                yield entry["Prefix"].removeprefix(start).removesuffix("/"), True
-
-
-def remove(url: str) -> None:
-    with contextlib.suppress(FileNotFoundError), _client() as client:
-        client.delete_object(**_address(url))
+plugin = Store()

@@ -227,6 +227,7 @@ void upload_files(const Catalog& source, const Catalog& target, std::span<const 
 
 std::vector<const std::string*> storage_order(const Catalog& target) {
   std::vector<std::pair<int64_t, const std::string*>> entries;
+  entries.reserve(target.tensors.size());
   for (const auto& [name, tensor] : target.tensors)
     entries.emplace_back(-itemsize(tensor.dtype), &name);
   std::ranges::stable_sort(entries, {}, [](const auto& entry) { return entry.first; });

@@ -136,7 +136,7 @@ class _Bench:
 
         import restride.torch as rst
 
-        output, pending = self.work / "output", []
+        output, pending = self.work / "output", list[Any]()
 
         def timer(work: Work) -> float:
             shutil.rmtree(output, ignore_errors=True)

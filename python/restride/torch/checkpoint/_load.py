@@ -16,8 +16,7 @@ from restride._checkpoint.sources import StrPath
 from restride.torch.checkpoint import _state
 
 # Data that trainers keep in their state, and that PyTorch's safe loader does not know.
-NUMBERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-NUMBERS += ("float16", "float32", "float64")
+NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 INERT = [
     io.BytesIO,
     datetime.timedelta,

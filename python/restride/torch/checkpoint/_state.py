@@ -1,7 +1,7 @@
 """A nested state as named values, and a tensor as the plain parts that this rank holds."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -51,24 +51,25 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, Mapping)
 
 
+def _slots(
+    container: Any, outer: tuple[str | int, ...], is_item: Callable[[str], bool] | None
+) -> Iterator[tuple[str, Slot]]:
+    is_list = isinstance(container, list)
+    for key in range(len(container)) if is_list else container:
+        keys = (*outer, key if is_list else str(key))
+        name = ".".join(map(str, keys))
+        if _is_nested(container[key]) and not (is_item and is_item(name)):
+            yield from _slots(container[key], keys, is_item)
+        else:
+            yield name, Slot(container, key, keys)
+
+
 def flatten(op: str, state: Any, is_item: Callable[[str], bool] | None = None) -> dict[str, Slot]:
+    """PyTorch before 2.4 stored a dict without tensors as one item, which `is_item` then finds."""
     slots: dict[str, Slot] = {}
-
-    def visit(container: Any, start: str, outer: tuple[str | int, ...]) -> None:
-        is_list = isinstance(container, list)
-        for key in range(len(container)) if is_list else container:
-            name, keys = f"{start}{key!s}", (*outer, key if is_list else str(key))
-            if _is_nested(container[key]) and not (is_item and is_item(name)):
-                visit(container[key], f"{name}.", keys)
-            elif name in slots:
-                raise ValueError(f"{op}: two values have the name {name!r}")
-            else:
-                slots[name] = Slot(container, key, keys)
-
-    try:
-        visit(state, "", ())
-    finally:
-        del visit  # a cycle, which would keep the tensors until the next collection
+    for name, slot in _slots(state, (), is_item):
+        if slots.setdefault(name, slot) is not slot:
+            raise ValueError(f"{op}: two values have the name {name!r}")
     return slots
 
 
