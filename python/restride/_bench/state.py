@@ -1,7 +1,6 @@
 """rst.load and rst.save of a Llama-shaped model on two CPU ranks and tmpfs, beside DCP."""
 
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -66,15 +65,17 @@ def _on_rank(work: Path, layers: int, hidden: int, threads: int, g: rs.Group) ->
     def save_by_dcp(folder: Path, count: int) -> None:
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, thread_count=count))
 
-    def timer(contender: Work) -> float:
+    def once(contender: Work) -> float:
         if g.rank == 0:
             shutil.rmtree(output, ignore_errors=True)
-        # As in the `checkpoints` suite, each contender finds pages that were in use just now.
-        with tempfile.TemporaryFile(dir=work) as file:
-            file.writelines(x.view(torch.uint8).numpy() for x in local.values())
-            g.barrier()
         g.barrier()
         return float(g.all_reduce(np.array(seconds_of(contender)), "max"))
+
+    def timer(contender: Work) -> float:
+        # A virtual machine hands idle pages back to its host, and they are then slow to get. So
+        # each contender finds those that it has just used, as in a run that saves again and again.
+        once(contender)
+        return once(contender)
 
     save_by_dcp(work / "theirs", 1)
     rst.save(state, work / "ours")
