@@ -61,6 +61,9 @@ def join_launched_commands() -> _core.Group | None:
     reminder.start()
     try:
         return init()
+    except (RuntimeError, ValueError) as error:  # PyTorch's store raises its own
+        cause = str(error).partition("\n")[0]
+        raise _core.Error(f"{cause}; to do without the other ranks, add --alone") from error
     finally:
         reminder.cancel()
 

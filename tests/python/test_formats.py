@@ -249,8 +249,15 @@ def test_an_archive_that_was_packed_again_or_has_no_checksums(tmp_path):
         assert_same_state(read_all(tmp_path / name), STATE)
 
 
-class Settings(collections.UserDict):
-    pass
+class Pair(list):
+    class Inner:
+        pass
+
+    def __getstate__(self):
+        return 1, 2
+
+    def __setstate__(self, state):
+        self.state = state
 
 
 class Outputs(dict):
@@ -259,26 +266,37 @@ class Outputs(dict):
 
 def test_what_cannot_be_read_is_named_and_stops_no_tensor(tmp_path):
     others = {
-        "args": argparse.Namespace(lr=1),
-        "settings": Settings(a=1),
-        "rng": np.random.RandomState(0).get_state(),
+        "average": argparse.Namespace(w=distinct(2)),
+        "ring": (ring := argparse.Namespace()),
+        "nested": Pair.Inner(),
         "sparse": torch.eye(3).to_sparse(),
         "conjugate": torch.tensor([1j]).conj(),
         "meta": torch.empty(3, device="meta"),
     }
+    ring.own = ring
     with as_rank(0, 1) as mesh:
         others["partial"] = sharded(distinct(2), mesh, [Partial()])
         torch.save({"w": distinct(2), "in": Outputs(v=distinct(3))} | others, tmp_path / "a.pt")
     report = str(rs.reshard(tmp_path / "a.pt", tmp_path / "out"))
     assert_holds(tmp_path / "out/model.safetensors", {"w": distinct(2), "in.v": distinct(3)})
-    assert "left out (need argparse.Namespace): 1 value, 'args'" in report
+    assert "themselves or code): 2 values, 'average', 'ring'" in report
     assert all(f"'{name}'" in report for name in others)
 
 
-def test_dcp_carries_any_object_as_bytes(tmp_path):
-    save_dcp(tmp_path / "theirs", {"w": distinct(2), "args": argparse.Namespace(lr=3)})
-    rs.reshard(tmp_path / "theirs", tmp_path / "ours", format="dcp")
-    assert load_dcp({"args": None}, tmp_path / "ours")["args"].lr == 3
+@pytest.mark.parametrize("source", ["theirs", "a.pt"])
+def test_any_object_is_carried_into_dcp(tmp_path, source):
+    safe = {
+        "rng": np.random.RandomState(0).get_state(),
+        "more": (collections.Counter("aab"), {1}, b"\xff", torch.Size([2]), torch.float16, 1 << 70),
+    }
+    others = safe | {"args": argparse.Namespace(lr=3, path=tmp_path), "pair": Pair([1, {2}])}
+    save_dcp(tmp_path / "theirs", {"w": distinct(2)} | others)
+    torch.save({"w": distinct(2)} | others, tmp_path / "a.pt")
+    rs.reshard(tmp_path / source, tmp_path / "ours", format="dcp")
+    loaded = load_dcp(dict.fromkeys(others), tmp_path / "ours")
+    assert repr(loaded) == repr(others) and loaded["pair"].state == (1, 2)
+    rst.load(loaded := dict.fromkeys(safe), tmp_path / source)
+    assert repr(loaded) == repr(safe)
 
 
 @pytest.mark.parametrize("name", ["dcp-of-pytorch-2.3", "dcp-1"])

@@ -78,7 +78,7 @@ def free_port():
 
 @pytest.mark.parametrize(
     ("survivor", "through_store"),
-    [(0, False), (1, False), (0, True), pytest.param(1, True, marks=pytest.mark.long)],
+    [(0, False), (1, False), *(pytest.param(n, True, marks=pytest.mark.long) for n in (0, 1))],
 )
 def test_a_process_that_has_been_in_a_group_meets_a_fresh_one(through_store, survivor):
     ports = [free_port()] * 2 + [free_port()]

@@ -140,6 +140,7 @@ os._exit(0)  # Gloo's threads can abort the interpreter's shutdown
 """
 
 
+@pytest.mark.long
 def test_reads_what_dcp_really_writes(tmp_path):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with ThreadPoolExecutor(3) as pool:

@@ -214,6 +214,7 @@ except RuntimeError as error:
 
 
 @needs_fbgemm
+@pytest.mark.long
 def test_fbgemm_may_be_absent_or_imported_later():
     expected = [
         "[1.0, 1.0, 0.0] [1, 2, 0]",

@@ -87,6 +87,7 @@ def test_it_is_one_half_of_a_group_and_works_under_pytorchs_debugging(tmp_path, 
     rs.spawn(run, 2)
 
 
+@pytest.mark.long
 def test_gpt2_runs_tensor_parallel_from_a_resharded_checkpoint(tmp_path):
     runpy.run_path(ROOT / "examples/reshard_gpt2.py")["generate_model"](tmp_path)
     shards = reshard(tmp_path, tmp_path / "tp2", "tp=2")

@@ -1,7 +1,6 @@
 """Writes the pickles and archives of a distributed checkpoint, without PyTorch.
 
-Python's Pickler names only classes that it can import, and zipfile needs an entry's data, which
-the engine puts in later. So both are spelled out here.
+zipfile would need an entry's data, which the engine puts in later, so archives are spelled out.
 """
 
 import functools
@@ -9,10 +8,10 @@ import math
 import pickle
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from restride import _internal
+from restride._checkpoint import pickling as op
 from restride._checkpoint.archive import STORAGE_CLASSES
 
 METADATA = "torch.distributed.checkpoint.metadata"
@@ -21,35 +20,6 @@ ALIGNMENT = 64
 # A chunk is (start, sizes, file, offset, length), and an entry (name, keys, dtype, shape, chunks).
 Chunk = tuple[Sequence[int], Sequence[int], str, int, int]
 Entry = tuple[str, Sequence[str | int], str | None, Sequence[int], Sequence[Chunk]]
-
-
-def _value(value: str | int) -> bytes:
-    if isinstance(value, str):
-        text = value.encode()
-        return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
-    if -(1 << 31) <= value < 1 << 31:
-        return pickle.BININT + struct.pack("<i", value)
-    return pickle.LONG1 + struct.pack("<Bq", 8, value)
-
-
-def _tuple(members: Iterable[bytes]) -> bytes:
-    return pickle.MARK + b"".join(members) + pickle.TUPLE
-
-
-def _dict(keys_and_values: Iterable[bytes]) -> bytes:
-    return pickle.EMPTY_DICT + pickle.MARK + b"".join(keys_and_values) + pickle.SETITEMS
-
-
-def _global(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _call(function: bytes, *arguments: bytes) -> bytes:
-    return function + _tuple(arguments) + pickle.REDUCE
-
-
-def _pickle(body: bytes) -> bytes:
-    return pickle.PROTO + b"\2" + body + pickle.STOP
 
 
 def _archive(pickled: bytes, storage_bytes: int | None) -> tuple[bytes, bytes]:
@@ -74,9 +44,9 @@ def _archive(pickled: bytes, storage_bytes: int | None) -> tuple[bytes, bytes]:
     return before, directory + end
 
 
-def plain_item(value: Any) -> bytes:
-    """What torch.save makes of Python's own data."""
-    return b"".join(_archive(pickle.dumps(value, 2), None))
+def item_of(pickled: bytes) -> bytes:
+    """As torch.save writes a value that has no tensors."""
+    return b"".join(_archive(pickled, None))
 
 
 class _IndexPickler:
@@ -96,27 +66,27 @@ class _IndexPickler:
         return pickle.LONG_BINGET + index
 
     def _size(self, *sizes: int) -> bytes:
-        return _call(self.shared(_global("torch", "Size")), _tuple(map(_value, sizes)))
+        return op.call(self.shared(op.named("torch", "Size")), op.tuple_of(map(op.scalar, sizes)))
 
     def _layout(self, module: str, name: str, *attributes: str) -> tuple[bytes, list[bytes]]:
-        start = self.shared(_global(module, name)) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-        return start, [self.shared(_value(attribute)) for attribute in attributes]
+        start = self.shared(op.named(module, name)) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+        return start, [self.shared(op.scalar(attribute)) for attribute in attributes]
 
     def instance(self, name: str, module: str = METADATA, **attributes: bytes) -> bytes:
         start, keys = self.layout(module, name, *attributes)
-        state = _dict(map(bytes.__add__, keys, attributes.values()))
+        state = op.dict_of(map(bytes.__add__, keys, attributes.values()))
         return start + state + pickle.BUILD
 
     def properties(self, dtype: str) -> bytes:
         state = (
-            _global("torch", dtype),
-            _call(_global("torch.serialization", "_get_layout"), _value("torch.strided")),
+            op.named("torch", dtype),
+            op.call(op.named("torch.serialization", "_get_layout"), op.scalar("torch.strided")),
             pickle.NEWFALSE,  # requires_grad
-            _call(_global(METADATA, "_MEM_FORMAT_ENCODING"), _value(0)),  # contiguous
+            op.call(op.named(METADATA, "_MEM_FORMAT_ENCODING"), op.scalar(0)),  # contiguous
             pickle.NEWFALSE,  # pinned
         )
-        start = _global(METADATA, "TensorProperties") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-        return self.shared(start + _tuple(state) + pickle.BUILD)
+        start = op.named(METADATA, "TensorProperties") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+        return self.shared(start + op.tuple_of(state) + pickle.BUILD)
 
     def described(self, dtype: str | None, shape: Sequence[int], chunks: Sequence[Chunk]) -> bytes:
         if dtype is None:
@@ -140,13 +110,13 @@ class _IndexPickler:
             index = self.instance("MetadataIndex", fqn=name, index=pickle.NONE)
         else:
             where = self.size(*start)
-            index = self.instance("MetadataIndex", fqn=name, index=_value(number), offset=where)
+            index = self.instance("MetadataIndex", fqn=name, index=op.scalar(number), offset=where)
         return index + self.instance(
             "_StorageInfo",
             "torch.distributed.checkpoint.filesystem",
-            relative_path=_value(file),
-            offset=_value(offset),
-            length=_value(length),
+            relative_path=op.scalar(file),
+            offset=op.scalar(offset),
+            length=op.scalar(length),
         )
 
 
@@ -162,40 +132,40 @@ class Writer:
         # Newer dtypes have no class of storage.
         is_typed = dtype in STORAGE_CLASSES
         storage = (
-            _value("storage"),
-            _global("torch", STORAGE_CLASSES[dtype])
+            op.scalar("storage"),
+            op.named("torch", STORAGE_CLASSES[dtype])
             if is_typed
-            else _global("torch.storage", "UntypedStorage"),
-            _value("0"),
-            _value("cpu"),
-            _value(count if is_typed else count * width),
+            else op.named("torch.storage", "UntypedStorage"),
+            op.scalar("0"),
+            op.scalar("cpu"),
+            op.scalar(count if is_typed else count * width),
         )
-        tensor = _call(
-            _global("torch._utils", "_rebuild_tensor_v2" if is_typed else "_rebuild_tensor_v3"),
-            _tuple(storage) + pickle.BINPERSID,
-            _value(0),
-            _tuple(map(_value, sizes)),
-            _tuple(map(_value, strides)),
+        tensor = op.call(
+            op.named("torch._utils", "_rebuild_tensor_v2" if is_typed else "_rebuild_tensor_v3"),
+            op.tuple_of(storage) + pickle.BINPERSID,
+            op.scalar(0),
+            op.tuple_of(map(op.scalar, sizes)),
+            op.tuple_of(map(op.scalar, strides)),
             pickle.NEWFALSE,  # requires_grad
-            _call(_global("collections", "OrderedDict")),  # hooks
-            b"" if is_typed else _global("torch", dtype),
+            op.call(op.named("collections", "OrderedDict")),  # hooks
+            b"" if is_typed else op.named("torch", dtype),
         )
-        return _archive(_pickle(tensor), count * width)
+        return _archive(op.whole(tensor), count * width)
 
     def index(self, entries: Sequence[Entry]) -> bytes:
         out = _IndexPickler()
         described, nesting, stored = list[bytes](), list[bytes](), list[bytes]()
         for text, keys, dtype, shape, chunks in entries:
-            name = _value(text)
+            name = op.scalar(text)
             described.append(name + out.described(dtype, shape, chunks))
-            nesting.append(name + _tuple(map(_value, keys)))
+            nesting.append(name + op.tuple_of(map(op.scalar, keys)))
             stored += (out.stored(name, i if dtype else None, own) for i, own in enumerate(chunks))
         metadata = out.instance(
             "Metadata",
-            state_dict_metadata=_dict(described),
-            planner_data=_dict(nesting),
-            storage_data=_dict(stored),
+            state_dict_metadata=op.dict_of(described),
+            planner_data=op.dict_of(nesting),
+            storage_data=op.dict_of(stored),
             storage_meta=pickle.NONE,
-            version=_value("1.0.0"),
+            version=op.scalar("1.0.0"),
         )
-        return _pickle(out.memo + metadata)
+        return op.whole(out.memo + metadata)

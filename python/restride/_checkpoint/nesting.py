@@ -9,6 +9,7 @@ from restride._checkpoint.pickles import Object
 Keys = tuple[str | int, ...]
 SCALARS = (str, int, float, bool, type(None))
 MAX_DEPTH = 64
+MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 TENSOR_CLASSES = ("_rebuild", "ShardedTensor")
 
 
@@ -18,7 +19,7 @@ def _members_of_module(state: dict[str, Any]) -> dict[Any, Any]:
     if isinstance(hidden, Object):
         hidden = hidden.args[0] if hidden.args else ()
     hidden = {name for name in hidden if type(name) is str}
-    groups = (pickles.mapping(state[own]) or {} for own in ("_parameters", "_buffers", "_modules"))
+    groups = (pickles.mapping(state[own]) or {} for own in MODULE_GROUPS)
     return {k: v for group in groups for k, v in group.items() if not (v is None or k in hidden)}
 
 
@@ -50,7 +51,8 @@ class Nesting:
         return True
 
     def _children(self, value: Any) -> dict[Any, Any] | None:
-        if isinstance(value, Object) and "_modules" in (state := pickles.fields(value)):
+        state = pickles.fields(value) if isinstance(value, Object) else {}
+        if all(group in state for group in MODULE_GROUPS):
             children = _members_of_module(state)
         else:
             children = pickles.mapping(value)  # type: ignore[assignment]

@@ -11,26 +11,37 @@ from restride import _internal
 
 MAX_PICKLE_BYTES = 1 << 30
 MAX_CLASSES = 4096
+# Calls whose result may be instantiated: a nested class's look-up, and dill's and cloudpickle's.
+MAKE_CLASSES = ("getattr", "_load_type", "_create_type", "_builtin_type", "_make_skeleton_class")
 
 
 class Object:
     """Stands for an instance of any class, or for the result of any call. It only keeps notes."""
 
-    __slots__ = ("args", "entries", "state")
+    __slots__ = ("args", "entries", "is_call", "members", "state")
+    # Empty for what no name in the pickle stands for.
+    module: ClassVar[str] = ""
     kind: ClassVar[str] = "a call"  # "torch.Size"
     name: ClassVar[str] = ""  # "Size"
 
     args: tuple[Any, ...]
-    # Of a subclass of dict.
+    # False if it was only allocated. None if that took keywords.
+    is_call: bool | None
+    # Of a subclass of dict, and of one of list.
     entries: dict[Any, Any] | None
+    members: list[Any] | None
     state: Any
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
-        if cls.name == "getattr" and args and isinstance(args[0], type):  # a nested class
-            return _stand_in(f"{args[0].kind[:200]}.attribute")  # type: ignore[attr-defined]
+        if cls.name in MAKE_CLASSES:
+            return _stand_in("", "a class that is made on loading")
         self = object.__new__(cls)
-        self.args, self.entries, self.state = args, None, None
+        self.args, self.is_call = args, None if keywords else False
+        self.entries = self.members = self.state = None
         return self
+
+    def __init__(self, *args: Any) -> None:
+        self.is_call = True
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -43,16 +54,22 @@ class Object:
     def __call__(self, *args: Any) -> Any:
         return Object()
 
-    def extend(self, members: Any) -> None:
-        pass
+    def extend(self, members: list[Any]) -> None:
+        if self.members is None:
+            self.members = []
+        self.members += members
 
-    append = add = extend
+    def append(self, member: Any) -> None:
+        self.extend([member])
+
+    add = append
 
 
 @functools.lru_cache(MAX_CLASSES)
-def _stand_in(kind: str) -> type[Object]:
-    name = kind.rpartition(".")[2]
-    return type("StandIn", (Object,), {"__slots__": (), "kind": kind, "name": name})
+def _stand_in(module: str, name: str) -> type[Object]:
+    kind = f"{module}.{name}" if module else name
+    notes = {"module": module, "kind": kind, "name": name.rpartition(".")[2]}
+    return type("StandIn", (Object,), {"__slots__": (), **notes})
 
 
 class Unpickler(pickle.Unpickler):
@@ -60,21 +77,21 @@ class Unpickler(pickle.Unpickler):
         if _internal.check_pickle(data) is None:
             raise ValueError("its pickle ends early")
         super().__init__(io.BytesIO(data), encoding="utf-8", errors="replace")
-        self._kinds: set[str] = set()
+        self._kinds: set[tuple[str, str]] = set()
         self.persistent_ids: list[Any] = []
 
     def find_class(self, module: str, name: str) -> type[Object]:
-        kind = f"{module[:200]}.{name[:200]}"
+        kind = module[:1000], name[:1000]
         self._kinds.add(kind)
         if len(self._kinds) > MAX_CLASSES:
             raise ValueError(f"it names more classes than the limit of {MAX_CLASSES}")
-        return _stand_in(kind)
+        return _stand_in(*kind)
 
     def persistent_load(self, identity: Any) -> Any:
         if identity[0] == "module":  # the format before zip has a module's source with its class
             return identity[1]
         self.persistent_ids.append(identity)
-        return _stand_in("a storage")(identity)
+        return _stand_in("", "a storage")(identity)
 
 
 def is_a(value: Any, *names: str) -> bool:
@@ -84,10 +101,10 @@ def is_a(value: Any, *names: str) -> bool:
 
 def fields(value: Object) -> dict[str, Any]:
     """Its attributes. A class with slots pickles them in a pair of dicts."""
-    state = value.state
-    if isinstance(state, tuple) and len(state) == 2:
-        return state[1] or state[0] or {}
-    return state if isinstance(state, dict) else {}
+    states = (
+        value.state[::-1] if type(value.state) is tuple and len(value.state) == 2 else [value.state]
+    )
+    return next((state for state in states if isinstance(state, dict)), {})
 
 
 def mapping(value: Any) -> dict[Any, Any] | None:

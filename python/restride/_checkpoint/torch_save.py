@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from restride._checkpoint import dcp_writer, pickles
 from restride._checkpoint.archive import Archive, Scratch, Span, View
 from restride._checkpoint.nesting import Nesting
 from restride._checkpoint.pickles import Object, Refusal, fields, integers, is_a
+from restride._checkpoint.pickling import Repickler
 
 # What each loader's pickles are called, and its safetensors.
 STEMS = {
@@ -139,6 +141,7 @@ class _Reader:
         with pickles.reading(span.path):
             archive = Archive(span, self._scratch)
             nesting, own = Nesting(archive.pickle_bytes), set()
+            repickler = Repickler(4 * archive.pickle_bytes + (1 << 20))
             for keys, value in nesting.leaves(archive.root):
                 name = ".".join(map(str, keys)) if keys else file.partition(".")[0]
                 if name in own:
@@ -147,10 +150,12 @@ class _Reader:
                 self._catalog.set_keys(name, keys)
                 if self._add_tensor(name, value, archive, file):
                     continue
-                if kind := nesting.foreign_class(value):
-                    self._catalog.leave_out(name, _reason(value, kind))
+                if (kind := nesting.foreign_class(value)) is None:
+                    self._catalog.add_item(name, partial(_plain_item, value))
+                elif not _is_tensor(value) and (pickled := repickler.dumps(value)):
+                    self._catalog.add_item(name, partial(dcp_writer.item_of, pickled))
                 else:
-                    self._catalog.add_item(name, partial(dcp_writer.plain_item, value))
+                    self._catalog.leave_out(name, _reason(value, kind))
             archive.root = None
             self.names |= own
 
@@ -207,12 +212,20 @@ class _Reader:
             )
 
 
+def _plain_item(value: Any) -> bytes:
+    return dcp_writer.item_of(pickle.dumps(value, 2))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Object) and value.name.startswith("_rebuild")
+
+
 def _reason(value: Any, kind: str) -> str:
     if is_a(value, "_rebuild_from_type_v2") and isinstance(value.args[1], type):
         return f"tensors of class {value.args[1].kind} that are not plain shards"  # type: ignore[attr-defined]
-    if isinstance(value, Object) and value.name.startswith("_rebuild"):
+    if _is_tensor(value):
         return "tensors that are sparse, quantized, conjugated, without data, or of a rare dtype"
-    return f"need {kind}"
+    return f"objects of {kind} that hold tensors, themselves or code"
 
 
 def read(folder: _internal.Folder, files: list[str], catalog: _internal.CatalogBuilder) -> str:
