@@ -51,7 +51,7 @@ SIGNATURE_OPS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[LONG] * (name in ("Gemma", "ViT"))) for name in CONFIGS]
+    "name", [pytest.param(name, marks=[LONG] * (name not in ("Llama", "Swin"))) for name in CONFIGS]
 )
 def test_models_match_eager_in_outputs_and_gradients(name, device, ran):
     model, batch = tiny_model(name).to(device), batch_for(name)

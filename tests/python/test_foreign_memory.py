@@ -270,6 +270,7 @@ def test_a_call_in_the_background_keeps_its_inputs():
     assert rs.spawn(main, 2) == [[[3, 3]] * len(changes)] * 2
 
 
+@pytest.mark.long
 def test_a_call_in_the_background_tells_of_an_output_that_has_moved():
     def main(g):
         ts = [torch.ones(SIZE, dtype=torch.int32) for _ in range(3)]
@@ -386,6 +387,7 @@ def test_a_plan_names_the_tensor_whose_memory_has_changed(device, change):
         plan.run()
 
 
+@pytest.mark.long
 def test_the_other_ranks_of_such_a_plan_hear_of_it():
     def main(g):
         t = torch.ones(4)

@@ -350,6 +350,14 @@ def test_verls_folder_gives_a_model_with_its_config(tmp_path):
     assert "left behind (the trainer's other state): 'optim_world" in str(report)
 
 
+def test_a_folders_one_pickle_is_its_model(tmp_path):
+    others = ["README.md", "docs/use.md", "training_args.bin"]
+    rs.reshard(
+        add_files(write("torch.save before zip", tmp_path / "source"), *others), tmp_path / "out"
+    )
+    assert sorted(snapshot(tmp_path / "out")) == sorted([*others, "model.safetensors"])
+
+
 def test_a_pipeline_of_pickles_keeps_its_loaders_names(tmp_path):
     for name, file in [("unet", "diffusion_pytorch_model.bin"), ("text", "pytorch_model.bin")]:
         (add_files(tmp_path / "source", f"{name}/config.json") / name / "tf_model.h5").touch()
@@ -367,6 +375,7 @@ def test_a_pipeline_of_pickles_keeps_its_loaders_names(tmp_path):
     ("names", "named", "cause"),
     [
         (["a.pt", "b.pt"], "", "such as 'a.pt', 'b.pt'"),
+        (["a.pt", "step-5/.metadata"], "", "such as 'a.pt', 'step-5/'"),
         (["pytorch_model.bin", "pytorch_model.bin.index.json"], "", "name either"),
         (["pytorch_model-00001-of-00002.bin"], "", "00002-of-00002.bin': is missing"),
         (["consolidated.00.pth", "consolidated.01.pth"], "consolidated.00.pth", "one rank's part"),
@@ -376,8 +385,7 @@ def test_a_pipeline_of_pickles_keeps_its_loaders_names(tmp_path):
     ],
 )
 def test_a_part_does_not_pass_for_the_whole(tmp_path, names, named, cause):
-    for name in names:
-        (tmp_path / name).touch()
+    add_files(tmp_path, *names)
     with pytest.raises(ValueError, match=cause):
         rs.Checkpoint(tmp_path / named)
 

@@ -50,7 +50,9 @@ def needs(program):
 @pytest.mark.parametrize(
     "launcher",
     [
-        pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node=2"], id="torchrun"),
+        pytest.param(
+            [*TORCHRUN, "--standalone", "--nproc-per-node=2"], id="torchrun", marks=pytest.mark.long
+        ),
         pytest.param([*OPEN_MPI, "-n", "2"], id="openmpi", marks=needs("mpirun.openmpi")),
         pytest.param(["mpirun.mpich", "-n", "2"], id="mpich", marks=needs("mpirun.mpich")),
     ],

@@ -1,6 +1,8 @@
 """rst.load and rst.save, in one process and between a few."""
 
 import argparse
+import datetime
+import io
 import json
 import os
 import subprocess
@@ -191,6 +193,13 @@ def test_a_load_that_cannot_work_writes_nothing(tmp_path, more, where, cause):
     with pytest.raises(ValueError, match=cause):
         rst.load(state, save_dcp(tmp_path, saved), **where)
     assert state["a"].tolist() == [0, 0] and state["lr"] == 0
+
+
+def test_trainers_usual_values_are_rebuilt(tmp_path):
+    times = (datetime.timedelta(2), datetime.datetime(2026, 1, 2), np.float32(3))
+    rst.save({"times": times, "buffer": io.BytesIO(b"losses")}, tmp_path)
+    rst.load(state := {"times": None, "buffer": None}, tmp_path)
+    assert state["times"] == times and state["buffer"].getvalue() == b"losses"
 
 
 def test_a_class_that_the_user_allows_is_rebuilt(tmp_path):

@@ -31,7 +31,9 @@ LAYERS = [
     "shim",
     "sim",
 ]
-MARKS = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu, "training.md": pytest.mark.long}
+MARKS = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
+# These pages import much of PyTorch.
+MARKS |= dict.fromkeys(["compile.md", "pytorch.md", "training.md"], pytest.mark.long)
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -252,6 +254,7 @@ def test_bench_runs_every_suite_on_a_gpu(tmp_path):
     assert all(suites.values())
 
 
+@pytest.mark.long
 def test_without_a_gpu_its_bench_says_what_is_missing():
     done = cli("bench", "--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert_refused(done, "bench: cuda is unavailable", "NVIDIA driver")

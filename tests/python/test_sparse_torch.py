@@ -229,6 +229,7 @@ def test_fbgemm_may_be_absent_or_imported_later():
     assert printed == expected and "make FBGEMM importable before that call" in refusal
 
 
+@pytest.mark.long
 def test_the_pytest_option_turns_it_on(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import pytest, torch\n"

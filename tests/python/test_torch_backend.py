@@ -73,7 +73,11 @@ BESIDE_OTHERS = """if True:
 
 
 @pytest.mark.parametrize(
-    "devices", [["cpu"], pytest.param(["cpu", "cuda"], marks=pytest.mark.cuda)]
+    "devices",
+    [
+        pytest.param(["cpu"], marks=pytest.mark.long),
+        pytest.param(["cpu", "cuda"], marks=pytest.mark.cuda),
+    ],
 )
 def test_it_is_one_half_of_a_group_and_works_under_pytorchs_debugging(tmp_path, devices):
     other = "nccl" if "cuda" in devices else "gloo"

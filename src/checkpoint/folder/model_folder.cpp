@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/folder/borrowing.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/formats/registry.h"
 #include "checkpoint/stores/output.h"
@@ -21,6 +22,7 @@ bool is_same_folder(const Path& a, const Path& b) {
 class FolderWalk {
  public:
   FolderWalk(const Path& source, const OpenOptions& options) : options_(options) {
+    if (options.source.config) given_config_folder_ = config_folder_of(*options.source.config);
     if (is_folder(source)) {
       model_.root = source;
     } else if (store_of(source) && !path_exists(source)) {
@@ -40,10 +42,14 @@ class FolderWalk {
     if (!weights_only) add_the_rest("", names);
     if (model_.components.empty()) {
       // Only now, since such a file may also be a small part of a model in the subfolders.
-      const Path lone = lone_pickle(names);
-      return FolderWalk(lone, options_).walk(weights_only);
+      FolderWalk again(model_.root, options_);
+      again.lone_pickle_ = lone_pickle(names);
+      return std::move(again).walk(weights_only);
     }
-    for (const Path& folder : weights_only ? std::vector<Path>() : config_folders()) borrow(folder);
+    if (weights_only) return std::move(model_);
+    if (own_config_folder_) borrow_companions(model_, *own_config_folder_);
+    model_.declines_config =
+        given_config_folder_ && !borrow_companions(model_, *given_config_folder_);
     return std::move(model_);
   }
 
@@ -64,51 +70,12 @@ class FolderWalk {
     return files;
   }
 
-  /// Where a config and a tokenizer may be, besides the root.
-  std::vector<Path> config_folders() const {
-    std::vector<Path> folders;
-    if (own_config_folder_) folders.push_back(*own_config_folder_);
-    if (const std::optional<Path>& given = options_.source.config) {
-      folders.push_back(*given);
-      if (given->filename() == kConfigFileName) {
-        folders.back() = given->has_parent_path() ? given->parent_path() : ".";
-      }
-      if (!is_file(folders.back() / kConfigFileName)) {
-        fail("--config {} is neither a folder with a config.json nor that file",
-             quote(given->native()));
-      }
-    }
-    return folders;
-  }
-
   std::shared_ptr<const ModelConfig> config_of(const Path& folder) const {
     Path path = absolute(folder) / kConfigFileName;
-    for (const Path& other : folder.empty() ? config_folders() : std::vector<Path>()) {
-      if (!path_exists(path)) path = other / kConfigFileName;
+    for (const std::optional<Path>& other : {own_config_folder_, given_config_folder_}) {
+      if (other && folder.empty() && !path_exists(path)) path = *other / kConfigFileName;
     }
     return std::make_shared<const ModelConfig>(path);
-  }
-
-  /// Takes the config's files and the tokenizer's, each only if the model has none yet.
-  void borrow(const Path& folder) {
-    const bool has_config = std::ranges::count(model_.side_files, kConfigFileName) > 0;
-    model_.declines_config = has_config && folder != own_config_folder_;
-    const bool has_tokenizer = std::ranges::any_of(model_.side_files, [](const Path& file) {
-      return !file.has_parent_path() && is_tokenizer_file(file);
-    });
-    for (const std::string& name : list_names(folder)) {
-      if (!is_companion(name) || (is_tokenizer_file(name) ? has_tokenizer : has_config) ||
-          path_exists(model_.root / name) || model_.borrowed.contains(name)) {
-        continue;
-      }
-      model_.borrowed.emplace(name, folder / name);
-      (is_folder(folder / name) ? model_.subfolders : model_.side_files).emplace_back(name);
-      for (const Path& file :
-           is_folder(folder / name) ? list_folder(folder / name) : std::vector<Path>()) {
-        if (!is_file(file)) continue;
-        model_.borrowed.emplace(model_.side_files.emplace_back(name / file.filename()), file);
-      }
-    }
   }
 
   void add(Catalog catalog, const WeightFiles& files, const Path& folder,
@@ -140,7 +107,7 @@ class FolderWalk {
     }
     other_stems_[folder] = set.stem;
     std::shared_ptr<const ModelConfig> config = config_of(folder);
-    if (named)
+    if (named_)
       only_companions_ = set.files.size() == 1 || !path_exists(model_.root / kConfigFileName);
     add(read_catalog(*found), files, folder, std::move(config), {.is_main = true});
     return true;
@@ -164,7 +131,11 @@ class FolderWalk {
     if (groups.empty()) {
       // A model's small parts keep their format, but the networks of a pipeline are converted.
       const bool is_network = !has_own_weights() && std::ranges::count(names, kConfigFileName) > 0;
-      if (folder.empty() || is_network) add_other_format(folder, std::nullopt);
+      if (is_network && !folder.empty()) add_other_format(folder, std::nullopt);
+      if (folder.empty() && !add_other_format(folder, lone_pickle_) && lone_pickle_) {
+        bad_file(model_.root / *lone_pickle_,
+                 "is not safetensors, and no format for it is registered");
+      }
       return;
     }
     const auto config = config_of(folder);
@@ -268,16 +239,24 @@ class FolderWalk {
   }
 
   /// The one file that may hold the weights of a folder in which no format has found any.
-  Path lone_pickle(const std::vector<std::string>& names) const {
-    std::vector<std::string> others;
-    std::ranges::copy_if(names, std::back_inserter(others), may_hold_weights);
-    if (others.size() == 1 && !is_folder(model_.root / others[0])) return model_.root / others[0];
-    for (const auto& [path, omission] : model_.left_behind) {
-      if (omission == Omission::kTrainingCheckpoint) others.push_back(path);
+  std::string lone_pickle(const std::vector<std::string>& names) const {
+    std::set<std::string> candidates;
+    for (const std::string& name : names) {
+      if (!is_folder(model_.root / name)) {
+        if (may_hold_weights(name)) candidates.insert(name);
+      } else if (omit_folder(name, list_names(model_.root / name), {}) ==
+                 Omission::kTrainingCheckpoint) {
+        candidates.insert(name + "/");
+      }
     }
-    if (others.empty()) bad_file(model_.root, "holds no .safetensors file, and no other weights");
+    for (const auto& [path, omission] : model_.left_behind) {
+      if (omission == Omission::kTrainingCheckpoint) candidates.insert(path);
+    }
+    if (candidates.empty())
+      bad_file(model_.root, "holds no .safetensors file, and no other weights");
+    if (candidates.size() == 1 && !candidates.begin()->ends_with('/')) return *candidates.begin();
     bad_file(model_.root, "holds no model of its own; name a checkpoint in it, such as {}",
-             quote_some(others));
+             quote_some(std::vector(candidates.begin(), candidates.end())));
   }
 
   const OpenOptions& options_;
@@ -285,7 +264,10 @@ class FolderWalk {
   std::optional<Path> named_;
   bool only_companions_ = false;
   std::set<Path> used_;
+  std::optional<std::string> lone_pickle_;
+  /// The format's, and that of the options.
   std::optional<Path> own_config_folder_;
+  std::optional<Path> given_config_folder_;
   /// By folder, of weights that are not safetensors.
   std::map<Path, std::string> other_stems_;
 };

@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d
 
 import restride as rs
 from restride import _gloo, _internal
+from restride._checkpoint.pickles import MAX_PICKLE_BYTES
 from restride._checkpoint.sources import StrPath
 from restride.torch.checkpoint import _state
 
@@ -75,6 +76,9 @@ def _collect(state: Any) -> _internal.LiveState:
         live.set_keys(name, slot.keys)
         if not _state.is_tensor(slot.value):
             torch.save(slot.value, pickled := io.BytesIO())
+            if pickled.tell() > MAX_PICKLE_BYTES:
+                rule = f"the limit is {MAX_PICKLE_BYTES}, so keep tensors in lists or dicts"
+                raise ValueError(f"save: {name!r} pickles to {pickled.tell()} bytes; {rule}")
             live.add_item(name, pickled.getvalue())
             continue
         for local, where in _state.parts_of("save", name, slot.value):
