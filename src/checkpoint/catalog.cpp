@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "plan/move/cover.h"
-
 namespace restride::checkpoint {
 namespace {
 
@@ -71,13 +69,6 @@ std::vector<const plan::Region*> CatalogTensor::regions() const {
   return all;
 }
 
-std::optional<std::string> CatalogTensor::find_gap() const {
-  const plan::Cover cover = plan::find_cover(shape, regions());
-  if (cover.gap) return "no shard holds " + to_string(plan::to_region(*cover.gap));
-  if (!cover.too_fragmented) return std::nullopt;
-  return fmt::format("its shards cut it into more than {} boxes", plan::Cover::kMaxCells);
-}
-
 int64_t Catalog::size_bytes() const {
   int64_t total = 0;
   for (const auto& [name, tensor] : tensors) total += tensor.size_bytes();
@@ -91,11 +82,26 @@ std::vector<const std::string*> Catalog::names() const {
   return all;
 }
 
-StoredShard Catalog::unlocated(plan::Region region, size_t file, std::function<Location()> locate,
-                               int64_t skipped) {
-  if (product(plan::local_shape(region)) == 0) return {intern(std::move(region)), file, 0};
-  unlocated_.push_back({std::move(locate), skipped});
-  return {intern(std::move(region)), file, -std::ssize(unlocated_)};
+std::vector<const std::string*> Catalog::distinctly_cut() const {
+  std::set<std::pair<std::vector<const plan::Region*>, std::string>> seen;
+  std::vector<const std::string*> some;
+  for (const auto& [name, tensor] : tensors) {
+    if (seen.emplace(tensor.regions(), to_string(tensor.shape)).second) some.push_back(&name);
+  }
+  return some;
+}
+
+StoredShard Catalog::shard_of(const StoredPiece& piece, plan::Region region, size_t file,
+                              std::optional<int64_t> skipped) {
+  const StoredShard shard{intern(std::move(region)), file, 0};
+  if (product(plan::local_shape(*shard.region)) == 0) return shard;
+  if (const auto* const known = std::get_if<Location>(&piece.location)) {
+    place({&piece.name, &shard}, piece.dtype, *known, skipped);
+  } else {
+    unlocated_.push_back({std::get<1>(piece.location), skipped});
+    shard.offset_bytes = -std::ssize(unlocated_);
+  }
+  return shard;
 }
 
 void Catalog::locate(std::span<const Wanted> shards, const ProgressFn& progress) const {
@@ -109,9 +115,10 @@ void Catalog::locate(std::span<const Wanted> shards, const ProgressFn& progress)
   const int64_t count = std::ssize(open);
   run_slabs({&count, 1}, {.threads = is_remote() ? kNetworkThreads : 1, .progress = progress},
             [&](int64_t, size_t, int64_t i) {
-              const Location location = unlocated_[-open[i].shard->offset_bytes - 1].locate();
+              const Unlocated& own = unlocated_[-open[i].shard->offset_bytes - 1];
+              const Location location = own.locate();
               const std::scoped_lock lock(mutex);
-              place(open[i], location);
+              place(open[i], tensors.at(*open[i].name).dtype, location, own.skipped);
               return 0;
             });
 }
@@ -125,10 +132,11 @@ void Catalog::locate(std::span<const std::string* const> names, const ProgressFn
   locate(shards, progress);
 }
 
-void Catalog::place(const Wanted& wanted, const Location& location) const {
+void Catalog::place(const Wanted& wanted, DType dtype, const Location& location,
+                    std::optional<int64_t> skipped) const {
+  RESTRIDE_CHECK(!skipped || !location.strides, "a format gave strides to a row of elements");
   const StoredShard& shard = *wanted.shard;
-  const int64_t skipped = unlocated_[-shard.offset_bytes - 1].skipped;
-  const int64_t element_bytes = itemsize(tensors.at(*wanted.name).dtype);
+  const int64_t element_bytes = itemsize(dtype);
   size_t file = shard.file;
   if (location.unpacked) {
     if (files.back().path != *location.unpacked) files.push_back({*location.unpacked, 0});
@@ -145,7 +153,7 @@ void Catalog::place(const Wanted& wanted, const Location& location) const {
   const Dims packed = Layout::contiguous(shape).strides();
   Dims strides = location.strides.value_or(packed);
   const std::optional<int64_t> span =
-      span_of(shape, strides, location.size_bytes / element_bytes - skipped);
+      span_of(shape, strides, location.size_bytes / element_bytes - skipped.value_or(0));
   if (!span) {
     bad_file(path_of(shard), "is damaged: tensor {} of shape {} and strides {} leaves its {} bytes",
              quote(*wanted.name), to_string(shape), to_string(strides), location.size_bytes);
@@ -159,7 +167,7 @@ void Catalog::place(const Wanted& wanted, const Location& location) const {
   for (int d = 0; d < shape.size(); ++d) strides[d] = shape[d] == 1 ? packed[d] : strides[d];
   if (strides != packed) shard.strides = &*strides_.emplace(strides.begin(), strides.end()).first;
   shard.file = file;
-  shard.offset_bytes = location.offset_bytes + skipped * element_bytes;
+  shard.offset_bytes = location.offset_bytes + skipped.value_or(0) * element_bytes;
 }
 
 void Catalog::select(const std::string& prefix) {

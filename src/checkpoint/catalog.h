@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/stores/file.h"
 #include "checkpoint/transfer/workers.h"
 #include "plan/sharding/region.h"
 #include "restride/checkpoint/format.h"
@@ -38,8 +38,6 @@ struct CatalogTensor {
 
   int64_t size_bytes() const { return product(shape) * itemsize(dtype); }
   std::vector<const plan::Region*> regions() const;
-  /// Why its pieces do not hold each element, if they do not.
-  std::optional<std::string> find_gap() const;
 };
 
 /// A value that is no tensor.
@@ -64,7 +62,7 @@ struct CatalogFile {
 };
 
 /// Where every element of a checkpoint is, or will be, stored. All formats come down to this.
-class Catalog {
+class Catalog : public CatalogInfo {
  public:
   Catalog() = default;
   Catalog(Catalog&&) = default;
@@ -76,9 +74,10 @@ class Catalog {
     return &*regions_.insert(std::move(region)).first;
   }
 
-  /// A shard that starts `skipped` elements into what `locate` will give.
-  StoredShard unlocated(plan::Region region, size_t file, std::function<Location()> locate,
-                        int64_t skipped);
+  /// A shard that lies where the piece does. With `skipped`, that is a row of elements, and the
+  /// shard starts this many into it.
+  StoredShard shard_of(const StoredPiece& piece, plan::Region region, size_t file,
+                       std::optional<int64_t> skipped = std::nullopt);
 
   struct Wanted {
     const std::string* name;
@@ -99,9 +98,9 @@ class Catalog {
   bool is_remote() const { return !files.empty() && files[0].is_remote; }
   int64_t size_bytes() const;
   std::vector<const std::string*> names() const;
+  /// One of the tensors for each shape and way of cutting it.
+  std::vector<const std::string*> distinctly_cut() const;
 
-  /// For people: "full", "fsdp=2,tp=2" or "DCP, 4 ranks".
-  std::string layout;
   /// Locating adds those that a format has unpacked into.
   mutable std::vector<CatalogFile> files;
   /// In place of files: each shard's elements, in its local shape.
@@ -112,24 +111,15 @@ class Catalog {
   std::map<std::string, Keys> keys;
   /// What its format found and cannot give, with the reason.
   std::map<std::string, std::string> left_out;
-  /// The headers' own metadata, less the sharding.
-  Metadata metadata;
-  /// What our shards record of the file or index that the model's loader opens.
-  std::string entry;
-  /// Our shards of one run, whose replicas were written from the same bytes.
-  bool is_one_run = false;
-  /// DCP's shards record no shapes, so a tensor ends where the furthest of its shards does.
-  bool has_inferred_shapes = false;
-  /// A shard of DCP's that may be lost, or may never have been written.
-  std::optional<Path> absent_shard;
 
  private:
   struct Unlocated {
     std::function<Location()> locate;
-    int64_t skipped;
+    std::optional<int64_t> skipped;
   };
 
-  void place(const Wanted& wanted, const Location& location) const;
+  void place(const Wanted& wanted, DType dtype, const Location& location,
+             std::optional<int64_t> skipped) const;
 
   std::set<plan::Region> regions_;
   std::vector<Unlocated> unlocated_;

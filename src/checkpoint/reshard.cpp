@@ -7,8 +7,7 @@
 #include "checkpoint/coordinator.h"
 #include "checkpoint/folder/replacing.h"
 #include "checkpoint/folder/side_files.h"
-#include "checkpoint/formats/reader.h"
-#include "checkpoint/formats/registry.h"
+#include "checkpoint/formats/catalog_builder.h"
 #include "checkpoint/mapping/conversions.h"
 #include "checkpoint/report.h"
 #include "checkpoint/stores/output.h"
@@ -271,15 +270,16 @@ class Reshard {
   /// Finds the output's weights by their names, as a loader would.
   Catalog read_back(const Conversion& conversion) const {
     const Component& source = conversion.source;
-    if (writer_for(source) != nullptr) {
-      const std::optional<FoundWeights> found = find_weights(folder_, writer_->index_name());
-      require(found.has_value(), source.name(), "its files are not there");
-      return read_catalog(*found);
-    }
-    auto groups = group_weight_files(list_folder(folder_of(source)));
-    const std::vector<WeightFiles>& forms = groups[conversion.names.stem];
-    require(forms.size() == 1, source.name(), "its files are not there once");
-    return read_catalog(forms[0]);
+    const bool is_chunked = writer_for(source) != nullptr;
+    const WeightSearch search = is_chunked ? WeightSearch{.named = writer_->index_name()}
+                                           : WeightSearch{.only_format = kSafetensors};
+    std::vector<FoundWeights> found =
+        find_weights(folder_of(source), list_names(folder_of(source)), search);
+    std::erase_if(found, [&](const FoundWeights& weights) {
+      return !is_chunked && weights.stem != conversion.names.stem;
+    });
+    require(found.size() == 1, source.name(), "its files are not there once");
+    return read_catalog(found[0]);
   }
 
   void verify() {

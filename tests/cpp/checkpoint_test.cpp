@@ -2,6 +2,7 @@
 #include "checkpoint/folder/model_folder.h"
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/formats/json.h"
+#include "checkpoint/formats/safetensors.h"
 #include "checkpoint/mapping/target.h"
 #include "checkpoint/transfer/boxes.h"
 #include "checkpoint/transfer/verify.h"
@@ -183,17 +184,14 @@ TEST_F(Checkpoints, GapsAreReadOnlyWhereThatIsCheaperThanAnotherCall) {
 class MatrixFormat : public checkpoint::Format {
  public:
   std::string name() const override { return "matrix"; }
-  std::optional<WeightSet> find(const std::shared_ptr<Folder>& /*folder*/,
-                                const std::optional<std::string>& named) const override {
-    if (!named || !named->ends_with(".matrix")) return std::nullopt;
-    return WeightSet{{*named}};
-  }
-  std::string read(const std::shared_ptr<Folder>& /*folder*/, const WeightSet& weights,
-                   CatalogBuilder& catalog) const override {
-    catalog.add({"m", DType::kFloat32, {3, 4}, {{3, 4}}, weights.files[0], [] {
-                   return Location{0, 48, Dims{1, 3}};
-                 }});
-    return "columns";
+  std::vector<WeightSet> find(const std::shared_ptr<Folder>& /*folder*/,
+                              const std::optional<std::string>& named) const override {
+    if (!named || !named->ends_with(".matrix")) return {};
+    const auto read = [file = *named](CatalogBuilder& catalog) {
+      catalog.add({"m", DType::kFloat32, {3, 4}, {{3, 4}}, file, Location{0, 48, Dims{1, 3}}});
+      return CatalogInfo{"columns"};
+    };
+    return {{{*named}, read}};
   }
 };
 

@@ -170,7 +170,7 @@ def edit_index(folder, edit):
         ("stored", "offset", 1 << 40, "truncated or damaged"),
         ("stored", "length", -1, "truncated or damaged"),
         ("stored", "transform_descriptors", ["stream.rot13/1"], "'stream.rot13/1'"),
-        ("tensor", "size", torch.Size([3, 3]), r"no shard holds \[2:3"),
+        ("tensor", "size", torch.Size([3, 3]), r"nor any other holds \[2:3"),
         ("tensor", "size", torch.Size([1, 3]), "does not lie within"),
         ("tensor", "chunks", [], "has no chunks"),
         ("properties", "dtype", torch.int32, "is float32"),

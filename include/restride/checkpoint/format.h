@@ -5,10 +5,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -47,6 +49,8 @@ struct TensorPart {
   std::optional<Dims> start{};
   /// or what these cuts leave, one after the other,
   std::vector<Cut> cuts{};
+  /// or along each dimension, rising ranges of indices from a begin to an end,
+  std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges{};
   /// or a row of elements from this one on, in row-major order.
   std::optional<int64_t> first{};
 };
@@ -58,7 +62,8 @@ struct Location {
   int64_t size_bytes = 0;
   /// In elements. Row-major if absent.
   std::optional<Dims> strides{};
-  /// A local file that the format has unpacked them into, and keeps for as long as `locate` lives.
+  /// A local file that the format has unpacked them into, and keeps for as long as its function
+  /// lives.
   std::optional<Path> unpacked{};
 };
 
@@ -69,8 +74,11 @@ struct StoredPiece {
   Dims shape;
   TensorPart part;
   std::string file;
-  /// Called only if the piece is needed, on any thread.
-  std::function<Location()> locate;
+  /// A function is called only if the piece is needed, on any thread.
+  std::variant<Location, std::function<Location()>> location;
+  /// The tensor is at least of `shape`, and ends where the furthest of its pieces does. Those may
+  /// then be replicas, but may not overlap in part.
+  bool is_shape_open = false;
 };
 
 /// The way to a value in a nested dict, by keys and list indices. Joined by dots, it is its name.
@@ -82,6 +90,8 @@ class CatalogBuilder {
   virtual ~CatalogBuilder() = default;
 
   virtual void add(StoredPiece piece) = 0;
+  /// Counts a file as part of the checkpoint, even if no piece is in it.
+  virtual void add_file(const std::string& file) = 0;
   /// A value that is no tensor. `read` gives it as `torch.save` would write it.
   virtual void add_item(const std::string& name, std::function<std::string()> read) = 0;
   virtual void set_keys(const std::string& name, Keys keys) = 0;
@@ -89,12 +99,36 @@ class CatalogBuilder {
   virtual void leave_out(const std::string& name, const std::string& reason) = 0;
 };
 
+/// What a format knows of a set of tensors as a whole. Most know only the layout.
+struct CatalogInfo {
+  /// For people: "full", "fsdp=2,tp=2" or "DCP, 4 ranks".
+  std::string layout;
+  /// Goes into the headers of the output.
+  std::map<std::string, std::string> metadata{};
+  /// The safetensors file or index that the model's loader opens, if the files record one.
+  std::string entry{};
+  /// Its replicas were written from the same bytes, so loading need not compare them.
+  bool is_one_run = false;
+  /// Nothing in the files would show that the last shards are lost.
+  bool has_inferred_shapes = false;
+  /// A shard that may be lost, or may never have been written.
+  std::optional<Path> absent_shard{};
+  /// Of all the tensors, as an index counts them.
+  std::optional<int64_t> indexed_bytes{};
+};
+
 /// The files that hold one set of tensors.
 struct WeightSet {
   /// All that are the format's own. A name that ends in a slash is a subfolder.
   std::vector<std::string> files;
+  /// Fills the catalog. It may be called several times, or never.
+  std::function<CatalogInfo(CatalogBuilder&)> read;
   /// What the output's files are called after.
   std::string stem = "model";
+  /// A safetensors index beside `files`, whose name the output keeps.
+  std::optional<std::string> index{};
+  /// The files are named as ranks' shards, which does not say what model they are of.
+  bool are_shards = false;
   /// A trainer's other state, which is neither converted nor copied.
   std::vector<std::string> left_behind{};
   /// The subfolder that has the config and the tokenizer, if any.
@@ -137,18 +171,15 @@ class Format {
 
   /// For `--format`.
   virtual std::string name() const = 0;
-  /// The folder's weights, if they are in this format; with `named`, those that this file is one
-  /// of. It is asked only where there are no safetensors.
-  virtual std::optional<WeightSet> find(const std::shared_ptr<Folder>& folder,
-                                        const std::optional<std::string>& named) const = 0;
-  /// Returns the layout, for people.
-  virtual std::string read(const std::shared_ptr<Folder>& folder, const WeightSet& weights,
-                           CatalogBuilder& catalog) const = 0;
-  /// Null if the format is only read.
+  /// The folder's weights in this format; with `named`, those that this file is one of. Sets of
+  /// one stem must hold the same values, and the first is taken.
+  virtual std::vector<WeightSet> find(const std::shared_ptr<Folder>& folder,
+                                      const std::optional<std::string>& named) const = 0;
+  /// Null if it is not written as chunks.
   virtual std::unique_ptr<ChunkWriter> writer() const { return nullptr; }
 };
 
-/// It is asked before the earlier ones, and replaces one of its name.
+/// It is asked after safetensors and before the other earlier ones, and replaces one of its name.
 RESTRIDE_API void register_format(std::shared_ptr<const Format> format);
 
 }  // namespace restride::checkpoint

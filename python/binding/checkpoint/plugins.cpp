@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <functional>
 
 #include "binding/checkpoint/conversions.h"
 #include "checkpoint/formats/pickle_limits.h"
@@ -214,6 +215,19 @@ nb::list names_to_python(const std::vector<std::string>& names) {
   return all;
 }
 
+checkpoint::CatalogInfo read_in_python(const Held& format,
+                                       const std::shared_ptr<checkpoint::Folder>& folder,
+                                       const std::vector<std::string>& files,
+                                       checkpoint::CatalogBuilder& catalog) {
+  return {in_python([&] {
+    const nb::object handle = nb::cast(BuilderHandle{&catalog});
+    const std::shared_ptr<BuilderHandle> expiring(
+        nb::cast<BuilderHandle*>(handle), [](BuilderHandle* own) { own->builder = nullptr; });
+    return nb::cast<std::string>(
+        format.call("read", FolderHandle{folder}, names_to_python(files), handle));
+  })};
+}
+
 class PythonFormat : public checkpoint::Format {
  public:
   explicit PythonFormat(nb::handle format)
@@ -221,30 +235,19 @@ class PythonFormat : public checkpoint::Format {
 
   std::string name() const override { return name_; }
 
-  std::optional<checkpoint::WeightSet> find(
-      const std::shared_ptr<checkpoint::Folder>& folder,
-      const std::optional<std::string>& named) const override {
-    return in_python([&]() -> std::optional<checkpoint::WeightSet> {
+  std::vector<checkpoint::WeightSet> find(const std::shared_ptr<checkpoint::Folder>& folder,
+                                          const std::optional<std::string>& named) const override {
+    return in_python([&]() -> std::vector<checkpoint::WeightSet> {
       const nb::object found = format_.call(
           "find", FolderHandle{folder}, named ? nb::object(path_to_python(*named)) : nb::none());
-      if (found.is_none()) return std::nullopt;
+      if (found.is_none()) return {};
       const nb::object get = found.attr("get");
-      return checkpoint::WeightSet{file_names(found["files"]),
-                                   nb::cast<std::string>(get("stem", "model")),
-                                   file_names(get("left_behind", nb::tuple())),
-                                   nb::cast<std::string>(get("config_folder", ""))};
-    });
-  }
-
-  std::string read(const std::shared_ptr<checkpoint::Folder>& folder,
-                   const checkpoint::WeightSet& weights,
-                   checkpoint::CatalogBuilder& catalog) const override {
-    return in_python([&] {
-      const nb::object handle = nb::cast(BuilderHandle{&catalog});
-      const std::shared_ptr<BuilderHandle> expiring(
-          nb::cast<BuilderHandle*>(handle), [](BuilderHandle* own) { own->builder = nullptr; });
-      return nb::cast<std::string>(
-          format_.call("read", FolderHandle{folder}, names_to_python(weights.files), handle));
+      const std::vector<std::string> files = file_names(found["files"]);
+      return {{.files = files,
+               .read = std::bind_front(read_in_python, format_, folder, files),
+               .stem = nb::cast<std::string>(get("stem", "model")),
+               .left_behind = file_names(get("left_behind", nb::tuple())),
+               .config_folder = nb::cast<std::string>(get("config_folder", ""))}};
     });
   }
 

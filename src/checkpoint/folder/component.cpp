@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/formats/catalog_builder.h"
 #include "checkpoint/models/shapes.h"
 
 namespace restride::checkpoint {
@@ -19,40 +20,40 @@ std::optional<std::string> entry_in(const ModelConfig& config) {
   return is_entry(name) ? std::optional(name) : std::nullopt;
 }
 
-std::string output_stem(const WeightFiles& files, const ModelConfig& config, bool is_lone_file) {
+std::string output_stem(const FoundWeights& weights, const ModelConfig& config, bool is_lone_file) {
   // DCP calls all its shards "model", so the files beside them tell whose they are.
-  if (files.are_shards && files.stem == kDefaultStem) {
+  if (weights.are_shards && weights.stem == kDefaultStem) {
     if (!config.text("_class_name").empty()) return "diffusion_pytorch_model";
     const bool is_adapter =
         !config.exists() && path_exists(config.path().parent_path() / "adapter_config.json");
     return is_adapter ? "adapter_model" : kDefaultStem;
   }
-  if (is_lone_file && !is_one_of(without_variant(files.stem),
+  if (is_lone_file && !is_one_of(without_variant(weights.stem),
                                  {"diffusion_pytorch_model", "adapter_model",
                                   "pytorch_lora_weights", "consolidated", "open_clip_model"})) {
     return kDefaultStem;
   }
   try {
-    Json(files.stem).dump();
+    Json(weights.stem).dump();
   } catch (const Json::type_error&) {
-    bad_file(files.entry(),
+    bad_file(weights.entry(),
              "has a name that is not UTF-8, which an index or a shard could not record; rename it");
   }
-  return files.stem;
+  return weights.stem;
 }
 
-void name_output(Component& component, const WeightFiles& files, bool is_lone_file) {
+void name_output(Component& component, const FoundWeights& weights, bool is_lone_file) {
   const std::string& recorded = component.catalog.entry;
   if (!recorded.empty() && !is_entry(recorded)) {
-    bad_file(files.weights[0], "would be merged into {}, which is no name of a safetensors file",
+    bad_file(component.files[0], "would be merged into {}, which is no name of a safetensors file",
              quote(recorded));
   }
-  const std::string stem = output_stem(files, *component.config, is_lone_file);
+  const std::string stem = output_stem(weights, *component.config, is_lone_file);
   const std::optional<std::string> given =
       component.is_main ? entry_in(*component.config) : std::nullopt;
   component.entry = to_string({stem});
-  if (files.index && !files.are_shards && is_entry(files.index->path.filename())) {
-    component.entry = files.index->path.filename();
+  if (weights.index && !weights.are_shards && is_entry(*weights.index)) {
+    component.entry = *weights.index;
   }
   if (!recorded.empty()) component.entry = recorded;
   if (given) component.entry = *given;
@@ -65,25 +66,25 @@ void name_output(Component& component, const WeightFiles& files, bool is_lone_fi
       !given && is_one_of(without_variant(component.stem()), {"model", "diffusion_pytorch_model"});
   const bool is_theirs =
       !config.exists() || !config.model_type().empty() || !config.text("_class_name").empty();
-  const bool was_several = recorded.empty() && files.weights.size() > 1;
+  const bool was_several = recorded.empty() && weights.files.size() > 1;
   component.takes_index = is_index || (looks_for_both && (is_theirs || was_several));
   component.needs_index = is_index && !looks_for_both;
 }
 
 /// The index that was written for the merged files says how large they are.
-bool index_shows_whole(const Catalog& catalog, const WeightIndex& index) {
-  if (!index.total_bytes) return false;
+bool index_shows_whole(const Catalog& catalog, const Path& index) {
+  if (!catalog.indexed_bytes) return false;
   const int64_t bytes = catalog.size_bytes();
   // It may count the tensors in a dtype twice or four times as wide.
-  if (bytes < *index.total_bytes && 2 * bytes != *index.total_bytes &&
-      4 * bytes != *index.total_bytes) {
+  if (bytes < *catalog.indexed_bytes && 2 * bytes != *catalog.indexed_bytes &&
+      4 * bytes != *catalog.indexed_bytes) {
     bad_file(
-        index.path,
+        index,
         "counts {} bytes of tensors, and the shards hold {}; add the missing shards, or remove "
         "the index if it is stale",
-        *index.total_bytes, bytes);
+        *catalog.indexed_bytes, bytes);
   }
-  return bytes == *index.total_bytes;
+  return bytes == *catalog.indexed_bytes;
 }
 
 }  // namespace
@@ -97,19 +98,19 @@ std::optional<std::string> main_stem(const std::vector<std::string>& stems,
   return stems.size() == 1 ? std::optional(stems[0]) : std::nullopt;
 }
 
-Component open_component(Catalog read, const WeightFiles& files, Path folder,
+Component open_component(const FoundWeights& weights, Path folder,
                          std::shared_ptr<const ModelConfig> config,
                          const ComponentOptions& options) {
-  Component component{std::move(folder), "", std::move(read), files.weights, std::move(config)};
-  if (files.index) component.files.push_back(files.index->path);
+  Component component{std::move(folder), "", read_catalog(weights), weights.paths(),
+                      std::move(config)};
   component.is_main = options.is_main;
-  name_output(component, files, options.is_lone_file);
+  name_output(component, weights, options.is_lone_file);
   // An adapter may lie beside its base model's config, and hold embeddings with more tokens.
   const bool is_described = options.is_main && component.stem() != "adapter_model";
   // An index counts all the tensors, and a config those of the model.
   Catalog& catalog = component.catalog;
-  if (catalog.has_inferred_shapes && files.index && index_shows_whole(catalog, *files.index)) {
-    component.shown_whole_by = files.index->path;
+  if (catalog.has_inferred_shapes && index_shows_whole(catalog, weights.entry())) {
+    component.shown_whole_by = weights.entry();
   }
   catalog.select(options.select);
   if (is_described) check_shapes(catalog, *component.config);
@@ -119,7 +120,7 @@ Component open_component(Catalog read, const WeightFiles& files, Path folder,
     component.shown_whole_by = component.config->path();
   }
   // The reader has found every tensor of an index.
-  if (catalog.absent_shard && !component.shown_whole_by && !files.index &&
+  if (catalog.absent_shard && !component.shown_whole_by && !weights.index &&
       !options.assume_complete) {
     bad_file(*catalog.absent_shard,
              "is missing, and no index or config.json shows the model whole without it; if that "

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "checkpoint/catalog.h"
-#include "checkpoint/formats/weight_files.h"
+#include "checkpoint/formats/file_names.h"
+#include "checkpoint/formats/registry.h"
 #include "checkpoint/models/config.h"
 
 namespace restride::checkpoint {
@@ -51,7 +52,7 @@ struct ComponentOptions {
 };
 
 /// Refuses files that are incomplete, or at odds with the config.
-Component open_component(Catalog read, const WeightFiles& files, Path folder,
+Component open_component(const FoundWeights& weights, Path folder,
                          std::shared_ptr<const ModelConfig> config,
                          const ComponentOptions& options);
 

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/folder/borrowing.h"
-#include "checkpoint/formats/reader.h"
-#include "checkpoint/formats/registry.h"
+#include "checkpoint/formats/catalog_builder.h"
 #include "checkpoint/stores/output.h"
 #include "checkpoint/stores/registry.h"
 #include "checkpoint/transfer/verify.h"
@@ -58,16 +57,15 @@ class FolderWalk {
     return folder.empty() ? model_.root : model_.root / folder;
   }
 
-  std::vector<Path> weight_files(const Path& folder, const std::vector<std::string>& names) const {
+  /// It passes over the files that are taken, and the safetensors that are copies.
+  std::vector<FoundWeights> find_in(const Path& folder, std::vector<std::string> names,
+                                    const WeightSearch& search) const {
     const std::set<std::string> stems = stems_among(names);
-    std::vector<Path> files;
-    for (const std::string& name : names) {
+    std::erase_if(names, [&](const std::string& name) {
       const Path path = absolute(folder) / name;
-      if (stem_of(name) && !omit_file(name, stems) && !used_.contains(path) && !is_folder(path)) {
-        files.push_back(path);
-      }
-    }
-    return files;
+      return used_.contains(path) || (stem_of(name) && (omit_file(name, stems) || is_folder(path)));
+    });
+    return find_weights(absolute(folder), std::move(names), search);
   }
 
   std::shared_ptr<const ModelConfig> config_of(const Path& folder) const {
@@ -78,78 +76,65 @@ class FolderWalk {
     return std::make_shared<const ModelConfig>(path);
   }
 
-  void add(Catalog catalog, const WeightFiles& files, const Path& folder,
+  /// Notes what a format says of the files around its own.
+  void note_neighbours(const FoundWeights& weights, const Path& folder) {
+    if (folder.empty() && !weights.config_folder.empty()) {
+      used_.insert(*(own_config_folder_ = model_.root / weights.config_folder));
+    }
+    for (const std::string& name : weights.left_behind) {
+      used_.insert(absolute(folder) / name);
+      model_.left_behind.emplace(folder / name, Omission::kTrainerState);
+    }
+    found_stems_[folder].insert(weights.stem);
+  }
+
+  void add(const FoundWeights& weights, const Path& folder,
            std::shared_ptr<const ModelConfig> config, ComponentOptions options) {
     options.assume_complete = options_.source.assume_complete;
     if (model_.components.empty()) options.select = options_.source.select;
-    Component component =
-        open_component(std::move(catalog), files, folder, std::move(config), options);
+    Component component = open_component(weights, folder, std::move(config), options);
     used_.insert(component.files.begin(), component.files.end());
     model_.components.push_back(std::move(component));
   }
 
-  /// Whether a registered format has found weights.
-  bool add_other_format(const Path& folder, const std::optional<std::string>& named) {
-    const std::optional<FoundWeights> found = find_weights(absolute(folder), named);
-    if (!found) return false;
-    const WeightSet& set = found->set;
-    if (folder.empty() && !set.config_folder.empty()) {
-      used_.insert(*(own_config_folder_ = model_.root / set.config_folder));
-    }
-    WeightFiles files{set.stem, {}};
-    for (const std::string& name : set.files) {
-      const Path file = absolute(folder) / name;
-      files.weights.push_back(file.has_filename() ? file : file.parent_path());
-    }
-    for (const std::string& name : set.left_behind) {
-      used_.insert(absolute(folder) / name);
-      model_.left_behind.emplace(folder / name, Omission::kTrainerState);
-    }
-    other_stems_[folder] = set.stem;
-    std::shared_ptr<const ModelConfig> config = config_of(folder);
-    if (named_)
-      only_companions_ = set.files.size() == 1 || !path_exists(model_.root / kConfigFileName);
-    add(read_catalog(*found), files, folder, std::move(config), {.is_main = true});
-    return true;
-  }
-
   void add_named(const std::vector<std::string>& names) {
-    if (!stem_of(*named_) && add_other_format("", named_->filename())) return;
-    std::vector<Path> siblings;
-    siblings.reserve(names.size());
-    for (const std::string& name : names) siblings.push_back(model_.root / name);
-    const WeightFiles files = weight_files_of(*named_, siblings);
+    const FoundWeights weights =
+        std::move(find_weights(model_.root, names, {.named = named_->filename()}).at(0));
+    note_neighbours(weights, "");
     // One file may lie among things that have nothing to do with it. Several of one name, beside a
     // config, are a model's folder.
-    const bool is_alone = std::ranges::count(names, files.stem, stem_of) <= 1;
-    only_companions_ = is_alone || !ModelConfig(model_.root / kConfigFileName).exists();
-    add(read_catalog(files), files, "", config_of(""), {true, is_alone && !files.index});
+    const bool is_alone = weights.format == kSafetensors
+                              ? std::ranges::count(names, weights.stem, stem_of) <= 1
+                              : weights.files.size() == 1;
+    only_companions_ = is_alone || !path_exists(model_.root / kConfigFileName);
+    add(weights, "", config_of(""), {true, is_alone && !weights.index});
   }
 
   void add_components(const Path& folder, const std::vector<std::string>& names) {
-    const auto groups = group_weight_files(weight_files(folder, names));
-    if (groups.empty()) {
-      // A model's small parts keep their format, but the networks of a pipeline are converted.
-      const bool is_network = !has_own_weights() && std::ranges::count(names, kConfigFileName) > 0;
-      if (is_network && !folder.empty()) add_other_format(folder, std::nullopt);
-      if (folder.empty() && !add_other_format(folder, lone_pickle_) && lone_pickle_) {
-        bad_file(model_.root / *lone_pickle_,
-                 "is not safetensors, and no format for it is registered");
-      }
-      return;
-    }
-    const auto config = config_of(folder);
+    WeightSearch search{.named = folder.empty() ? lone_pickle_ : std::nullopt};
+    // A model's small parts keep their format, but the networks of a pipeline are converted.
+    const bool is_network = !has_own_weights() && std::ranges::count(names, kConfigFileName) > 0;
+    if (!folder.empty() && !is_network) search.only_format = kSafetensors;
     std::vector<std::string> stems;
-    stems.reserve(groups.size());
-    for (const auto& [stem, forms] : groups) stems.push_back(stem);
+    std::map<std::string, std::vector<FoundWeights>> by_stem;
+    for (FoundWeights& weights : find_in(folder, names, search)) {
+      if (search.named && weights.format == kSafetensors) {
+        bad_file(weights.entry(), "is not safetensors, and no format for it is registered");
+      }
+      note_neighbours(weights, folder);
+      if (!by_stem.contains(weights.stem)) stems.push_back(weights.stem);
+      by_stem[weights.stem].push_back(std::move(weights));
+    }
+    if (stems.empty()) return;
+    const auto config = config_of(folder);
     const std::optional<std::string> main = main_stem(stems, *config);
     std::ranges::stable_partition(stems, [&](const std::string& stem) { return stem == main; });
     for (const std::string& stem : stems) {
-      const std::vector<WeightFiles>& forms = groups.at(stem);
+      const std::vector<FoundWeights>& forms = by_stem.at(stem);
       // Compared first, because a stray file is a likelier fault than the config that it defies.
-      for (const WeightFiles& other : std::span(forms).subspan(1))
+      for (const FoundWeights& other : std::span(forms).subspan(1))
         leave_copy(folder, forms[0], other);
-      add(read_catalog(forms[0]), forms[0], folder, config, {.is_main = stem == main});
+      add(forms[0], folder, config, {.is_main = stem == main});
     }
   }
 
@@ -162,7 +147,7 @@ class FolderWalk {
   }
 
   /// Loaders disagree on which form wins, so two that differ are ambiguous.
-  void leave_copy(const Path& folder, const WeightFiles& taken, const WeightFiles& other) {
+  void leave_copy(const Path& folder, const FoundWeights& taken, const FoundWeights& other) {
     if (differ(read_catalog(taken), read_catalog(other))) {
       bad_file(taken.entry(),
                "and {} beside it hold different weights, so the folder is ambiguous; {}",
@@ -170,9 +155,7 @@ class FolderWalk {
                folder.empty() && !other.are_shards ? "name either of them as the source"
                                                    : "move one of them away");
     }
-    std::vector<Path> files = other.weights;
-    if (other.index) files.push_back(other.index->path);
-    for (const Path& file : files) {
+    for (const Path& file : other.paths()) {
       used_.insert(file);
       model_.left_behind.emplace(file.lexically_relative(model_.root), Omission::kOtherCopy);
     }
@@ -184,10 +167,10 @@ class FolderWalk {
     if (names.empty() || model_.components.empty()) return is_destination && names.empty();
     const Component& top = model_.components[0];
     if (!top.folder.empty() || !stems_among(names).contains(kDefaultStem)) return false;
-    const auto groups = group_weight_files(weight_files(folder, names));
-    const auto forms = groups.find(kDefaultStem);
-    if (forms == groups.end()) return false;
-    const Catalog nested = read_catalog(forms->second[0]);
+    const std::vector<FoundWeights> found = find_in(folder, names, {.only_format = kSafetensors});
+    const auto weights = std::ranges::find(found, kDefaultStem, &FoundWeights::stem);
+    if (weights == found.end()) return false;
+    const Catalog nested = read_catalog(*weights);
     if (is_destination && !options_.source.select.empty()) return true;
     if (!is_destination) return !differ(top.catalog, nested);
     const auto name_of = [](const auto& entry) -> const std::string& { return entry.first; };
@@ -225,7 +208,7 @@ class FolderWalk {
 
   void add_the_rest(const Path& folder, const std::vector<std::string>& names) {
     std::set<std::string> stems = stems_among(names);
-    if (other_stems_.contains(folder)) stems.insert(other_stems_.at(folder));
+    stems.merge(found_stems_[folder]);
     for (const std::string& name : names) {
       const Path entry = folder / name;
       if (used_.contains(absolute(entry))) continue;
@@ -268,8 +251,8 @@ class FolderWalk {
   /// The format's, and that of the options.
   std::optional<Path> own_config_folder_;
   std::optional<Path> given_config_folder_;
-  /// By folder, of weights that are not safetensors.
-  std::map<Path, std::string> other_stems_;
+  /// By folder, of the weights in any format.
+  std::map<Path, std::set<std::string>> found_stems_;
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ Json read_manifest(const Path& root, const Path& folder) {
     for (const Path& file : list_folder(root / folder)) {
       const std::optional<WeightFileName> name = parse_weight_name(file);
       if (!name || name->shard > 1 || name->part > 1) continue;
-      const Metadata metadata = read_header(File(file, File::Mode::kRead)).metadata;
+      const Metadata metadata = read_header(file).metadata;
       if (!metadata.contains(kManifestKey)) continue;
       Json manifest = parse_json(metadata.at(kManifestKey), file, kManifestKey);
       if (member(manifest, "folder") == folder.native()) return manifest;

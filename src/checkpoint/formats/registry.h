@@ -1,25 +1,33 @@
 #pragma once
 
-// The formats that have been registered, and how a catalog is made from what they say.
+// The table of formats.
 
-#include "checkpoint/catalog.h"
+#include "checkpoint/formats/open_folder.h"
 
 namespace restride::checkpoint {
 
 inline constexpr const char* kSafetensors = "safetensors";
 
-/// A set of weights in a registered format.
-struct FoundWeights {
-  std::shared_ptr<const Format> format;
-  Path folder;
-  WeightSet set;
+/// A set of weights, with its format's name and its folder.
+struct FoundWeights : WeightSet {
+  std::string format;
+  std::shared_ptr<OpenFolder> folder;
+
+  /// Its files and subfolders, and then any index.
+  std::vector<Path> paths() const;
+  /// What a user would give as the source.
+  Path entry() const { return folder->path() / index.value_or(files.front()); }
 };
 
-std::optional<FoundWeights> find_weights(const Path& folder,
-                                         const std::optional<std::string>& named = std::nullopt);
+struct WeightSearch {
+  /// Only the set that this file is one of. If no format knows it, it is taken for safetensors.
+  std::optional<std::string> named{};
+  std::optional<std::string> only_format{};
+};
 
-/// Checks that the pieces lie within their tensors and cover them. Any fault is one line.
-Catalog read_catalog(const FoundWeights& found);
+/// What the first format to find any has found among these `names` of a folder.
+std::vector<FoundWeights> find_weights(const Path& folder, std::vector<std::string> names,
+                                       const WeightSearch& search = {});
 
 /// Null for safetensors. Refuses a format that is unknown, or is only read.
 std::unique_ptr<ChunkWriter> writer_of(const std::string& format);

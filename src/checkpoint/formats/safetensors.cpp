@@ -56,23 +56,23 @@ StoredTensor parse_tensor(const std::string& name, const Json& json, const Path&
   return tensor;
 }
 
-[[noreturn]] void refuse_other_format(const File& file, std::string_view start, uint64_t length) {
+[[noreturn]] void refuse_other_format(const Path& path, int64_t size, std::string_view start,
+                                      uint64_t length) {
   if (start.starts_with("PK\x03\x04") ||
       (start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && length > kMaxJsonBytes)) {
     bad_file(
-        file.path(),
+        path,
         "is damaged: it starts with a pickle. DCP's safetensors writer does that to items that "
         "are not tensors, so save the tensors alone; a file of torch.save must end in .pt");
   }
-  if (start == "version ") bad_file(file.path(), "is a Git LFS pointer; run 'git lfs pull'");
+  if (start == "version ") bad_file(path, "is a Git LFS pointer; run 'git lfs pull'");
   if (length > kMaxJsonBytes) {
     bad_file(
-        file.path(),
+        path,
         "declares a header of {} bytes, over the limit of {}; it is damaged or not safetensors",
         length, kMaxJsonBytes);
   }
-  bad_file(file.path(), "is truncated: it declares a header of {} bytes, and has {} in all", length,
-           file.size());
+  bad_file(path, "is truncated: it declares a header of {} bytes, and has {} in all", length, size);
 }
 
 }  // namespace
@@ -109,18 +109,22 @@ Header parse_header(std::string_view json, int64_t data_bytes, const Path& path)
   return header;
 }
 
-Header read_header(const File& file) {
-  const int64_t size = file.size();
-  if (size < kLengthBytes)
-    bad_file(file.path(), "is truncated: {} bytes cannot hold a header", size);
-  const std::string start = file.read_text(0, kLengthBytes);
+Header read_header(const Path& path, int64_t size,
+                   FunctionRef<std::string(int64_t, int64_t)> read) {
+  if (size < kLengthBytes) bad_file(path, "is truncated: {} bytes cannot hold a header", size);
+  const std::string start = read(0, kLengthBytes);
   const auto length = load_unaligned<uint64_t>(std::as_bytes(std::span(start)).data());
   if (length > static_cast<uint64_t>(std::min(kMaxJsonBytes, size - kLengthBytes))) {
-    refuse_other_format(file, start, length);
+    refuse_other_format(path, size, start, length);
   }
   const auto json_bytes = static_cast<int64_t>(length);
-  return parse_header(file.read_text(kLengthBytes, json_bytes), size - kLengthBytes - json_bytes,
-                      file.path());
+  return parse_header(read(kLengthBytes, json_bytes), size - kLengthBytes - json_bytes, path);
+}
+
+Header read_header(const Path& path) {
+  const File file(path, File::Mode::kRead);
+  return read_header(path, file.size(),
+                     [&](int64_t offset, int64_t size) { return file.read_text(offset, size); });
 }
 
 std::string encode_header(const Header& header, const Path& path) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "checkpoint/stores/file.h"
+#include "core/function_ref.h"
 #include "restride/core/dims.h"
 #include "restride/core/dtype.h"
 
@@ -33,7 +34,9 @@ struct Header {
 
 /// `data_bytes` is how much of the file follows the header. `path` is only for errors.
 Header parse_header(std::string_view json, int64_t data_bytes, const Path& path);
-Header read_header(const File& file);
+/// `read` gives the bytes at an offset of a file of `size` bytes.
+Header read_header(const Path& path, int64_t size, FunctionRef<std::string(int64_t, int64_t)> read);
+Header read_header(const Path& path);
 
 /// The length and the JSON, padded so that the data is aligned. `path` is only for errors.
 std::string encode_header(const Header& header, const Path& path);

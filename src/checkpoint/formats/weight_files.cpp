@@ -61,10 +61,6 @@ std::vector<WeightFiles> alternatives(const std::string& stem, const Forms& form
   return found;
 }
 
-bool holds_shards(const Path& path) {
-  return has_shard_metadata(read_header(File(path, File::Mode::kRead)));
-}
-
 }  // namespace
 
 WeightIndex read_index(const Path& path) {
@@ -76,15 +72,13 @@ WeightIndex read_index(const Path& path) {
   }
   WeightIndex index{path, {}, as_count(member(member(root, "metadata"), "total_size"))};
   for (const auto& [tensor, value] : weight_map.items()) {
-    const std::string name = value.is_string() ? value.get<std::string>() : "";
-    // By name alone: a link inside the folder may lead anywhere, as in the hub's cache.
-    const Path relative = Path(name).lexically_normal();
-    if (name.empty() || name.find('\0') != std::string::npos || relative.is_absolute() ||
-        *relative.begin() == "..") {
+    const std::optional<Path> relative =
+        path_within(value.is_string() ? value.get<std::string>() : "");
+    if (!relative) {
       bad_file(path, "puts tensor {} in {}, which is outside its folder or no file name",
                quote(tensor), excerpt(value));
     }
-    index.file_of_tensor.emplace(tensor, path.parent_path() / relative);
+    index.file_of_tensor.emplace(tensor, path.parent_path() / *relative);
   }
   return index;
 }
@@ -114,7 +108,8 @@ std::map<std::string, std::vector<WeightFiles>> group_weight_files(std::span<con
   for (const Path& file : unnumbered) {
     const std::string stem = parse_weight_name(file)->stem;
     // Shards that someone has renamed still belong together.
-    if (unnumbered.size() + by_stem.size() > 1 && stem != kDefaultStem && holds_shards(file)) {
+    if (unnumbered.size() + by_stem.size() > 1 && stem != kDefaultStem &&
+        has_shard_metadata(read_header(file))) {
       by_stem[kDefaultStem].shards.push_back(file);
     } else {
       by_stem[stem].singles.push_back(file);

@@ -28,9 +28,6 @@ struct WeightFiles {
   /// Beside DCP's shards, only its names count: the files that it gives are a later merge's.
   std::optional<WeightIndex> index{};
   bool are_shards = false;
-
-  /// What a user would give as the source.
-  const Path& entry() const { return index ? index->path : weights.front(); }
 };
 
 /// Sorts one folder's safetensors files and indexes, by stem. A stem has several entries where the

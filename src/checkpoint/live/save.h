@@ -25,10 +25,11 @@ class Save {
  private:
   /// These three are rank 0's.
   std::vector<std::string> divide(const std::vector<std::string>& described);
-  void open_output();
+  /// Returns the number that new files start from.
+  int64_t open_output();
   void commit();
 
-  void take_share(const std::string& share);
+  void take_share(const std::string& message);
 
   Path path_;
   Coordinator ranks_;
@@ -38,8 +39,6 @@ class Save {
   std::exception_ptr staging_failure_;
 
   std::unique_ptr<OutputFolder> output_;
-  /// The files of an earlier checkpoint, if the folder was there.
-  std::optional<std::vector<std::string>> earlier_;
   std::vector<IndexEntry> index_;
 };
 

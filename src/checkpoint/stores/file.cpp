@@ -71,6 +71,13 @@ void system_failure(const Path& path, std::string_view action, int code) {
                                   std::generic_category().message(code)));
 }
 
+std::optional<Path> path_within(std::string_view name) {
+  if (name.empty() || name.find('\0') != std::string_view::npos) return std::nullopt;
+  Path path = Path(name).lexically_normal();
+  if (path.is_absolute() || *path.begin() == "..") return std::nullopt;
+  return path;
+}
+
 std::vector<Path> list_folder(const Path& folder) {
   std::vector<Path> entries;
   if (const std::shared_ptr<Store> store = store_of(folder)) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,10 @@ template <class... Args>
 
 /// Throws OSError for `code`, an errno.
 [[noreturn]] void system_failure(const Path& path, std::string_view action, int code);
+
+/// A name that a file gives, as a relative path, unless it is none or leads out of its folder. It
+/// goes by the name alone: a link inside the folder may lead anywhere, as in the hub's cache.
+std::optional<Path> path_within(std::string_view name);
 
 /// A folder's entries, sorted.
 std::vector<Path> list_folder(const Path& folder);

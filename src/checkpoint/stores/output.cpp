@@ -20,8 +20,7 @@ std::vector<std::string> files_of_marker(const std::string& marker) {
   std::vector<std::string> files;
   const std::vector<std::string_view> fields = split(marker, '\0');
   for (const std::string_view field : std::span(fields).subspan(1)) {
-    const Path name = Path(field).lexically_normal();
-    if (!name.empty() && name.is_relative() && *name.begin() != "..") files.push_back(name);
+    if (const std::optional<Path> name = path_within(field)) files.push_back(*name);
   }
   return files;
 }

@@ -103,7 +103,50 @@ void remove_abandoned(const Path& destination) {
   }
 }
 
+class FilesBesideIndex : public OutputFolder {
+ public:
+  FilesBesideIndex(Path index, std::vector<std::string> obsolete)
+      : index_(std::move(index)),
+        obsolete_(std::move(obsolete)),
+        staging_({index_}, /*sync=*/true) {}
+
+  const Path& path() const override { return staging_.path(); }
+  void announce(std::span<const std::string> files, int64_t size_bytes) override {
+    staging_.announce(files, size_bytes);
+  }
+
+  void commit(FunctionRef<void()> last_check) override {
+    const File folder(index_.parent_path(), File::Mode::kFolder);
+    const auto move_in = [&](const Path& name) {
+      if (std::rename((path() / name).c_str(), (folder.path() / name).c_str()) != 0) {
+        system_failure(folder.path() / name, "create", errno);
+      }
+    };
+    sync_tree(path());
+    last_check();
+    for (const std::string& name : list_names(path())) {
+      if (name != index_.filename()) move_in(name);
+    }
+    folder.sync();
+    move_in(index_.filename());
+    folder.sync();
+    std::error_code ignored;
+    for (const std::string& name : obsolete_) fs::remove(folder.path() / name, ignored);
+  }
+
+ private:
+  Path index_;
+  std::vector<std::string> obsolete_;
+  StagingFolder staging_;
+};
+
 }  // namespace
+
+std::unique_ptr<OutputFolder> begin_beside_index(const Path& index,
+                                                 std::vector<std::string> obsolete) {
+  // Absolute, since the program may change its folder meanwhile.
+  return std::make_unique<FilesBesideIndex>(fs::absolute(index), std::move(obsolete));
+}
 
 Destination check_local_destination(const Path& requested, const std::vector<Path>& inputs) {
   Destination destination{resolved(requested)};
@@ -204,22 +247,6 @@ void StagingFolder::commit(FunctionRef<void()> last_check) {
     folder = folder.parent_path();
     if (access(folder.c_str(), R_OK) == 0) File(folder, File::Mode::kFolder).sync();
   }
-}
-
-void StagingFolder::commit_index() {
-  const Path folder = destination_.path.parent_path();
-  const auto move_in = [&](const Path& name) {
-    if (std::rename((output_ / name).c_str(), (folder / name).c_str()) != 0) {
-      system_failure(folder / name, "create", errno);
-    }
-  };
-  if (sync_) sync_tree(output_);
-  for (const std::string& name : list_names(output_)) {
-    if (name != destination_.path.filename()) move_in(name);
-  }
-  if (sync_) File(folder, File::Mode::kFolder).sync();
-  move_in(destination_.path.filename());
-  if (sync_) File(folder, File::Mode::kFolder).sync();
 }
 
 void StagingFolder::swap_in() {

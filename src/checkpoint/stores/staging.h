@@ -24,9 +24,6 @@ class StagingFolder : public OutputFolder {
   void add_folder(const Path& relative, const Path& like) override;
   void announce(std::span<const std::string> files, int64_t size_bytes) override;
   void commit(FunctionRef<void()> last_check) override;
-  /// In place of commit(), where the destination is an index among other files. The staged file of
-  /// its name replaces it, after the others have moved in beside it.
-  void commit_index();
 
  private:
   void swap_in();
@@ -40,5 +37,10 @@ class StagingFolder : public OutputFolder {
   Path output_;
   std::optional<File> lock_;
 };
+
+/// For files that join others in a folder that exists. They move in beside `index`, the file of its
+/// name replaces that in one step, and then the `obsolete` ones go. It waits for the disk.
+std::unique_ptr<OutputFolder> begin_beside_index(const Path& index,
+                                                 std::vector<std::string> obsolete);
 
 }  // namespace restride::checkpoint

@@ -28,6 +28,22 @@ plan::Region region_of_cuts(const Dims& shape, std::span<const Cut> cuts) {
   return region;
 }
 
+plan::Region region_of_ranges(const Dims& shape, const TensorPart& part) {
+  RESTRIDE_CHECK(std::ssize(part.ranges) == shape.size(), "a piece has ranges in {} dimensions",
+                 part.ranges.size());
+  plan::Region region(shape.size());
+  for (int d = 0; d < shape.size(); ++d) {
+    int64_t reached = 0;
+    for (const auto& [begin, end] : part.ranges[d]) {
+      RESTRIDE_CHECK(reached <= begin && begin <= end && end <= shape[d],
+                     "a piece's range {}:{} of dimension {} is out of order or outside it", begin,
+                     end, d);
+      region[d].append({begin, reached = end});
+    }
+  }
+  return region;
+}
+
 }  // namespace
 
 Slabs::Slabs(const Box& box, int64_t max_elements) : box_(box), slab_(box.shape), grid_(box.shape) {
@@ -119,7 +135,8 @@ plan::Region region_of(const Dims& shape, const TensorPart& part) {
   RESTRIDE_CHECK(try_numel(shape) && try_numel(part.sizes),
                  "sizes are not negative, and multiply to less than 2^58");
   if (!part.start) {
-    plan::Region region = region_of_cuts(shape, part.cuts);
+    plan::Region region =
+        part.ranges.empty() ? region_of_cuts(shape, part.cuts) : region_of_ranges(shape, part);
     const Dims sizes = plan::local_shape(region);
     RESTRIDE_CHECK(sizes == part.sizes || (product(sizes) == 0 && product(part.sizes) == 0),
                    "a piece has shape {} in place of {}", to_string(part.sizes), to_string(sizes));
