@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -29,10 +31,10 @@ NUMBERS = itertools.count()
 
 
 class InMemory:
-    """A store as docs/extending.md describes it. It also counts the bytes that are read."""
+    """A store as docs/extending.md describes it. It also counts openings and bytes read."""
 
     def __init__(self):
-        self.files, self.bytes_read = {}, 0
+        self.files, self.opened, self.bytes_read = {}, 0, 0
 
     def list(self, url):
         rests = [name.removeprefix(f"{url}/") for name in self.files if name.startswith(f"{url}/")]
@@ -41,6 +43,7 @@ class InMemory:
     def open(store, url):
         if url not in store.files:
             raise FileNotFoundError("no such object")
+        store.opened += 1
 
         class File:
             data = store.files[url]
@@ -71,6 +74,9 @@ class Place:
 
     def __init__(self, url, put, names):
         self.url, self.put, self.names = url, put, names
+
+    def call(self, function, *args, **keywords):
+        return function(*args, **keywords)
 
     def upload(self, folder, name):
         for file, data in snapshot(folder).items():
@@ -116,33 +122,88 @@ def seaweedfs(tmp_path_factory):
         server.kill()
 
 
-@pytest.fixture(params=["files", "memory", pytest.param("s3", marks=pytest.mark.long)])
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Its calls run in a new process, because the hub's client reads its endpoint on import."""
+    files = {}
+    with (
+        hub_of({"main": files}, tmp_path / "cache") as (env, fetched),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
+    ):
+        for name in os.environ.keys() - env.keys():
+            monkeypatch.delenv(name)
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        place = Place("hf://a/b", files.__setitem__, lambda: sorted(files))
+        place.call = lambda *args, **keywords: child.submit(*args, **keywords).result()
+        yield place
+    assert fetched
+
+
+WRITTEN = ["files", "memory", pytest.param("s3", marks=pytest.mark.long)]
+also_on_the_hub = pytest.mark.parametrize(
+    "place", [*WRITTEN, pytest.param("hub", marks=pytest.mark.long)], indirect=True
+)
+
+
+@pytest.fixture(params=WRITTEN)
 def place(request, tmp_path):
     if request.param == "s3":
         return on_s3(request.getfixturevalue("seaweedfs"))
+    if request.param == "hub":
+        return request.getfixturevalue("hub")
     return in_memory() if request.param == "memory" else on_files(tmp_path / "store")
 
 
-def assert_reads(source, state, **options):
+def assert_reads(source, state=STATE, **options):
     checkpoint = rs.Checkpoint(source, **options)
     assert set(checkpoint) == set(state)
     for name, tensor in state.items():
         assert_same_bits(torch.from_dlpack(checkpoint[name][...]), tensor)
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch.save with an index", "DCP", "ZeRO-3"])
+def convert(source, destination):
+    rs.reshard(source, destination, verify=True)
+
+
+def assert_loads_a_rank(source):
+    rst.load(
+        own := {"rows": torch.zeros(5, 6, dtype=torch.float64)}, source, layout="fsdp=3", rank=1
+    )
+    assert torch.equal(own["rows"], STATE["rows"][5:10].double())
+
+
+@also_on_the_hub
+@pytest.mark.parametrize(
+    "format", ["safetensors", "torch.save with an index", "verl", "DCP", "ZeRO-3"]
+)
 def test_any_format_is_read_from_it(tmp_path, place, format):
     source = add_files(write(format, tmp_path / "source"), "config.json", "docs/a b.md")
-    rs.reshard(place.upload(source, "model") + "/", tmp_path / "out", verify=True)
+    url = place.upload(source, "model")
+    place.call(convert, f"{url}/", tmp_path / "out")
+    place.call(assert_loads_a_rank, url)
     assert_holds(tmp_path / "out/model.safetensors", STATE)
     assert set(snapshot(tmp_path / "out")) == {"model.safetensors", "config.json", "docs/a b.md"}
 
 
+@also_on_the_hub
 def test_one_file_is_named_and_an_absent_one_is_refused(tmp_path, place):
     url = place.upload(write("torch.save before zip", tmp_path / "source"), "model")
-    assert_reads(f"{url}/weights.pth", STATE)
+    place.call(assert_reads, f"{url}/weights.pth")
     with pytest.raises(ValueError, match="absent': no such file"):
-        rs.Checkpoint(f"{url}/absent")
+        place.call(rs.Checkpoint, f"{url}/absent")
+
+
+@also_on_the_hub
+@pytest.mark.parametrize("format", ["safetensors", "torch.save", "DCP"])
+def test_a_truncated_file_is_refused_by_its_url(tmp_path, place, format):
+    source = write(format, tmp_path / "source")
+    largest = max(source.iterdir(), key=lambda file: file.stat().st_size)
+    os.truncate(largest, largest.stat().st_size // 2)
+    url = place.upload(source, "model")
+    with pytest.raises(ValueError, match=f"/model/{largest.name}': is truncated"):
+        place.call(convert, url, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -201,6 +262,14 @@ def test_only_the_wanted_boxes_are_read(tmp_path):
         place.store.bytes_read = 0
         assert rs.Checkpoint(url)["a"][::1000].shape == (4, 500)
         assert place.store.bytes_read < 50_000
+
+
+def test_many_ranks_files_are_not_opened_again_for_each_tensor(tmp_path):
+    place, state = in_memory(), {f"w{i}": distinct(140, 2, start=1000 * i) for i in range(12)}
+    rs.reshard(save(tmp_path / "source", state), tmp_path / "dcp", "fsdp=140", format="dcp")
+    rs.reshard(place.upload(tmp_path / "dcp", "dcp"), tmp_path / "out")
+    assert_holds(tmp_path / "out/model.safetensors", state)
+    assert place.store.opened < 6 * 140
 
 
 def test_urls_that_cannot_work(tmp_path):
