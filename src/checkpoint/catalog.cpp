@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <unordered_set>
 
 namespace restride::checkpoint {
 namespace {
@@ -106,11 +107,13 @@ StoredShard Catalog::shard_of(const StoredPiece& piece, plan::Region region, siz
 
 void Catalog::locate(std::span<const Wanted> shards, const ProgressFn& progress) const {
   std::vector<Wanted> open;
-  std::set<const StoredShard*> seen;
+  std::unordered_set<const StoredShard*> seen;
   std::ranges::copy_if(shards, std::back_inserter(open), [&](const Wanted& wanted) {
     return wanted.shard->offset_bytes < 0 && seen.insert(wanted.shard).second;
   });
   if (open.empty()) return;
+  // File by file, since only some stay open, and in a store each opening is a request.
+  std::ranges::stable_sort(open, {}, [](const Wanted& wanted) { return wanted.shard->file; });
   std::mutex mutex;
   const int64_t count = std::ssize(open);
   run_slabs({&count, 1}, {.threads = is_remote() ? kNetworkThreads : 1, .progress = progress},

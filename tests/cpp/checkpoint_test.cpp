@@ -122,6 +122,17 @@ TEST(Boxes, ARangeOfNumbersIsAFewBoxes) {
   EXPECT_EQ(boxes_of({4, 5, 6}, {0, 120}), std::vector{Box::whole({4, 5, 6})});
 }
 
+TEST(Boxes, RangesMustRiseWithinTheTensor) {
+  const auto region = [](std::vector<std::pair<int64_t, int64_t>> columns) {
+    return to_string(
+        region_of({2, 8}, {.sizes = {2, 4}, .ranges = {{{0, 2}}, std::move(columns)}}));
+  };
+  EXPECT_EQ(region({{0, 2}, {4, 6}}), "[0:2, 0:2 4:6]");
+  EXPECT_TRUE(contains(message_of([&] { region({{4, 6}, {0, 2}}); }), "0:2 of dimension 1"));
+  EXPECT_TRUE(contains(message_of([&] { region({{5, 9}}); }), "5:9 of dimension 1"));
+  EXPECT_TRUE(contains(message_of([&] { region({{0, 3}}); }), "in place of (2, 3)"));
+}
+
 /// Counts the reads of the local files under "counted://".
 class CountingStore : public Store {
  public:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import json
 import os
 import random
@@ -154,6 +155,27 @@ def test_reading_needs_no_pytorch(tmp_path, sources):
     """
     run_python(code, tmp_path, *sources.values())
     assert len(os.listdir(tmp_path)) == len(sources)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_pythons_collector_rests_while_a_format_reads(tmp_path, is_enabled):
+    class Probe:
+        name = "probe"
+
+        def find(self, folder, named):
+            return {"files": [named]} if named == "a.probe" else None
+
+        def read(self, folder, files, catalog):
+            raise ValueError(f"collecting: {gc.isenabled()}")
+
+    rs.register_format(Probe())
+    gc.enable() if is_enabled else gc.disable()
+    try:
+        with pytest.raises(ValueError, match="collecting: False"):
+            rs.Checkpoint(add_files(tmp_path, "a.probe") / "a.probe")
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_every_dtype_goes_through_dcp_both_ways(tmp_path):

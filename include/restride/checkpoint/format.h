@@ -90,6 +90,8 @@ class CatalogBuilder {
   virtual ~CatalogBuilder() = default;
 
   virtual void add(StoredPiece piece) = 0;
+  /// That of the tensor's first piece, if it has any yet.
+  virtual std::optional<Path> file_of(const std::string& name) const = 0;
   /// Counts a file as part of the checkpoint, even if no piece is in it.
   virtual void add_file(const std::string& file) = 0;
   /// A value that is no tensor. `read` gives it as `torch.save` would write it.

@@ -55,6 +55,21 @@ auto in_python(const Work& work, const Path& path = {}, std::string_view action 
   }
 }
 
+/// An index is millions of objects that all stay alive. Python's collector would walk them again
+/// and again as they are made, for as long as the rest takes. Hold the GIL.
+class PausedCollector {
+ public:
+  PausedCollector() : was_enabled_(PyGC_Disable() != 0) {}
+  ~PausedCollector() {
+    if (was_enabled_) PyGC_Enable();
+  }
+  PausedCollector(const PausedCollector&) = delete;
+  PausedCollector& operator=(const PausedCollector&) = delete;
+
+ private:
+  bool was_enabled_;
+};
+
 class PythonFile : public checkpoint::StoredFile {
  public:
   PythonFile(nb::handle file, Path path)
@@ -172,6 +187,7 @@ class PythonChunkWriter : public checkpoint::ChunkWriter {
   }
   std::string index(std::span<const checkpoint::IndexEntry> entries) const override {
     return in_python([&] {
+      const PausedCollector paused;
       nb::list all;
       for (const auto& [name, keys, dtype, shape, chunks] : entries) {
         nb::list own;
@@ -220,6 +236,7 @@ checkpoint::CatalogInfo read_in_python(const Held& format,
                                        const std::vector<std::string>& files,
                                        checkpoint::CatalogBuilder& catalog) {
   return {in_python([&] {
+    const PausedCollector paused;
     const nb::object handle = nb::cast(BuilderHandle{&catalog});
     const std::shared_ptr<BuilderHandle> expiring(
         nb::cast<BuilderHandle*>(handle), [](BuilderHandle* own) { own->builder = nullptr; });

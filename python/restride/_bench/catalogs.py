@@ -7,10 +7,10 @@ from pathlib import Path
 
 import restride as rs
 from restride._bench.checkpoints import folder_in_memory, reshard_by_command
-from restride._bench.formats import save_as_zero3
+from restride._bench.formats import save_as_dtensors, save_as_zero3
 from restride._bench.measure import Row, Settings, race, seconds_of, torch
 
-FORMATS = ("safetensors", "torch.save", "DCP", "ZeRO-3")
+FORMATS = ("safetensors", "torch.save", "DCP", "ZeRO-3", "DTensor files")
 
 
 def _write(format: str, folder: Path, tensors: int, ranks: int) -> None:
@@ -18,6 +18,8 @@ def _write(format: str, folder: Path, tensors: int, ranks: int) -> None:
     state = {f"layers.{i}.weight": x.clone() for i, x in enumerate(values)}
     if format == "ZeRO-3":
         return save_as_zero3(folder, state, ranks)
+    if format == "DTensor files":
+        return save_as_dtensors(folder, state, ranks)
     whole = folder if format == "torch.save" else folder.with_name("whole")
     whole.mkdir()
     torch.save(state, whole / "pytorch_model.bin")

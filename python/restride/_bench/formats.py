@@ -42,6 +42,22 @@ def save_as_zero3(folder: Path, tensors: Mapping[str, Any], ranks: int) -> None:
         torch.save({"module": {}, "param_shapes": [shapes]}, f"{start}_model_states.pt")
 
 
+def save_as_dtensors(folder: Path, tensors: Mapping[str, Any], ranks: int) -> None:
+    """A file for each rank, as verl saves them. The ranks divide each tensor's rows."""
+    import torch.distributed as dist
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    folder.mkdir()
+    for rank in range(ranks):
+        dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+        mesh = init_device_mesh("cpu", (ranks,))
+        parts = ((name, x.unflatten(0, (ranks, -1))[rank].clone()) for name, x in tensors.items())
+        state = {name: DTensor.from_local(part, mesh, [Shard(0)]) for name, part in parts}
+        torch.save(state, folder / f"model_world_size_{ranks}_rank_{rank}.pt")
+        dist.destroy_process_group()
+
+
 def _by_dcp(source: Path, output: Path) -> None:
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

@@ -238,6 +238,8 @@ class Archive:
                 value = function(*arguments)
             elif isinstance(value, Object) and value.name.startswith(WRAPPERS):
                 value = value.args[0]
+            else:
+                break
         if not is_a(value, *REBUILDS) or not is_a(value.args[0], "a storage"):
             return None
         is_typed = value.name != "_rebuild_tensor_v3"

@@ -52,7 +52,7 @@ class Nesting:
 
     def _children(self, value: Any) -> dict[Any, Any] | None:
         state = pickles.fields(value) if isinstance(value, Object) else {}
-        if all(group in state for group in MODULE_GROUPS):
+        if state and all(group in state for group in MODULE_GROUPS):
             children = _members_of_module(state)
         else:
             children = pickles.mapping(value)  # type: ignore[assignment]

@@ -76,7 +76,8 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         if _internal.check_pickle(data) is None:
             raise ValueError("its pickle ends early")
-        super().__init__(io.BytesIO(data), encoding="utf-8", errors="replace")
+        # Unless its file can peek, the Unpickler makes a call for each opcode.
+        super().__init__(io.BufferedReader(io.BytesIO(data)), encoding="utf-8", errors="replace")
         self._kinds: set[tuple[str, str]] = set()
         self.persistent_ids: list[Any] = []
 
@@ -101,10 +102,10 @@ def is_a(value: Any, *names: str) -> bool:
 
 def fields(value: Object) -> dict[str, Any]:
     """Its attributes. A class with slots pickles them in a pair of dicts."""
-    states = (
-        value.state[::-1] if type(value.state) is tuple and len(value.state) == 2 else [value.state]
-    )
-    return next((state for state in states if isinstance(state, dict)), {})
+    state = value.state
+    if type(state) is tuple and len(state) == 2:
+        state = state[1] if isinstance(state[1], dict) else state[0]
+    return state if isinstance(state, dict) else {}
 
 
 def mapping(value: Any) -> dict[Any, Any] | None:
@@ -120,8 +121,9 @@ def mapping(value: Any) -> dict[Any, Any] | None:
 def integers(value: Any) -> tuple[int, ...]:
     """Of a tuple, a list or a torch.Size."""
     numbers = value.args[0] if isinstance(value, Object) else value
-    if len(numbers) > 16 or not all(type(n) is int and abs(n) < 1 << 62 for n in numbers):
-        raise ValueError("sizes and offsets must be up to 16 integers below 2^62")
+    for count, n in enumerate(numbers):
+        if count == 16 or type(n) is not int or not -(1 << 62) < n < 1 << 62:
+            raise ValueError("sizes and offsets must be up to 16 integers below 2^62")
     return tuple(numbers)
 
 

@@ -13,13 +13,18 @@ class CheckingBuilder : public CatalogBuilder {
 
   void add(StoredPiece piece) override {
     const size_t file = number_of(piece.file);
-    const std::vector<plan::Region> regions = regions_of(piece, file);
+    std::vector<plan::Region> regions = regions_of(piece, file);
     CatalogTensor& tensor = tensor_of(piece, file);
     std::optional<int64_t> skipped = piece.part.first ? std::optional(0) : std::nullopt;
-    for (const plan::Region& region : regions) {
-      tensor.pieces.push_back(catalog_.shard_of(piece, region, file, skipped));
-      if (skipped) *skipped += product(plan::local_shape(region));
+    for (plan::Region& region : regions) {
+      tensor.pieces.push_back(catalog_.shard_of(piece, std::move(region), file, skipped));
+      if (skipped) *skipped += product(plan::local_shape(*tensor.pieces.back().region));
     }
+  }
+  std::optional<Path> file_of(const std::string& name) const override {
+    const auto found = catalog_.tensors.find(name);
+    if (found == catalog_.tensors.end() || found->second.pieces.empty()) return std::nullopt;
+    return catalog_.path_of(found->second.pieces[0]);
   }
   void add_file(const std::string& file) override { number_of(file); }
   void add_item(const std::string& name, std::function<std::string()> read) override {
@@ -59,13 +64,16 @@ class CheckingBuilder : public CatalogBuilder {
   std::vector<plan::Region> regions_of(const StoredPiece& piece, size_t file) const try {
     const int64_t numel = try_numel(piece.shape).value_or(-1);
     RESTRIDE_CHECK(numel >= 0, "no size is negative, and a tensor has fewer than 2^58 elements");
-    if (numel == 0) return {plan::to_region(Box::whole(piece.shape))};
-    if (!piece.part.first) return {region_of(piece.shape, piece.part)};
+    std::vector<plan::Region> regions;
+    if (!piece.part.first || numel == 0) {
+      regions.push_back(numel == 0 ? plan::to_region(Box::whole(piece.shape))
+                                   : region_of(piece.shape, piece.part));
+      return regions;
+    }
     const int64_t first = *piece.part.first;
     const int64_t count = piece.part.sizes.size() == 1 ? piece.part.sizes[0] : -1;
     RESTRIDE_CHECK(first >= 0 && count > 0 && count <= numel - first,
                    "a row of {} elements from element {} on does not lie within it", count, first);
-    std::vector<plan::Region> regions;
     for (const Box& box : boxes_of(piece.shape, {first, first + count})) {
       regions.push_back(plan::to_region(box));
     }

@@ -1,7 +1,5 @@
 #include "checkpoint/formats/safetensors_format.h"
 
-#include <unordered_map>
-
 #include "checkpoint/formats/registry.h"
 #include "checkpoint/formats/shard_metadata.h"
 #include "checkpoint/formats/weight_files.h"
@@ -69,7 +67,7 @@ class SetReader {
     if (run || kind == Kind::kOurs) add_run(run ? run.mapped() : "", file);
     for (size_t i = 0; i < header.tensors.size(); ++i) {
       const auto& [tensor, dtype, shape, offset_bytes] = header.tensors[i];
-      if (!take(tensor, file)) continue;
+      if (!counts(tensor, file)) continue;
       const Location location{header.data_start + offset_bytes, product(shape) * itemsize(dtype)};
       StoredPiece piece{tensor, dtype, shape, {shape}, name, location, kind == Kind::kDcp};
       if (sharding) describe_shard(piece, sharding->shards[i]);
@@ -112,18 +110,16 @@ class SetReader {
   }
 
   /// Whether this file's tensor of that name counts.
-  bool take(const std::string& tensor, size_t file) {
+  bool counts(const std::string& tensor, size_t file) const {
+    if (kind_ != Kind::kWhole || found_.weights.size() == 1) return true;
     // An index decides between files that both hold a tensor.
-    if (kind_ == Kind::kWhole && found_.index && found_.weights.size() > 1) {
+    if (found_.index) {
       const auto listed = found_.index->file_of_tensor.find(tensor);
-      if (listed != found_.index->file_of_tensor.end() && listed->second != path_of(file)) {
-        return false;
-      }
+      if (listed != found_.index->file_of_tensor.end()) return listed->second == path_of(file);
     }
-    const auto [first, is_new] = first_file_of_.try_emplace(tensor, file);
-    if (!is_new && kind_ == Kind::kWhole) {
+    if (const std::optional<Path> other = catalog_.file_of(tensor)) {
       bad_file(path_of(file), "repeats tensor {}, which {} also holds", quote(tensor),
-               name_of(first->second));
+               quote(other->filename().native()));
     }
     return true;
   }
@@ -139,7 +135,7 @@ class SetReader {
 
   void check_index(const WeightIndex& index) const {
     for (const auto& [name, file] : index.file_of_tensor) {
-      if (first_file_of_.contains(name)) continue;
+      if (catalog_.file_of(name)) continue;
       const std::string own = quote(index.path.filename().native());
       if (path_exists(file))
         bad_file(file, "lacks tensor {}, which {} puts there", quote(name), own);
@@ -157,7 +153,6 @@ class SetReader {
   int64_t num_ranks_ = 0;
   std::optional<std::pair<std::string, size_t>> run_;  // and the first file that has it
   std::map<int64_t, size_t> file_of_rank_;
-  std::unordered_map<std::string, size_t> first_file_of_;
 };
 
 WeightSet to_set(const std::shared_ptr<Folder>& folder, WeightFiles files) {
