@@ -43,7 +43,7 @@ def _compare(case: str, write: Callable[[Path, int], None], sizes: tuple[int, in
             write(work / str(size), size)
         reshard_by_command(work / str(sizes[0]), output, "full", "--verify")
         contenders = {"fewer": partial(convert, sizes[0]), "restride": partial(convert, sizes[1])}
-        timings = race(contenders, 2, timer)
+        timings = race(contenders, 5, timer)
     notes = {"seconds": timings["restride"].seconds, "peak MiB": peaks[sizes[1]]}
     return Row(case, timings, "fewer", notes=notes)
 
