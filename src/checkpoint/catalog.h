@@ -77,7 +77,7 @@ class Catalog : public CatalogInfo {
   /// A shard that lies where the piece does. With `skipped`, that is a row of elements, and the
   /// shard starts this many into it.
   StoredShard shard_of(const StoredPiece& piece, plan::Region region, size_t file,
-                       std::optional<int64_t> skipped = std::nullopt);
+                       std::optional<int64_t> skipped);
 
   struct Wanted {
     const std::string* name;

@@ -178,6 +178,32 @@ def test_pythons_collector_rests_while_a_format_reads(tmp_path, is_enabled):
         gc.enable()
 
 
+def test_a_formats_own_stem_names_the_output_of_a_named_file(tmp_path):
+    class Head:
+        name = "head"
+
+        def find(self, folder, named):
+            return {"files": [named], "stem": "head"} if named == "a.head" else None
+
+        def read(self, folder, files, catalog):
+            catalog.add("w", "float32", (2,), files[0], lambda: (0, 8))
+            return "head"
+
+    rs.register_format(Head())
+    distinct(2).numpy().tofile(tmp_path / "a.head")
+    rs.reshard(tmp_path / "a.head", tmp_path / "out")
+    assert_holds(tmp_path / "out/head.safetensors", {"w": distinct(2)})
+
+
+def test_an_empty_config_does_not_bring_a_named_files_neighbours_along(tmp_path):
+    source = add_files(write("safetensors", tmp_path / "source"), "private.txt")
+    weight_map = dict.fromkeys(STATE, "model.safetensors")
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (source / "config.json").write_text("")
+    rs.reshard(source / "model.safetensors", tmp_path / "out")
+    assert set(snapshot(tmp_path / "out")) == {"config.json", "model.safetensors"}
+
+
 def test_every_dtype_goes_through_dcp_both_ways(tmp_path):
     state = {name: torch.from_dlpack(rs.asarray(random_bits((3, 5), name))) for name in DTYPES}
     rs.reshard(save_dcp(tmp_path / "theirs", state), tmp_path / "ours", format="dcp")
@@ -359,7 +385,7 @@ def test_a_config_and_a_tokenizer_come_from_elsewhere_only_if_the_source_has_non
     report = rs.reshard(source, tmp_path / "2", config=other / "config.json")
     assert set(snapshot(tmp_path / "2")) == {"config.json", "model.safetensors", "tokenizer.model"}
     assert "own" in (tmp_path / "2/config.json").read_text() and "of its own" in str(report)
-    with pytest.raises(ValueError, match="is neither a folder with a config"):
+    with pytest.raises(ValueError, match=r"is neither a folder with a config\.json"):
         rs.reshard(source, tmp_path / "3", config=tmp_path)
 
 

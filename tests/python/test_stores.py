@@ -366,7 +366,7 @@ def test_credentials_do_not_follow_a_redirect(monkeypatch, stored, status):
         )
         use_s3(monkeypatch, stack.enter_context(serving(server)))
         monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-token")
-        with pytest.raises(OSError, match="safetensors': cannot read"):
+        with pytest.raises(OSError, match=r"model\.safetensors': cannot read"):
             rs.Checkpoint("s3://bucket")
     assert seen == []
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from restride._checkpoint import pickles
-from restride._checkpoint.pickles import Object
+from restride._checkpoint.pickles import MAX_DEPTH, Object
 
 Keys = tuple[str | int, ...]
 SCALARS = (str, int, float, bool, type(None))
-MAX_DEPTH = 64
 MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 TENSOR_CLASSES = ("_rebuild", "ShardedTensor")
 

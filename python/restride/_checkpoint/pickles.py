@@ -11,6 +11,7 @@ from restride import _internal
 
 MAX_PICKLE_BYTES = 1 << 30
 MAX_CLASSES = 4096
+MAX_DEPTH = 64
 # Calls whose result may be instantiated: a nested class's look-up, and dill's and cloudpickle's.
 MAKE_CLASSES = ("getattr", "_load_type", "_create_type", "_builtin_type", "_make_skeleton_class")
 

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from restride._checkpoint.pickles import Object
-
-MAX_DEPTH = 64
+from restride._checkpoint.pickles import MAX_DEPTH, Object
 
 
 def scalar(value: str | int) -> bytes:

@@ -103,11 +103,12 @@ class FolderWalk {
     note_neighbours(weights, "");
     // One file may lie among things that have nothing to do with it. Several of one name, beside a
     // config, are a model's folder.
-    const bool is_alone = weights.format == kSafetensors
-                              ? std::ranges::count(names, weights.stem, stem_of) <= 1
-                              : weights.files.size() == 1;
-    only_companions_ = is_alone || !path_exists(model_.root / kConfigFileName);
-    add(weights, "", config_of(""), {true, is_alone && !weights.index});
+    const bool is_safetensors = weights.format == kSafetensors;
+    const bool is_alone = is_safetensors ? std::ranges::count(names, weights.stem, stem_of) <= 1
+                                         : weights.files.size() == 1;
+    only_companions_ = is_alone || !ModelConfig(model_.root / kConfigFileName).exists();
+    // The stem of safetensors is only their file's name. Another format has chosen its own.
+    add(weights, "", config_of(""), {true, is_safetensors && is_alone && !weights.index});
   }
 
   void add_components(const Path& folder, const std::vector<std::string>& names) {

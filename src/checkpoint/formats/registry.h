@@ -27,7 +27,7 @@ struct WeightSearch {
 
 /// What the first format to find any has found among these `names` of a folder.
 std::vector<FoundWeights> find_weights(const Path& folder, std::vector<std::string> names,
-                                       const WeightSearch& search = {});
+                                       const WeightSearch& search);
 
 /// Null for safetensors. Refuses a format that is unknown, or is only read.
 std::unique_ptr<ChunkWriter> writer_of(const std::string& format);
