@@ -24,7 +24,7 @@ SYCL_COMPILER :=
 INSTALL = $(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.RESTRIDE_SYCL_COMPILER=$(SYCL_COMPILER)
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh'))
 SYCL_FILES = $(wildcard src/backends/sycl/module/*.cpp tests/sycl/*.cpp)
-FOR_CHECKPOINTS := .venv/deepspeed .venv/seaweedfs
+FOR_CHECKPOINTS := .venv/deepspeed .venv/makers .venv/seaweedfs
 CONDA = $$(command -v micromamba || command -v mamba || command -v conda)
 SHIM := python/restride/torch/sim/shim
 
@@ -224,6 +224,11 @@ $(CURDIR)/.venv/sycl/bin/icpx: | .venv/.tbb
 .venv/deepspeed: | .venv/.test
 	$(PIP) --no-compile --no-deps --target $@ --group deepspeed
 	$(PIP) --no-compile --group deepspeed-needs
+
+# The libraries that make quantized and Megatron's checkpoints. They too stay out of the others' way.
+.venv/makers: | .venv/.test
+	$(PIP) --no-compile --no-deps --no-build-isolation --target $@ --group makers
+	$(PIP) --no-compile --group makers-needs
 
 # Compiling every module would take longer than all the rest, and the tests import few of them.
 .venv/.test: pyproject.toml .venv/.pip

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <unordered_map>
 #include <unordered_set>
 
 namespace restride::checkpoint {
@@ -68,6 +69,39 @@ std::vector<const plan::Region*> CatalogTensor::regions() const {
   all.reserve(pieces.size());
   for (const StoredShard& piece : pieces) all.push_back(piece.region);
   return all;
+}
+
+Catalog Catalog::copy() const {
+  Catalog other;
+  static_cast<CatalogInfo&>(other) = *this;
+  other.files = files;
+  other.live = live;
+  other.tensors = tensors;
+  other.items = items;
+  other.keys = keys;
+  other.left_out = left_out;
+  other.unlocated_ = unlocated_;
+  other.repeated_bytes_ = repeated_bytes_;
+  std::unordered_map<const plan::Region*, const plan::Region*> theirs;
+  for (const plan::Region& region : regions_) theirs[&region] = other.intern(region);
+  for (auto& [name, tensor] : other.tensors) {
+    for (StoredShard& shard : tensor.pieces) {
+      shard.region = theirs.at(shard.region);
+      if (shard.strides != nullptr) shard.strides = &*other.strides_.insert(*shard.strides).first;
+    }
+  }
+  return other;
+}
+
+const std::vector<int64_t>* Catalog::intern(const Dims& shape, Dims strides) const {
+  const Dims packed = Layout::contiguous(shape).strides();
+  for (int d = 0; d < shape.size(); ++d) strides[d] = shape[d] == 1 ? packed[d] : strides[d];
+  return strides == packed ? nullptr : &*strides_.emplace(strides.begin(), strides.end()).first;
+}
+
+bool Catalog::is_computed(const CatalogTensor& tensor) const {
+  return std::ranges::all_of(tensor.pieces,
+                             [&](const StoredShard& shard) { return computed(shard) != nullptr; });
 }
 
 int64_t Catalog::size_bytes() const {
@@ -153,8 +187,7 @@ void Catalog::place(const Wanted& wanted, DType dtype, const Location& location,
              files[file].size_bytes);
   }
   const Dims shape = plan::local_shape(*shard.region);
-  const Dims packed = Layout::contiguous(shape).strides();
-  Dims strides = location.strides.value_or(packed);
+  const Dims strides = location.strides.value_or(Layout::contiguous(shape).strides());
   const std::optional<int64_t> span =
       span_of(shape, strides, location.size_bytes / element_bytes - skipped.value_or(0));
   if (!span) {
@@ -167,8 +200,7 @@ void Catalog::place(const Wanted& wanted, DType dtype, const Location& location,
              quote(*wanted.name), to_string(shape), kMaxRepeatedBytes);
   }
   repeated_bytes_ += std::max<int64_t>(product(shape) - *span, 0) * element_bytes;
-  for (int d = 0; d < shape.size(); ++d) strides[d] = shape[d] == 1 ? packed[d] : strides[d];
-  if (strides != packed) shard.strides = &*strides_.emplace(strides.begin(), strides.end()).first;
+  shard.strides = intern(shape, strides);
   shard.file = file;
   shard.offset_bytes = location.offset_bytes + skipped.value_or(0) * element_bytes;
 }
@@ -188,6 +220,11 @@ void Catalog::select(const std::string& prefix) {
   keep_under(left_out, start);
   keep_under(keys, start);
   for (auto& [name, own] : keys) drop_start(own, start.size());
+}
+
+void Catalog::erase(const std::string& name) {
+  keys.erase(name);
+  tensors.erase(name);
 }
 
 void Catalog::check_unchanged() const {

@@ -51,6 +51,8 @@ struct Literal {
   std::shared_ptr<const std::string> bytes;
 };
 
+struct Computed;
+
 struct CatalogFile {
   Path path;
   int64_t size_bytes;
@@ -59,6 +61,8 @@ struct CatalogFile {
   bool is_remote = false;
   /// Of a file that is yet to be created, in order.
   std::vector<Literal> literals{};
+  /// If set, it stands for elements that are made as they are read, and `path` is for errors.
+  std::shared_ptr<const Computed> computed{};
 };
 
 /// Where every element of a checkpoint is, or will be, stored. All formats come down to this.
@@ -69,10 +73,16 @@ class Catalog : public CatalogInfo {
   Catalog& operator=(Catalog&&) = default;
   ~Catalog() = default;
 
+  /// One that can be changed apart from this.
+  Catalog copy() const;
+
   /// Equal regions get one address. A model has few distinct ones, however many layers it has.
   const plan::Region* intern(plan::Region region) {
     return &*regions_.insert(std::move(region)).first;
   }
+
+  /// Null for row-major strides.
+  const std::vector<int64_t>* intern(const Dims& shape, Dims strides) const;
 
   /// A shard that lies where the piece does. With `skipped`, that is a row of elements, and the
   /// shard starts this many into it.
@@ -90,10 +100,16 @@ class Catalog : public CatalogInfo {
 
   /// Keeps only what is under "`prefix`.", and without that. Refuses to keep nothing.
   void select(const std::string& prefix);
+  void erase(const std::string& name);
   /// A trainer that saves over its checkpoint meanwhile would leave us a mixture of two steps.
   void check_unchanged() const;
 
   const Path& path_of(const StoredShard& shard) const { return files[shard.file].path; }
+  const Computed* computed(const StoredShard& shard) const {
+    return is_live() ? nullptr : files[shard.file].computed.get();
+  }
+  /// Whether all its elements are.
+  bool is_computed(const CatalogTensor& tensor) const;
   bool is_live() const { return !live.empty(); }
   bool is_remote() const { return !files.empty() && files[0].is_remote; }
   int64_t size_bytes() const;

@@ -34,15 +34,20 @@ void read_stepped(OpenCheckpoint& source, const std::string& name, const Dims& s
   target.tensors[name] = {out.dtype(),
                           source.weights.catalog.tensors.at(name).shape,
                           {{target.intern(plan::to_region(box)), 0, 0}}};
-  source.fill(target, [](int64_t, int64_t) { runtime::interrupt_check.load()(); });
+  {
+    const std::scoped_lock lock(source.mutex);
+    fill_from(source.weights.catalog, target,
+              [](int64_t, int64_t) { runtime::interrupt_check.load()(); });
+  }
   if (is_dense) return;
   for (int d = 0; d < start.size(); ++d) around = around.slice(d, 0, std::nullopt, steps[d]);
   copy(out, around);
 }
 
-[[noreturn]] void refuse_absent(std::string_view op, const OpenCheckpoint& source,
-                                const std::string& name) {
-  const Catalog& catalog = source.weights.catalog;
+}  // namespace
+
+void refuse_absent(std::string_view op, const Path& source, const Catalog& catalog,
+                   const std::string& name) {
   std::string hint;
   for (const auto& [other, ignored] : catalog.tensors) {
     if (hint.empty() && (other.ends_with("." + name) || name.ends_with("." + other))) {
@@ -54,27 +59,24 @@ void read_stepped(OpenCheckpoint& source, const std::string& name, const Dims& s
   if (catalog.left_out.contains(name)) {
     hint = fmt::format("; that value is not read ({})", escape(catalog.left_out.at(name)));
   }
-  fail("{}: {} lacks {}{}", op, quote(source.path.native()), quote(name), hint);
+  fail("{}: {} lacks {}{}", op, quote(source.native()), quote(name), hint);
 }
 
-}  // namespace
-
 const CatalogTensor& OpenCheckpoint::tensor(std::string_view op, const std::string& name) const {
-  if (!weights.catalog.tensors.contains(name)) refuse_absent(op, *this, name);
+  if (!weights.catalog.tensors.contains(name)) refuse_absent(op, path, weights.catalog, name);
   return weights.catalog.tensors.at(name);
 }
 
 const CatalogItem& OpenCheckpoint::item(std::string_view op, const std::string& name) const {
-  if (!weights.catalog.items.contains(name)) refuse_absent(op, *this, name);
+  if (!weights.catalog.items.contains(name)) refuse_absent(op, path, weights.catalog, name);
   return weights.catalog.items.at(name);
 }
 
-void OpenCheckpoint::fill(Catalog& target, const ProgressFn& progress) {
-  const std::scoped_lock lock(mutex);
+void fill_from(const Catalog& source, Catalog& target, const ProgressFn& progress) {
   const WorkBudget budget = WorkBudget::within(kDefaultMemoryBytes);
-  check_replicas(weights.catalog, target, budget, progress);
+  check_replicas(source, target, budget, progress);
   prepare_for_threads(target.live);
-  fill_tensors(weights.catalog, target, budget, progress);
+  fill_tensors(source, target, budget, progress);
 }
 
 }  // namespace checkpoint

@@ -14,13 +14,16 @@ struct OpenCheckpoint {
   /// These refuse a name that it lacks, with any reason that it knows.
   const CatalogTensor& tensor(std::string_view op, const std::string& name) const;
   const CatalogItem& item(std::string_view op, const std::string& name) const;
-  /// Fills a live catalog of some of its tensors.
-  void fill(Catalog& target, const ProgressFn& progress);
 
   Path path;
   Component weights;
   /// Reading locates shards, which changes the catalog.
   std::mutex mutex;
 };
+
+/// Fills a live catalog of some of the source's tensors. The caller holds the source's mutex.
+void fill_from(const Catalog& source, Catalog& target, const ProgressFn& progress);
+[[noreturn]] void refuse_absent(std::string_view op, const Path& source, const Catalog& catalog,
+                                const std::string& name);
 
 }  // namespace restride::checkpoint

@@ -1,5 +1,6 @@
 #include "checkpoint/report.h"
 
+#include "checkpoint/folder/model_folder.h"
 #include "checkpoint/models/tensor_name.h"
 
 namespace restride::checkpoint {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/folder/model_folder.h"
-
 namespace restride::checkpoint {
+
+struct ModelFolder;
 
 using Notes = std::vector<std::string>;
 

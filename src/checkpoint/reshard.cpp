@@ -5,10 +5,13 @@
 #include <random>
 
 #include "checkpoint/coordinator.h"
+#include "checkpoint/folder/config_edits.h"
 #include "checkpoint/folder/replacing.h"
 #include "checkpoint/folder/side_files.h"
 #include "checkpoint/formats/catalog_builder.h"
 #include "checkpoint/mapping/conversions.h"
+#include "checkpoint/mapping/vllm.h"
+#include "checkpoint/quantized/declaration.h"
 #include "checkpoint/report.h"
 #include "checkpoint/stores/output.h"
 #include "checkpoint/stores/registry.h"
@@ -119,20 +122,22 @@ class Reshard {
   void for_each_output(std::string_view stage, const Work& work) {
     int64_t total_bytes = 0;
     int64_t before = 0;
-    for (const Component& component : model_.components)
-      total_bytes += component.catalog.size_bytes();
+    for (const Conversion& conversion : conversions_)
+      total_bytes += conversion.catalog().size_bytes();
     for (size_t i = 0; i < outputs_.size(); ++i) {
-      const int64_t bytes = model_.components[i].catalog.size_bytes();
+      const int64_t bytes = conversions_[i].catalog().size_bytes();
       work(conversions_[i], outputs_[i], part_of(progress_of(stage), before, bytes, total_bytes));
       before += bytes;
     }
   }
 
   void plan() {
-    model_ = open_model(source_, {options_.source, requested_, budget_, waiting()});
+    const bool renames =
+        options_.rules || options_.dtype || options_.quantize || is_vllm(options_.format);
+    model_ = open_model(source_, {options_.source, requested_, budget_, waiting(), renames});
     conversions_ = plan_conversions(model_, options_, ranks_.size(), report_.notes);
     const std::vector<Component>& components = model_.components;
-    if (writer_ && (!components[0].folder.empty() ||
+    if ((writer_ || is_vllm(options_.format)) && (!components[0].folder.empty() ||
                     (components.size() > 1 && components[1].folder.empty()))) {
       bad_file(source_, "has several sets of weights, and --format {} holds one; name that one",
                options_.format);
@@ -142,21 +147,40 @@ class Reshard {
       bad_file(source_,
                "holds no tensor that restride reads; 'restride inspect' shows what it has");
     }
+    for (const Conversion& conversion : conversions_) edit_config(conversion);
     if (ranks_.is_root()) check_destination();
+  }
+
+  void edit_config(const Conversion& conversion) {
+    const Component& component = conversion.source;
+    const auto& [drops_old, other_modules] = conversion.mapping.requantization;
+    for (const char* name : kQuantizationFiles) {
+      if (drops_old && std::erase(model_.side_files, component.folder / name) > 0) {
+        model_.left_behind.emplace(component.folder / name, Omission::kOldQuantization);
+      }
+    }
+    const Path file = component.folder / kConfigFileName;
+    if ((!options_.dtype && !drops_old) || std::ranges::count(model_.side_files, file) == 0) return;
+    if (!edited_files_.contains(file)) edited_files_[file] = read_json_text(model_.origin(file));
+    std::string& text = edited_files_[file];
+    if (options_.dtype) text = with_dtype(std::move(text), *options_.dtype);
+    if (!drops_old || !component.is_main || !component.config->json().is_object()) return;
+    text = without_quantization(std::move(text));
+    if (other_modules) text = with_block_fp8(std::move(text), *other_modules);
   }
 
   std::string own_fingerprint() const {
     std::string all =
-        fmt::format("{} {} {} {} {}", full_name(source_), to_string(conversions_[0].layout),
+        fmt::format("{} {} {} {} {} {}", options_.invert, full_name(source_), to_string(conversions_[0].layout()),
                     options_.format, options_.verify, options_.dry_run);
     for (const Conversion& conversion : conversions_) {
       all += std::to_string(conversion.names.max_file_bytes);
-      for (const auto& [name, tensor] : conversion.source.catalog.tensors) {
+      for (const auto& [name, tensor] : conversion.catalog().tensors) {
         all += name + to_string(tensor.shape);
         all +=
             to_string(conversion.casts.contains(name) ? conversion.casts.at(name) : tensor.dtype);
       }
-      for (const auto& [name, split] : conversion.splits) {
+      for (const auto& [name, split] : conversion.mapping.partition.splits) {
         all += fmt::format("{} {} {} {}", name, split.dim, split.head_size, split.segments.size());
       }
     }
@@ -195,17 +219,16 @@ class Reshard {
       const Component& source = conversion.source;
       const Path folder = folder_of(source);
       Output output;
-      const TargetOptions options{conversion.layout,
+      const TargetOptions options{conversion.mapping.partition,
                                   conversion.names,
                                   conversion.casts,
-                                  conversion.splits,
                                   writer_for(source),
                                   std::exchange(manifest, ""),
                                   run_id};
       output.target =
-          plan_target(source.catalog, options, [&](CatalogFile& file, size_t number, size_t count) {
+          plan_target(conversion.catalog(), options, [&](CatalogFile& file, size_t number, size_t count) {
             // Neighbouring shards are read together. Whole files are all as large but the last.
-            const bool is_own = conversion.layout.sharded
+            const bool is_own = conversion.layout().sharded
                                     ? share_.has(number, count)
                                     : static_cast<int64_t>(number) % share_.size == share_.rank;
             if (options_.dry_run || !is_own) {
@@ -244,14 +267,14 @@ class Reshard {
       if (!target.index.first.empty()) names.push_back(folder / target.index.first);
     }
     output_->announce(names, size_bytes);
-    copy_side_files(model_, folder_, options_.dtype, waiting());
+    copy_side_files(model_, folder_, edited_files_, waiting());
   }
 
   void write_weights() {
     for_each_output("write", [&](const Conversion& conversion, const Output& output,
                                  const ProgressFn& progress) {
       const Catalog& target = output.target.catalog;
-      write_files(conversion.source.catalog, target, output.own_files, budget_, progress);
+      write_files(conversion.catalog(), target, output.own_files, budget_, progress);
       if (options_.sync) sync_files(target.files, output.own_files, waiting());
     });
   }
@@ -279,13 +302,15 @@ class Reshard {
       return !is_chunked && weights.stem != conversion.names.stem;
     });
     require(found.size() == 1, source.name(), "its files are not there once");
-    return read_catalog(found[0]);
+    Catalog catalog = read_catalog(found[0]);
+    if (conversion.names.for_vllm) assemble_vllm_shards(catalog, *source.config);
+    return catalog;
   }
 
   void verify() {
     for_each_output("verify", [&](const Conversion& conversion, const Output& output,
                                   const ProgressFn& progress) {
-      const Catalog& source = conversion.source.catalog;
+      const Catalog& source = conversion.catalog();
       const Catalog written = read_back(conversion);
       const auto difference = find_difference(source, written, budget_, progress, share_);
       require(!difference, conversion.source.name(), difference.value_or(""));
@@ -299,7 +324,7 @@ class Reshard {
       }
     });
     if (!ranks_.is_root()) return;
-    const std::optional<Path> bad = find_bad_copy(model_, folder_, options_.dtype, waiting());
+    const std::optional<Path> bad = find_bad_copy(model_, folder_, edited_files_, waiting());
     require(!bad, bad.value_or(""), "its copy differs");
   }
 
@@ -307,7 +332,10 @@ class Reshard {
     report_.source_layout = model_.components[0].catalog.layout;
     report_.tp_cut_nothing =
         parse_target_layout(options_.to).tp > 1 &&
-        std::ranges::all_of(conversions_, [](const Conversion& own) { return own.splits.empty(); });
+        std::ranges::all_of(conversions_, [](const Conversion& own) { return own.mapping.partition.splits.empty(); });
+    for (const Component& component : model_.components) {
+      report_.notes.insert(report_.notes.end(), component.notes.begin(), component.notes.end());
+    }
     report_.side_files = std::ssize(model_.side_files);
     report_.rank = ranks_.rank();
     report_.num_ranks = ranks_.size();
@@ -326,6 +354,7 @@ class Reshard {
   std::unique_ptr<ChunkWriter> writer_;
   ModelFolder model_;
   std::vector<Conversion> conversions_;
+  EditedFiles edited_files_;
   std::vector<Output> outputs_;
   /// These two are rank 0's alone.
   Destination destination_;
@@ -339,7 +368,9 @@ class Reshard {
 }  // namespace checkpoint
 
 void check_options(const ReshardOptions& options) {
-  checkpoint::parse_target_layout(options.to);
+  checkpoint::parse_target_layout(options.to, checkpoint::is_vllm(options.format));
+  checkpoint::is_fp8(options.quantize);
+  RESTRIDE_CHECK(!options.invert || options.rules, "--invert undoes a file of --rules; name one");
   checkpoint::writer_of(options.format);
   checkpoint::WorkBudget::within(options.max_memory_bytes);
   if (!options.dtype) return;
@@ -348,7 +379,7 @@ void check_options(const ReshardOptions& options) {
                  to_string(*options.dtype));
   RESTRIDE_CHECK(!is_float8(*options.dtype),
                  "--dtype {} needs scales, without which small weights become 0 and large ones "
-                 "are clipped; cast to 16 bits or more, or use a quantizer",
+                 "are clipped; cast to 16 bits or more, or use --quantize fp8",
                  to_string(*options.dtype));
 }
 
@@ -363,6 +394,7 @@ Inspection inspect(const Path& source, const SourceOptions& options) {
   for (const checkpoint::Component& component : model.components) {
     inspection.components.push_back(summarize(component.catalog, component.name()));
     component.catalog.locate(component.catalog.names(), {});
+    inspection.notes.insert(inspection.notes.end(), component.notes.begin(), component.notes.end());
     std::vector<std::string> items;
     items.reserve(component.catalog.items.size());
     for (const auto& [name, item] : component.catalog.items) items.push_back(name);

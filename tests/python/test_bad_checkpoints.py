@@ -294,8 +294,8 @@ def test_a_table_is_not_read_from_replicas_that_differ(tmp_path):
     ("flags", "cause"),
     [
         *(
-            (["--to", to], "is not full, tp=N")
-            for to in ["", "tp", "tp=0", "pp=2", "tp=2,tp=2", "tp=2.5", "full,tp=2"]
+            (["--to", to], "is not full, or some of")
+            for to in ["", "tp", "tp=0", "cp=2", "tp=2,tp=2", "tp=2.5", "full,tp=2"]
         ),
         (["--to", "fsdp=1000,tp=1000"], "the limit is 99999"),
         (["--to", "full", "--dtype", "int8"], "not a floating dtype"),

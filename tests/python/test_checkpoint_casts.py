@@ -41,9 +41,8 @@ def test_infinities_and_the_largest_values_pass(tmp_path):
 @pytest.mark.parametrize(
     "tensors",
     [
-        {"a.weight": CODES, "a.weight_scale_inv": torch.ones(1, 1)},
-        {"a.weight": CODES, "a.scale": torch.ones(())},
-        {"a.weight": CODES, "a.scale_weight": torch.ones(())},
+        {"a.weight": CODES, "a.weight_scale_inv": torch.ones(3, 5)},
+        {"a.weight": CODES, "a.pre_quant_scale": torch.ones(2), "a.weight_scale": torch.ones(())},
         {"a.qweight": torch.ones(2, 2, dtype=torch.int32), "a.scales": torch.ones(1, 2)},
         {"a.weight": torch.ones(8, 1, dtype=torch.uint8), "a.weight.absmax": torch.ones(1)},
         {"a.weight": torch.ones(2, 2, dtype=torch.int8), "a.SCB": torch.ones(2)},
@@ -51,7 +50,7 @@ def test_infinities_and_the_largest_values_pass(tmp_path):
     ],
     ids=lambda tensors: list(tensors)[1],
 )
-def test_quantized_weights_are_neither_cast_nor_cut_by_the_built_in_rules(tmp_path, tensors):
+def test_unknown_quantizations_are_neither_cast_nor_cut_by_the_built_in_rules(tmp_path, tensors):
     source = save(tmp_path / "source", tensors, {"model_type": "llama"})
     for flags in (["--to", "full", "--dtype", "bf16"], ["--to", "tp=2"]):
         assert_refused(cli("reshard", source, tmp_path / "out", *flags), "is quantized")

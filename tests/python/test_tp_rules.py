@@ -130,9 +130,7 @@ def test_experts_stacked_in_one_tensor(tmp_path):
     assert_same_bits(stored["a.experts.down_proj"], x[:, :, 1:] + 100)
 
 
-@pytest.mark.parametrize(
-    "config", [None, {"model_type": "mamba"}, {"model_type": "llama", "quantization_config": {}}]
-)
+@pytest.mark.parametrize("config", [None, {"model_type": "mamba"}])
 def test_an_unknown_model_is_shown_rules_that_work(tmp_path, config):
     checkpoint(tmp_path, config, {"a.down_proj.weight": torch.ones(2, 4)})
     done = cli("reshard", tmp_path, tmp_path / "out", "--to", "tp=2")

@@ -14,13 +14,13 @@
 namespace restride {
 
 struct ReshardOptions {
-  /// "full", "tp=N", "fsdp=N" or "fsdp=N,tp=M".
+  /// "full", or any of "pp=N", "fsdp=N", "ep=N" and "tp=N", joined by commas.
   std::string to = "full";
   /// Of the output.
   std::string format = "safetensors";
   SourceOptions source{};
   std::optional<Path> rules{};
-  /// For the floating tensors.
+  /// For the floating tensors. Quantized weights are dequantized to it.
   std::optional<DType> dtype{};
   int64_t max_memory_bytes = kDefaultMemoryBytes;
   bool verify = false;
@@ -34,6 +34,10 @@ struct ReshardOptions {
   std::optional<Group> group{};
   /// Its stages are "write" and "verify".
   Progress progress{};
+  /// Undoes what the rules do to names and shapes.
+  bool invert = false;
+  /// "fp8", for blocks of 128 by 128.
+  std::optional<std::string> quantize{};
 };
 
 /// One set of tensors, for people.

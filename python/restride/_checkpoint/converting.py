@@ -83,7 +83,9 @@ def reshard(
     config: StrPath | None = None,
     revision: str | None = None,
     rules: StrPath | None = None,
+    invert: bool = False,
     dtype: Any = None,
+    quantize: str | None = None,
     max_memory: int | str | None = None,
     verify: bool = False,
     dry_run: bool = False,
@@ -100,7 +102,7 @@ def reshard(
     """
     limit = None if max_memory is None else str(max_memory)
     options = _internal.ReshardOptions(
-        to, format, rules, dtype, limit, verify, dry_run, force, sync=not no_sync
+        to, format, rules, dtype, limit, verify, dry_run, force, not no_sync, invert, quantize
     )
     source = open_source(src, select, config, revision, assume_complete)
     result = _internal.reshard(source.path, dst, options, source.options, group, progress)

@@ -50,7 +50,10 @@ def load(
     *,
     layout: str | None = None,
     rank: int | None = None,
+    format: str = "safetensors",
     rules: str | os.PathLike[str] | None = None,
+    invert: bool = False,
+    quantize: str | None = None,
     select: str | None = None,
     config: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -59,12 +62,14 @@ def load(
     """Fills a nested dict in place, as dcp.load does, from any format, layout and store.
 
     A DTensor gets its own part. A plain tensor gets the whole, or with `layout` what `rank` of it
-    holds. Values are cast to each tensor's dtype. No rank waits for another.
+    holds, as `restride reshard` would write it with these options. Values are cast or dequantized
+    to each tensor's dtype. No rank waits for another.
     """
     from restride.torch.checkpoint import _load
 
     options = {"select": select, "config": config, "revision": revision}
-    _load.load(state, src, layout, rank, rules, {**options, "assume_complete": assume_complete})
+    mapping = {"rules": rules, "invert": invert, "format": format, "quantize": quantize}
+    _load.load(state, src, layout, rank, mapping, {**options, "assume_complete": assume_complete})
 
 
 def save(

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "checkpoint/formats/catalog_builder.h"
+#include "checkpoint/formats/safetensors_format.h"
+#include "checkpoint/mapping/megatron.h"
+#include "checkpoint/mapping/vllm.h"
 #include "checkpoint/models/shapes.h"
 
 namespace restride::checkpoint {
@@ -112,7 +115,12 @@ Component open_component(const FoundWeights& weights, Path folder,
   if (catalog.has_inferred_shapes && index_shows_whole(catalog, weights.entry())) {
     component.shown_whole_by = weights.entry();
   }
+  if (catalog.layout == kVllmWorkers) {
+    assemble_vllm_shards(catalog, *component.config);
+    edit_from_vllm(catalog, *component.config);
+  }
   catalog.select(options.select);
+  component.is_from_megatron = edit_from_megatron(catalog, *component.config, component.notes);
   if (is_described) check_shapes(catalog, *component.config);
   if (!catalog.has_inferred_shapes) return component;
 

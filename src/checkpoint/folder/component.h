@@ -33,6 +33,11 @@ struct Component {
   /// For a catalog with inferred shapes: the file that shows it to be complete.
   std::optional<Path> shown_whole_by{};
 
+  /// What was done to it on opening, for the report.
+  std::vector<std::string> notes{};
+  /// It was Megatron's, and now has transformers' names.
+  bool is_from_megatron = false;
+
   std::string stem() const { return *stem_of(entry); }
   /// For people: "2_Dense/model".
   std::string name() const { return folder / stem(); }

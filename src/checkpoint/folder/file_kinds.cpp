@@ -64,7 +64,8 @@ std::string_view to_string(Omission omission) {
                                  "caches",
                                  "not in the index",
                                  "beside the file that was named",
-                                 "neither files nor folders"};
+                                 "neither files nor folders",
+ "about the source's quantization"};
   return kTexts.at(static_cast<size_t>(omission));
 }
 

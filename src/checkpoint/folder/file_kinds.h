@@ -23,6 +23,7 @@ enum class Omission : uint8_t {
   kNotIndexed,
   kNotNamed,
   kNoFile,
+  kOldQuantization,
 };
 std::string_view to_string(Omission omission);
 

@@ -94,6 +94,11 @@ class FolderWalk {
     if (model_.components.empty()) options.select = options_.source.select;
     Component component = open_component(weights, folder, std::move(config), options);
     used_.insert(component.files.begin(), component.files.end());
+    for (const char* name : {"common.pt", "metadata.json"}) {
+      if (!component.is_from_megatron || !path_exists(absolute(folder) / name)) continue;
+      used_.insert(absolute(folder) / name);
+      model_.left_behind.emplace(folder / name, Omission::kTrainerState);
+    }
     model_.components.push_back(std::move(component));
   }
 
@@ -172,7 +177,7 @@ class FolderWalk {
     const auto weights = std::ranges::find(found, kDefaultStem, &FoundWeights::stem);
     if (weights == found.end()) return false;
     const Catalog nested = read_catalog(*weights);
-    if (is_destination && !options_.source.select.empty()) return true;
+    if (is_destination && (!options_.source.select.empty() || options_.renames)) return true;
     if (!is_destination) return !differ(top.catalog, nested);
     const auto name_of = [](const auto& entry) -> const std::string& { return entry.first; };
     return std::ranges::equal(top.catalog.tensors, nested.tensors, {}, name_of, name_of);

@@ -35,6 +35,8 @@ struct OpenOptions {
   /// Tensors are read only to tell whether two sets of files hold the same.
   WorkBudget budget = WorkBudget::within(kDefaultMemoryBytes);
   ProgressFn progress{};
+  /// The earlier output may have other tensors than the source.
+  bool renames = false;
 };
 
 /// `source` is a folder, an index, or a file of weights. A part stands for its whole set.

@@ -25,6 +25,22 @@ std::string to_string(const WeightFileName& name) {
          std::string(kExtension);
 }
 
+std::string to_string(const VllmFileName& name) {
+  const std::string worker = name.has_stages ? fmt::format("pp-{}-tp", name.stage) : "rank";
+  return fmt::format("model-{}-{}-part-{}{}", worker, name.rank, name.part, kExtension);
+}
+
+std::optional<VllmFileName> parse_vllm_name(const Path& path) {
+  constexpr int64_t kLimit = 100'000;
+  const std::string whole = path.filename();
+  std::string_view rest = whole;
+  const std::optional<int64_t> stage = take_number(rest, "model-pp-");
+  const int64_t rank = take_number(rest, stage ? "-tp-" : "model-rank-").value_or(kLimit);
+  const int64_t part = take_number(rest, "-part-").value_or(kLimit);
+  if (rest != kExtension || std::max({stage.value_or(0), rank, part}) >= kLimit) return std::nullopt;
+  return VllmFileName{stage.has_value(), stage.value_or(0), rank, part};
+}
+
 std::string index_name(std::string_view stem) {
   const std::string_view base = without_variant(stem);
   // transformers and diffusers put a variant last.
@@ -36,6 +52,9 @@ std::string index_name(std::string_view stem) {
 
 std::optional<WeightFileName> parse_weight_name(const Path& path) {
   if (to_lower(path.extension().native()) != kExtension) return std::nullopt;
+  if (const std::optional<VllmFileName> name = parse_vllm_name(path)) {
+    return WeightFileName{kDefaultStem, name->rank + 1, 1, 1};
+  }
   const std::string whole = path.stem();
   const size_t of = whole.rfind("-of-");
   const size_t dash = of == 0 || of == std::string::npos ? of : whole.rfind('-', of - 1);

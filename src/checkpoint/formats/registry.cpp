@@ -67,8 +67,8 @@ std::vector<FoundWeights> find_weights(const Path& folder, std::vector<std::stri
 
 std::unique_ptr<ChunkWriter> writer_of(const std::string& format) {
   const std::string wanted = to_lower(trim(format));
-  if (wanted == kSafetensors) return nullptr;
-  std::vector<std::string> known = {kSafetensors};
+  if (wanted == kSafetensors || wanted == kVllm) return nullptr;
+  std::vector<std::string> known = {kSafetensors, kVllm};
   for (const auto& [name, other] : registered_formats()) {
     std::unique_ptr<ChunkWriter> writer = other->writer();
     if (writer && name == wanted) return writer;

@@ -7,6 +7,8 @@
 namespace restride::checkpoint {
 
 inline constexpr const char* kSafetensors = "safetensors";
+/// Safetensors too, with other tensors and file names.
+inline constexpr const char* kVllm = "vllm";
 
 /// A set of weights, with its format's name and its folder.
 struct FoundWeights : WeightSet {
@@ -29,7 +31,7 @@ struct WeightSearch {
 std::vector<FoundWeights> find_weights(const Path& folder, std::vector<std::string> names,
                                        const WeightSearch& search);
 
-/// Null for safetensors. Refuses a format that is unknown, or is only read.
+/// Null for safetensors and vLLM's. Refuses a format that is unknown, or is only read.
 std::unique_ptr<ChunkWriter> writer_of(const std::string& format);
 
 }  // namespace restride::checkpoint

@@ -7,10 +7,11 @@
 namespace restride::checkpoint {
 namespace {
 
-enum class Kind : uint8_t { kWhole, kDcp, kOurs };
+enum class Kind : uint8_t { kWhole, kDcp, kOurs, kVllm };
 
 std::string_view describe(Kind kind) {
   if (kind == Kind::kWhole) return "whole tensors";
+  if (kind == Kind::kVllm) return "vLLM's shards";
   return kind == Kind::kDcp ? "DCP's shards" : "restride's shards";
 }
 
@@ -24,7 +25,8 @@ class SetReader {
       : folder_(folder), found_(found), catalog_(catalog) {}
 
   CatalogInfo read() && {
-    info_.absent_shard = check_numbering(found_);
+    const bool is_vllm = parse_vllm_name(path_of(0)).has_value();
+    if (!is_vllm) info_.absent_shard = check_numbering(found_);
     for (size_t file = 0; file < found_.weights.size(); ++file) add_file(file);
     if (kind_ == Kind::kOurs) check_ranks();
     if (info_.absent_shard && kind_ != Kind::kDcp) bad_file(*info_.absent_shard, "is missing");
@@ -32,7 +34,9 @@ class SetReader {
     if (kind_ == Kind::kDcp) info_.layout = fmt::format("DCP, {} files", found_.weights.size());
     info_.has_inferred_shapes = kind_ == Kind::kDcp && found_.are_shards;
     info_.is_one_run = run_ && !run_->first.empty();
-    if (found_.index) {
+    if (is_vllm) {
+      info_.layout = kVllmWorkers;
+    } else if (found_.index) {
       check_index(*found_.index);
       info_.indexed_bytes = found_.index->total_bytes;
     }
@@ -57,12 +61,14 @@ class SetReader {
 
     Kind kind = Kind::kWhole;
     if (sharding) kind = sharding->rank ? Kind::kOurs : Kind::kDcp;
+    const std::optional<VllmFileName> worker = parse_vllm_name(path);
+    if (worker) kind = Kind::kVllm;
     if (file == 0) kind_ = kind;
     if (kind != kind_) {
       bad_file(path, "holds {} and {} holds {}; the folder mixes two checkpoints", describe(kind),
                name_of(0), describe(kind_));
     }
-    if (sharding && sharding->rank) add_rank(*sharding->rank, file);
+    if (kind == Kind::kOurs) add_rank(*sharding->rank, file);
     // A whole file that another program has rewritten has no id, and is still good.
     if (run || kind == Kind::kOurs) add_run(run ? run.mapped() : "", file);
     for (size_t i = 0; i < header.tensors.size(); ++i) {
@@ -70,13 +76,18 @@ class SetReader {
       if (!counts(tensor, file)) continue;
       const Location location{header.data_start + offset_bytes, product(shape) * itemsize(dtype)};
       StoredPiece piece{tensor, dtype, shape, {shape}, name, location, kind == Kind::kDcp};
-      if (sharding) describe_shard(piece, sharding->shards[i]);
+      if (worker) {
+        piece.name = fmt::format("{}/{}/{}", worker->stage, worker->rank, tensor);
+      } else if (sharding) {
+        describe_shard(piece, sharding->shards[i]);
+      }
       catalog_.add(std::move(piece));
     }
   }
 
   static void describe_shard(StoredPiece& piece, const ShardInfo& shard) {
     piece.shape = shard.global_shape;
+    if (!shard.same_as.empty()) piece.name = shard.same_as;
     for (const plan::IndexSet& indices : shard.region) {
       auto& ranges = piece.part.ranges.emplace_back();
       for (const auto [begin, end] : indices.intervals()) ranges.emplace_back(begin, end);

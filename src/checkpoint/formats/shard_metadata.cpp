@@ -40,7 +40,8 @@ ShardInfo parse_our_shard(const StoredTensor& tensor, const Json& json, const Pa
              "global shape and add up to the tensor's",
              quote(tensor.name), to_string(tensor.shape), excerpt(json));
   }
-  return {std::move(region), shape};
+  const Json& same_as = member(json, "same_as");
+  return {std::move(region), shape, same_as.is_string() ? same_as.get<std::string>() : ""};
 }
 
 ShardMetadata parse_ours(const Header& header, std::string_view text, const Path& path) {
@@ -140,8 +141,9 @@ void add_shard_metadata(Header& header, const RankInfo& rank,
     const ShardToWrite& shard = shards[i];
     const std::string key =
         fmt::format("{}{}", i > 0 ? "," : "", Json(header.tensors[i].name).dump());
-    ours += fmt::format(R"({}:{{"shape":{},"ranges":{}}})", key,
-                        to_json(*shard.global_shape).dump(), ranges_json(*shard.region).dump());
+    ours += fmt::format(R"({}:{{"shape":{},"ranges":{}{}}})", key,
+                        to_json(*shard.global_shape).dump(), ranges_json(*shard.region).dump(),
+                        shard.same_as ? R"(,"same_as":)" + Json(*shard.same_as).dump() : "");
     // Without saved_offsets, DCP stops with a KeyError instead of loading permuted weights.
     dcp += shard.dcp_can_read ? fmt::format(R"({}:{{"saved_offsets":{}}})", key,
                                             to_json(dcp_offsets(shard)).dump())

@@ -32,6 +32,8 @@ struct ShardInfo {
   plan::Region region;
   /// DCP does not store it. There it is the shard's far corner, and the furthest one counts.
   Dims global_shape;
+  /// The tensor that this is one more replica of, or "".
+  std::string same_as{};
 };
 
 struct ShardMetadata {
@@ -52,6 +54,7 @@ struct ShardToWrite {
   const Dims* global_shape;
   /// False if offsets alone would misdescribe this tensor, on any rank.
   bool dcp_can_read;
+  const std::string* same_as = nullptr;
 };
 
 /// `shards` has one entry per tensor of the header.

@@ -20,6 +20,8 @@ struct LiveState {
   std::string op;
   Catalog catalog;
   std::set<std::string> plain;
+  /// All the names of a tensor that has several. It has been added under one of them.
+  std::map<std::string, std::vector<std::string>> ties;
 };
 
 }  // namespace restride::checkpoint

@@ -1,18 +1,69 @@
 #include "checkpoint/live/load.h"
 
-#include "checkpoint/mapping/target.h"
-#include "checkpoint/mapping/tp_plan.h"
-#include "checkpoint/models/quantized.h"
+#include <algorithm>
+
+#include "checkpoint/mapping/mapping.h"
+#include "checkpoint/quantized/weights.h"
+#include "checkpoint/transfer/verify.h"
 #include "core/numbers/dtype_traits.h"
 
 namespace restride::checkpoint {
 namespace {
 
-TpSplits splits_of(const Component& weights, const RankOfLayout& where, int64_t tp) {
-  if (tp == 1) return {};
-  if (!where.rules) return plan_builtin_splits(weights.catalog, *weights.config, tp);
-  const TpRules rules(read_json_file(*where.rules), *where.rules);
-  return plan_splits(weights.catalog, *weights.config, rules, tp);
+/// Whether the source has quantized weights, and the state takes none of their codes or scales.
+bool wants_values(const Component& source, const Catalog& state) {
+  const std::vector<QuantizedWeight> weights = find_quantized_weights(source.catalog, *source.config);
+  for (const QuantizedWeight& weight : weights) {
+    for (const std::string& name : weight.stored_names()) {
+      const auto own = state.tensors.find(name);
+      if (own == state.tensors.end()) continue;
+      if (name != weight.name || !is_floating(own->second.dtype)) return false;
+    }
+  }
+  return !weights.empty() && std::ranges::none_of(state.tensors, [](const auto& entry) {
+    return is_float8(entry.second.dtype);
+  });
+}
+
+Mapping plan_load(const Component& source, const Catalog& state, const RankOfLayout& where) {
+  const std::string format = to_lower(trim(where.format));
+  RESTRIDE_CHECK(is_one_of(format, {kSafetensors, kVllm, "dcp"}),
+                 "load: format {} is not safetensors, dcp or vllm", quote(where.format));
+  RESTRIDE_CHECK(!where.invert || where.rules, "load: invert undoes a file of rules; name one");
+  MappingOptions options{.layout = parse_target_layout(where.layout, is_vllm(format)),
+                         .for_vllm = is_vllm(format),
+                         .rules = where.rules,
+                         .invert = where.invert,
+                         .quantize = is_fp8(where.quantize)};
+  RESTRIDE_CHECK(0 <= where.rank && where.rank < options.layout.num_ranks(),
+                 "load: rank {} is outside layout {}, which has {}", where.rank,
+                 to_string(options.layout), options.layout.num_ranks());
+  if (!options.quantize && wants_values(source, state)) {
+    // Values are computed in float32, so a cast from that gives the same bits.
+    options.dequantize_to = [&](const std::string& name) {
+      const auto own = state.tensors.find(name);
+      return own != state.tensors.end() && is_floating(own->second.dtype) && !where.rules
+                 ? own->second.dtype
+                 : DType::kFloat32;
+    };
+  }
+  return {source.catalog, *source.config, options};
+}
+
+/// Tied weights are read once, under the last of their names that this rank has.
+void choose_among_ties(LiveState& state, const Mapping& mapping, int64_t rank) {
+  for (const auto& [added, names] : state.ties) {
+    const auto chosen = std::find_if(names.rbegin(), names.rend(), [&](const std::string& name) {
+      const auto stored = mapping.catalog().tensors.find(name);
+      return stored != mapping.catalog().tensors.end() &&
+             mapping.partition.region_of(name, stored->second.shape, rank);
+    });
+    auto node = state.catalog.tensors.extract(added);
+    if (node.empty()) continue;
+    if (chosen != names.rend()) node.key() = *chosen;
+    if (state.plain.erase(added) > 0) state.plain.insert(node.key());
+    state.catalog.tensors.insert(std::move(node));
+  }
 }
 
 void check_writable(const std::string& name, const Tensor& local) {
@@ -37,21 +88,23 @@ void check_cast(const std::string& name, DType from, DType to, bool is_quantized
 void load(OpenCheckpoint& source, LiveState state, const RankOfLayout& where,
           const ProgressFn& progress) {
   const Component& weights = source.weights;
-  const TargetLayout layout = parse_target_layout(where.layout);
-  RESTRIDE_CHECK(0 <= where.rank && where.rank < layout.num_ranks(),
-                 "load: rank {} is outside layout {}, which has {}", where.rank, to_string(layout),
-                 layout.num_ranks());
-  const TpSplits splits = splits_of(weights, where, layout.tp);
-  const bool is_quantized = find_quantized(weights.catalog, *weights.config).has_value();
+  const std::scoped_lock lock(source.mutex);
+  const Mapping mapping = plan_load(weights, state.catalog, where);
+  const Catalog& mapped = mapping.catalog();
+  const TargetLayout& layout = mapping.partition.layout;
+  const bool is_quantized = find_quantized(mapped, *weights.config).has_value();
+  choose_among_ties(state, mapping, where.rank);
   Catalog& target = state.catalog;
   for (auto& [name, tensor] : target.tensors) {
-    const CatalogTensor& stored = source.tensor("load", name);
+    if (!mapped.tensors.contains(name)) refuse_absent("load", source.path, mapped, name);
+    const CatalogTensor& stored = mapped.tensors.at(name);
     Dims expected = stored.shape;
     if (state.plain.contains(name)) {
-      const TpSplit* const split = splits.contains(name) ? &splits.at(name) : nullptr;
-      tensor.pieces[0].region =
-          target.intern(region_of_rank(stored.shape, split, layout, where.rank));
-      expected = plan::local_shape(*tensor.pieces[0].region);
+      std::optional<plan::Region> region = mapping.partition.region_of(name, expected, where.rank);
+      RESTRIDE_CHECK(region, "load: rank {} of {} does not hold tensor {}; leave it out of the state",
+                     where.rank, to_string(layout), quote(name));
+      expected = plan::local_shape(*region);
+      tensor.pieces[0].region = target.intern(std::move(*region));
     }
     RESTRIDE_CHECK(tensor.shape == expected, "load: tensor {} has shape {}, and {} has {}{}",
                    quote(name), to_string(tensor.shape), quote(source.path.native()),
@@ -63,7 +116,11 @@ void load(OpenCheckpoint& source, LiveState state, const RankOfLayout& where,
     check_cast(name, stored.dtype, tensor.dtype, is_quantized);
     for (const StoredShard& shard : tensor.pieces) check_writable(name, target.live[shard.file]);
   }
-  source.fill(target, progress);
+  // The shards that codes and scales come from are not those of any tensor that is wanted.
+  if (mapping.requantization.drops_old && !mapped.is_one_run) {
+    check_replicas(weights.catalog, WorkBudget::within(kDefaultMemoryBytes), progress);
+  }
+  fill_from(mapped, target, progress);
   weights.catalog.check_unchanged();
 }
 

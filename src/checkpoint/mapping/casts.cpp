@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "checkpoint/models/families.h"
-#include "checkpoint/models/quantized.h"
 #include "checkpoint/models/tensor_name.h"
+#include "checkpoint/quantized/weights.h"
 #include "core/numbers/dtype_traits.h"
 #include "core/numbers/element.h"
 #include "core/numbers/typed_elements.h"
@@ -41,17 +41,15 @@ bool has_magnitude(std::span<const std::byte> elements, Bits wanted) {
 
 Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
                  std::vector<std::string>& kept) {
-  if (const std::optional<std::string> name = find_quantized(source, config)) {
-    bad_file(source.path_of(source.tensors.at(*name).pieces[0]),
-             "is quantized (tensor {}), and --dtype {} would part its codes from their scales; "
-             "leave --dtype out, or dequantize the model first",
-             quote(*name), to_string(dtype));
-  }
+  const std::set<std::string> quantized = stored_names(find_quantized_weights(source, config));
   std::vector<std::string> sensitive = kept_in_float32(config, dtype);
   sensitive.insert(sensitive.end(), {"e_score_correction_bias", "inv_freq"});
   Casts casts;
   for (const auto& [name, tensor] : source.tensors) {
-    if (!is_floating(tensor.dtype) || tensor.dtype == dtype) continue;
+    if (!is_floating(tensor.dtype) || tensor.dtype == dtype || quantized.contains(name) ||
+        (tensor.shape.empty() && source.is_computed(tensor))) {
+      continue;
+    }
     const bool narrows = !is_float8(tensor.dtype) && itemsize(dtype) <= itemsize(tensor.dtype);
     const auto is_in_name = [&own = name](const std::string& part) {
       return own.find(part) != std::string::npos;

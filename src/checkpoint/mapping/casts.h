@@ -16,7 +16,7 @@ namespace restride::checkpoint {
 using Casts = std::map<std::string, DType>;
 
 /// Casts the floating tensors, but narrows no counter, and nothing that the model's class keeps in
-/// float32. The names of those are added to `kept`. A quantized source is refused.
+/// float32. The names of those are added to `kept`. Codes, scales and constants stay too.
 Casts plan_casts(const Catalog& source, const ModelConfig& config, DType dtype,
                  std::vector<std::string>& kept);
 

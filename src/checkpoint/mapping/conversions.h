@@ -1,8 +1,9 @@
 #pragma once
 
-// Decides what becomes of each component of a model: its casts, its cuts and its files' names.
+// Decides what becomes of each component of a model: its mapping, its casts and its files' names.
 
 #include "checkpoint/folder/model_folder.h"
+#include "checkpoint/mapping/mapping.h"
 #include "checkpoint/mapping/target.h"
 #include "restride/checkpoint/reshard.h"
 
@@ -10,10 +11,12 @@ namespace restride::checkpoint {
 
 struct Conversion {
   const Component& source;
+  Mapping mapping;
   Casts casts{};
-  TpSplits splits{};
-  TargetLayout layout{};
   TargetNames names{};
+
+  const Catalog& catalog() const { return mapping.catalog(); }
+  const TargetLayout& layout() const { return mapping.partition.layout; }
 };
 
 /// One for each component. `num_writers` processes will each want files of their own.

@@ -7,7 +7,6 @@
 #include "checkpoint/formats/json.h"
 #include "checkpoint/formats/shard_metadata.h"
 #include "plan/move/cover.h"
-#include "plan/sharding/sharding.h"
 
 namespace restride::checkpoint {
 namespace {
@@ -17,13 +16,18 @@ using Entry = std::pair<const std::string, CatalogTensor>;
 /// A tensor's piece in a file, before it has an offset.
 struct Member {
   Entry* entry;
-  StoredShard* piece;
+  uint32_t number;
+  /// It is stored under the name of a tied head.
+  bool is_head;
+
+  StoredShard& piece() const { return entry->second.pieces[number]; }
 };
 
 class TargetBuilder {
  public:
-  TargetBuilder(const Catalog& source, const TargetOptions& options) : options_(options) {
-    catalog.layout = to_string(options.layout);
+  TargetBuilder(const Catalog& source, const TargetOptions& options) : options_(options), members_(options.partition.layout.num_ranks()) {
+    catalog.layout = to_string(options.partition.layout);
+    if (options.names.for_vllm && members_.size() == 1) catalog.layout = "tp=1";
     catalog.metadata = source.metadata;
     catalog.metadata.emplace("format", "pt");
     for (const auto& [name, tensor] : source.tensors) {
@@ -33,12 +37,7 @@ class TargetBuilder {
     }
   }
 
-  std::vector<Member> members_of_rank(int64_t rank) {
-    std::vector<Member> members;
-    members.reserve(catalog.tensors.size());
-    for (Entry& entry : catalog.tensors) members.push_back({&entry, &entry.second.pieces[rank]});
-    return members;
-  }
+  std::vector<Member> take_members(int64_t rank) { return std::move(members_[rank]); }
 
   /// Gives the members their offsets in a new file.
   CatalogFile& add_file(const std::string& name, std::vector<Member> members,
@@ -49,16 +48,17 @@ class TargetBuilder {
     Header header{.tensors = {}, .metadata = catalog.metadata};
     std::vector<ShardToWrite> shards;
     int64_t data_bytes = 0;
-    for (const auto [entry, piece] : members) {
-      const CatalogTensor& tensor = entry->second;
-      const Dims shape = plan::local_shape(*piece->region);
-      header.tensors.push_back({entry->first, tensor.dtype, shape, data_bytes});
-      shards.push_back({piece->region, &tensor.shape, !beyond_dcp_.contains(entry)});
+    for (const Member& member : members) {
+      const auto& [own, tensor] = *member.entry;
+      const Dims shape = plan::local_shape(*member.piece().region);
+      header.tensors.push_back({member.is_head ? kHeadName : own, tensor.dtype, shape, data_bytes});
+      shards.push_back({member.piece().region, &tensor.shape, !beyond_dcp_.contains(member.entry),
+                        member.is_head ? &own : nullptr});
       data_bytes += product(shape) * itemsize(tensor.dtype);
     }
     if (rank) {
       add_shard_metadata(header,
-                         {*rank, options_.layout.num_ranks(), catalog.layout, options_.names.entry},
+                         {*rank, std::ssize(members_), catalog.layout, options_.names.entry},
                          shards);
     }
     if (catalog.files.empty() && !options_.manifest.empty()) {
@@ -66,8 +66,8 @@ class TargetBuilder {
     }
     std::string text = encode_header(header, name);
     for (size_t i = 0; i < members.size(); ++i) {
-      members[i].piece->file = catalog.files.size();
-      members[i].piece->offset_bytes = std::ssize(text) + header.tensors[i].offset_bytes;
+      members[i].piece().file = catalog.files.size();
+      members[i].piece().offset_bytes = std::ssize(text) + header.tensors[i].offset_bytes;
     }
     CatalogFile& file =
         catalog.files.emplace_back(CatalogFile{name, std::ssize(text) + data_bytes});
@@ -78,26 +78,40 @@ class TargetBuilder {
   Catalog catalog;
 
  private:
+  /// Each piece's `file` is its rank.
   void add_pieces(Entry& entry) {
-    CatalogTensor& tensor = entry.second;
-    const TargetLayout layout = options_.layout;
-    const auto found = options_.splits.find(entry.first);
-    const TpSplit* split = found != options_.splits.end() ? &found->second : nullptr;
-    tensor.pieces.reserve(layout.num_ranks());
+    auto& [name, tensor] = entry;
+    const TargetLayout& layout = options_.partition.layout;
+    std::vector<bool> is_head;
     for (int64_t rank = 0; rank < layout.num_ranks(); ++rank) {
-      tensor.pieces.push_back({catalog.intern(region_of_rank(tensor.shape, split, layout, rank)),
-                               static_cast<size_t>(rank), 0});
+      std::optional<plan::Region> region = options_.partition.region_of(name, tensor.shape, rank);
+      if (!region) continue;
+      const StoredShard piece{catalog.intern(std::move(*region)), static_cast<size_t>(rank), 0};
+      const bool has_head =
+          name == options_.names.tied_embeddings && layout.place_of(rank).pp == layout.pp - 1;
+      for (const bool head : {false, true}) {
+        if (head && !has_head) continue;
+        tensor.pieces.push_back(piece);
+        is_head.push_back(head);
+      }
     }
-    if (split == nullptr || split->segments.size() == 1) return;
+    tensor.pieces.shrink_to_fit();
+    for (size_t i = 0; options_.writer == nullptr && i < is_head.size(); ++i) {
+      members_[tensor.pieces[i].file].push_back({&entry, static_cast<uint32_t>(i), is_head[i]});
+    }
+    const auto split = options_.partition.splits.find(name);
+    const bool is_fused =
+        split != options_.partition.splits.end() && split->second.segments.size() > 1;
     const std::vector<const plan::Region*> regions = tensor.regions();
     if (!std::ranges::all_of(regions,
                              [](const plan::Region* r) { return plan::is_single_box(*r); }) ||
-        plan::find_cover(tensor.shape, regions).partial_overlap) {
+        (is_fused && plan::find_cover(tensor.shape, regions).partial_overlap)) {
       beyond_dcp_.insert(&entry);
     }
   }
 
   const TargetOptions& options_;
+  std::vector<std::vector<Member>> members_;
   std::set<const Entry*> beyond_dcp_;
 };
 
@@ -128,7 +142,7 @@ std::string encode_index(const Catalog& target) {
 }
 
 Target plan_chunks(const Catalog& source, Catalog catalog, const TargetOptions& options) {
-  const int64_t num_ranks = options.layout.num_ranks();
+  const int64_t num_ranks = options.partition.layout.num_ranks();
   keep_one_replica(catalog, num_ranks);
   catalog.keys = source.keys;
   std::vector<ItemToWrite> items;
@@ -147,40 +161,6 @@ Target plan_chunks(const Catalog& source, Catalog catalog, const TargetOptions& 
 
 }  // namespace
 
-plan::Region region_of_rank(const Dims& shape, const TpSplit* split, TargetLayout layout,
-                            int64_t rank) {
-  plan::Region region = plan::to_region(Box::whole(shape));
-  if (split != nullptr) region[split->dim] = split->indices(layout.tp, rank % layout.tp);
-  if (!region.empty()) region[0] = plan::cut(region[0], Shard{0}, layout.fsdp, rank / layout.tp);
-  return region;
-}
-
-TargetLayout parse_target_layout(std::string_view text) {
-  const std::string lowered = to_lower(trim(text));
-  if (lowered == "full") return {};
-  std::map<std::string_view, int64_t> sizes;
-  for (const std::string_view term : split(lowered, ',')) {
-    const std::vector<std::string_view> sides = split(term, '=');
-    const std::string_view axis = trim(sides[0]);
-    const int64_t size = sides.size() == 2 ? parse_int(trim(sides[1])).value_or(0) : 0;
-    RESTRIDE_CHECK((axis == "fsdp" || axis == "tp") && size > 0 && sizes.emplace(axis, size).second,
-                   "--to {} is not full, tp=N, fsdp=N or fsdp=N,tp=M, with N and M at least 1",
-                   quote(text));
-  }
-  const TargetLayout layout{true, std::max<int64_t>(sizes["fsdp"], 1),
-                            std::max<int64_t>(sizes["tp"], 1)};
-  RESTRIDE_CHECK(layout.fsdp <= kMaxRanks / layout.tp,
-                 "--to {} has too many ranks; the limit is {}", quote(text), kMaxRanks);
-  return layout;
-}
-
-std::string to_string(const TargetLayout& layout) {
-  if (!layout.sharded) return "full";
-  if (layout.tp == 1) return fmt::format("fsdp={}", layout.fsdp);
-  return layout.fsdp == 1 ? fmt::format("tp={}", layout.tp)
-                          : fmt::format("fsdp={},tp={}", layout.fsdp, layout.tp);
-}
-
 Target plan_target(const Catalog& source, const TargetOptions& options,
                    FunctionRef<void(CatalogFile&, size_t, size_t)> on_file) {
   TargetBuilder builder(source, options);
@@ -191,16 +171,21 @@ Target plan_target(const Catalog& source, const TargetOptions& options,
     return target;
   }
   const TargetNames& names = options.names;
-  if (options.layout.sharded) {
+  const TargetLayout& layout = options.partition.layout;
+  if (layout.sharded) {
     builder.catalog.metadata[kRunKey] = options.run_id;
-    for (int64_t rank = 0; rank < options.layout.num_ranks(); ++rank) {
-      const std::string name = to_string({names.stem, rank + 1, 1, 1});
-      on_file(builder.add_file(name, builder.members_of_rank(rank), rank), rank,
-              options.layout.num_ranks());
+    for (int64_t rank = 0; rank < layout.num_ranks(); ++rank) {
+      const TargetLayout::Place place = layout.place_of(rank);
+      const std::string name =
+          names.for_vllm ? to_string(VllmFileName{layout.pp > 1, place.pp, place.tp, 0})
+                         : to_string({names.stem, rank + 1, 1, 1});
+      on_file(builder.add_file(name, builder.take_members(rank),
+                               names.for_vllm ? std::nullopt : std::optional(rank)),
+              rank, layout.num_ranks());
     }
     return {std::move(builder.catalog)};
   }
-  auto files = divide_among_files(builder.members_of_rank(0), names.max_file_bytes);
+  auto files = divide_among_files(builder.take_members(0), names.max_file_bytes);
   const int64_t count = std::ssize(files);
   if (count > 1) builder.catalog.metadata[kRunKey] = options.run_id;
   for (int64_t i = 0; i < count; ++i) {

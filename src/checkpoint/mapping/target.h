@@ -9,23 +9,10 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/formats/file_names.h"
 #include "checkpoint/mapping/casts.h"
-#include "checkpoint/mapping/tp_split.h"
+#include "checkpoint/mapping/partition.h"
 #include "core/function_ref.h"
 
 namespace restride::checkpoint {
-
-/// What `--to` asks for. Ranks form an (fsdp, tp) mesh, so tp is the inner axis.
-struct TargetLayout {
-  bool sharded = false;
-  int64_t fsdp = 1;
-  int64_t tp = 1;
-
-  int64_t num_ranks() const { return fsdp * tp; }
-};
-
-/// "full", "tp=N", "fsdp=N" or both, in any order and case, with any spaces.
-TargetLayout parse_target_layout(std::string_view text);
-std::string to_string(const TargetLayout& layout);
 
 /// What an output's files are called.
 struct TargetNames {
@@ -36,14 +23,17 @@ struct TargetNames {
   int64_t max_file_bytes = INT64_MAX;
   /// Whether the loader opens `entry` as an index even for one file.
   bool needs_index = false;
+  /// The files are named as vLLM's, and do not say which part they hold.
+  bool for_vllm = false;
+  /// Embeddings that the last stage's shards also hold as the head, which is tied to them.
+  std::string tied_embeddings{};
 };
 
 struct TargetOptions {
-  TargetLayout layout;
+  const Partition& partition;
   TargetNames names;
-  /// Tensors that are in neither keep their dtype, and are replicated over tp.
+  /// Tensors that are not in it keep their dtype.
   const Casts& casts;
-  const TpSplits& splits;
   /// Null for safetensors.
   const ChunkWriter* writer = nullptr;
   /// For the first file's header, unless it is empty.
@@ -63,9 +53,5 @@ struct Target {
 /// all of them together can be large.
 Target plan_target(const Catalog& source, const TargetOptions& options,
                    FunctionRef<void(CatalogFile& file, size_t number, size_t count)> on_file);
-
-/// What `rank` holds. FSDP cuts the rows of what tensor parallelism has left to it, as FSDP2 does.
-plan::Region region_of_rank(const Dims& shape, const TpSplit* split, TargetLayout layout,
-                            int64_t rank);
 
 }  // namespace restride::checkpoint

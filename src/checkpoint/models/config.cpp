@@ -15,8 +15,28 @@ std::string ModelConfig::text(std::string_view key) const {
 }
 
 const Json& ModelConfig::language_model() const {
-  const Json& nested = member(json_, "text_config");
-  return nested.is_object() ? nested : json_;
+  for (const char* key : {"text_config", "llm_config", "language_config"}) {
+    if (member(json_, key).is_object()) return member(json_, key);
+  }
+  return json_;
+}
+
+std::string ModelConfig::language_type() const {
+  const Json& type = member(language_model(), "model_type");
+  return type.is_string() ? type.get<std::string>() : model_type();
+}
+
+bool ModelConfig::is_multimodal() const {
+  return &language_model() != &json_ || member(json_, "vision_config").is_object() ||
+         member(json_, "audio_config").is_object();
+}
+
+std::optional<bool> ModelConfig::ties_embeddings() const {
+  for (const Json* part : {&json_, &language_model()}) {
+    const Json& ties = member(*part, "tie_word_embeddings");
+    if (ties.is_boolean()) return ties.get<bool>();
+  }
+  return std::nullopt;
 }
 
 std::optional<int64_t> ModelConfig::count(std::initializer_list<std::string_view> keys) const {

@@ -25,11 +25,21 @@ class ModelConfig {
 
   /// The language model's part, which a vision-language model nests.
   const Json& language_model() const;
+  /// That part's model_type, or else the model's.
+  std::string language_type() const;
+  /// Whether it nests the config of a language model or of a tower.
+  bool is_multimodal() const;
+  /// Whether the head uses the embeddings. Nothing if it does not say.
+  std::optional<bool> ties_embeddings() const;
   /// The first of its `keys` that is a positive whole number.
   std::optional<int64_t> count(std::initializer_list<std::string_view> keys) const;
   std::optional<int64_t> hidden_size() const { return count({"hidden_size", "n_embd", "d_model"}); }
   std::optional<int64_t> heads() const { return count({"num_attention_heads", "n_head"}); }
   std::optional<int64_t> head_size() const;
+  std::optional<int64_t> layers() const { return count({"num_hidden_layers", "n_layer"}); }
+  std::optional<int64_t> experts() const {
+    return count({"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"});
+  }
 
  private:
   Path path_;

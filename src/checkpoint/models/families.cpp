@@ -26,16 +26,29 @@ bool lists_type(const Json& family, const Json& config) {
 
 const std::vector<Json>& rule_families() {
   return process_wide([] {
-    return parse_all({
+    std::vector<Json> families;
+    for (const Json& file : parse_all({
 #include "builtin_rules.inc"
-    });
+         })) {
+      families.insert(families.end(), file.begin(), file.end());
+    }
+    return families;
   });
 }
 
-const Json* rule_family_of(const ModelConfig& config) {
-  const auto found = std::ranges::find_if(
-      rule_families(), [&](const Json& family) { return lists_type(family, config.json()); });
+const Json* rule_family_of(const std::string& model_type, const Json& format) {
+  const auto found = std::ranges::find_if(rule_families(), [&](const Json& family) {
+    const Json& types = member(family, "model_types");
+    return member(family, "format") == format &&
+           std::find(types.begin(), types.end(), model_type) != types.end();
+  });
   return found != rule_families().end() ? &*found : nullptr;
+}
+
+const Json* rule_family_named(const std::string& name) {
+  const auto found = std::ranges::find_if(
+      rule_families(), [&](const Json& family) { return member(family, "name") == name; });
+  return found != rule_families().end() ? &*found : rule_family_of(name);
 }
 
 std::vector<std::string> kept_in_float32(const ModelConfig& config, DType dtype) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "checkpoint/models/families.h"
 #include "checkpoint/models/tensor_name.h"
 #include "core/numbers/dtype_traits.h"
 
@@ -18,8 +17,8 @@ struct ExpectedSize {
   Size size;
 };
 
-/// The names that most models use. Sizes from kQueries on mean the same only within the families
-/// that have built-in rules.
+/// The names that most models use. Sizes from kQueries on mean the same only in the types that
+/// check_shapes lists.
 constexpr auto kExpectedSizes = std::to_array<ExpectedSize>({
     {"embed_tokens.weight", 0, Size::kVocabulary},
     {"wte.weight", 0, Size::kVocabulary},
@@ -111,7 +110,9 @@ void check_against_embeddings(const Catalog& catalog) {
 }  // namespace
 
 void check_shapes(const Catalog& catalog, const ModelConfig& config) {
-  const bool is_known = rule_family_of(config) != nullptr;
+  const bool is_known =
+      is_one_of(config.model_type(), {"bert", "gpt2", "llama", "mistral", "phi3", "qwen2",
+                                      "qwen2_moe", "qwen3", "qwen3_moe"});
   for (const auto& [name, tensor] : catalog.tensors) {
     if (!config.exists() || !is_floating(tensor.dtype)) continue;  // integers may be packed
     const std::string pattern = without_numbers(table_name(name));
@@ -136,7 +137,7 @@ void check_shapes(const Catalog& catalog, const ModelConfig& config) {
 }
 
 bool is_whole_model(const Catalog& catalog, const ModelConfig& config) {
-  const std::optional<int64_t> num_layers = config.count({"num_hidden_layers", "n_layer"});
+  const std::optional<int64_t> num_layers = config.layers();
   if (!num_layers) return false;
   std::map<std::string, std::set<std::string>> layers;
   std::set<std::string> others;
@@ -160,8 +161,7 @@ bool is_whole_model(const Catalog& catalog, const ModelConfig& config) {
   const auto is_norm = [](const std::string& name) {
     return matches_any(name, {"*norm.weight", "*ln_?.weight", "*Norm.weight"});
   };
-  const int64_t experts =
-      config.count({"num_experts", "num_local_experts", "n_routed_experts"}).value_or(0);
+  const int64_t experts = config.experts().value_or(0);
   for (const std::set<std::string>& kind : kinds) {
     std::map<std::string, int64_t> counts;
     for (const std::string& name : kind) ++counts[without_numbers(name)];

@@ -32,6 +32,11 @@ TensorName::TensorName(std::string_view name) {
       append("weight");
       return;
     }
+    if (is_one_of(word, {"lora_embedding_A", "lora_embedding_B"})) {
+      adapter = word.ends_with('A') ? Adapter::kTokens : Adapter::kChannels;
+      append("weight");
+      return;
+    }
     if (word == "modules_to_save") {
       i += i + 2 < words.size() ? 1 : 0;  // the adapter's name
     } else if (!is_one_of(word, {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",

@@ -13,7 +13,8 @@ namespace restride::checkpoint {
 /// "optim.state._orig_mod.layers.0.q_proj.lora_A.default.weight.exp_avg" is the state "exp_avg" of
 /// the adapter's input side, for the parameter "optim.state.layers.0.q_proj.weight".
 struct TensorName {
-  enum class Adapter : uint8_t { kNone, kInput, kOutput };
+  /// The last two are the factors of an embedding.
+  enum class Adapter : uint8_t { kNone, kInput, kOutput, kTokens, kChannels };
 
   explicit TensorName(std::string_view name);
 

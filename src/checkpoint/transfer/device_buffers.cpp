@@ -55,7 +55,14 @@ DeviceBuffers::~DeviceBuffers() {
   }
 }
 
+void DeviceBuffers::run_on_stream(const Tensor& view, FunctionRef<void()> work) {
+  const StreamGuard guard(stream_of(view));
+  has_other_work_ = true;
+  work();
+}
+
 void DeviceBuffers::finish() {
+  if (std::exchange(has_other_work_, false) && stream_) stream_->synchronize();
   for (Pinned& pinned : pinned_) {
     if (pinned.is_free) std::exchange(pinned.is_free, {})->synchronize();
   }

@@ -33,6 +33,8 @@ class DeviceBuffers {
   /// Where to put the view's packed elements before `upload`. That may be its own memory.
   std::span<std::byte> reserve(const Tensor& view);
   void upload(const Tensor& view);
+  /// Calls `work` with the stream of the uploads current on the view's GPU. `finish` waits for it.
+  void run_on_stream(const Tensor& view, FunctionRef<void()> work);
   /// Waits for the uploads.
   void finish();
 
@@ -49,6 +51,7 @@ class DeviceBuffers {
   ByteBuffer pageable_;
   std::array<Pinned, 2> pinned_;
   std::optional<Stream> stream_;
+  bool has_other_work_ = false;
 };
 
 }  // namespace restride::checkpoint

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "checkpoint/quantized/codec.h"
 #include "plan/move/cover.h"
+#include "restride/ops/ops.h"
 #include "runtime/device/runtime.h"
 
 namespace restride::checkpoint {
@@ -41,6 +43,65 @@ SourceBoxes SourceBoxes::within(const Box& wanted) const {
   return fewer;
 }
 
+std::vector<int64_t> read_integers(const Catalog& catalog, const std::string& name) {
+  catalog.locate(std::array{&name}, {});
+  const CatalogTensor& tensor = catalog.tensors.at(name);
+  const Box all = Box::whole(tensor.shape);
+  const SourceFiles files(catalog);
+  SlabReader reader(catalog, files);
+  reader.read(tensor, {catalog, tensor, all}, all);
+  std::vector<int64_t> values(product(tensor.shape));
+  reader.assemble(plan::to_region(all), DType::kInt64, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+Layout SlabReader::read_shard(const StoredShard& shard, const Layout& view,
+                              std::span<std::byte> bytes) {
+  const Computed* const computed = catalog_.computed(shard);
+  if (computed == nullptr) return files_.read(shard, view, itemsize(dtype_), bytes, window_);
+  const ComputedView part(*computed, shard, view);
+  compute(*computed, part.box, Tensor::wrap(bytes.data(), part.box.shape, dtype_));
+  return part.of_packed_box();
+}
+
+void SlabReader::compute(const Computed& computed, const Box& box, const Tensor& out) {
+  if (!inputs_) inputs_ = std::make_unique<SlabReader>(catalog_, files_);
+  compute_box(computed, box, out, [&](const CatalogTensor& input, const Box& part, Device device) {
+    const SourceBoxes& boxes =
+        input_boxes_.try_emplace(input.regions(), catalog_, input, Box::whole(input.shape))
+            .first->second;
+    Tensor fetched = empty(part.shape, input.dtype, device);
+    const std::span<std::byte> bytes = device_buffers_.reserve(fetched);
+    inputs_->read(input, boxes, part, bytes);
+    inputs_->assemble(plan::to_region(part), input.dtype, bytes);
+    device_buffers_.upload(fetched);
+    return fetched;
+  });
+}
+
+bool SlabReader::compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& boxes,
+                                const Box& slab, const Tensor& out) {
+  if (!is_on_gpu(out) || out.dtype() != tensor.dtype || boxes.of_shard.empty()) return false;
+  for (const auto& [number, own] : boxes.of_shard) {
+    const Computed* const computed = catalog_.computed(tensor.pieces[number]);
+    if (computed == nullptr || std::holds_alternative<ElementBytes>(computed->recipe)) return false;
+  }
+  device_buffers_.run_on_stream(out, [&] {
+    for (const auto& [number, own] : boxes.of_shard) {
+      const StoredShard& shard = tensor.pieces[number];
+      const Computed& computed = *catalog_.computed(shard);
+      for (const Box& box : own) {
+        const std::optional<Box> shared = overlap(box, slab);
+        if (!shared) continue;
+        const ComputedView part(computed, shard, local_view(shard.layout(), *shard.region, *shared));
+        const Layout place = local_view(out.layout(), plan::to_region(slab), *shared);
+        compute(computed, part.box, {out.storage(), part.box_in(place), out.dtype()});
+      }
+    }
+  });
+  return true;
+}
+
 void SlabReader::read(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
                       std::span<std::byte> out) {
   loaded_.clear();
@@ -75,7 +136,7 @@ bool SlabReader::read_packed(const CatalogTensor& tensor, const SourceBoxes& box
   const int64_t element_bytes = itemsize(dtype_);
   input_ = out.empty() ? input_buffer_.first(product(slab.shape) * element_bytes) : out;
   for (const auto& [shard, view, first] : reads) {
-    files_.read(*shard, view, element_bytes, input_.subspan(first * element_bytes), window_);
+    read_shard(*shard, view, input_.subspan(first * element_bytes));
   }
   return true;
 }
@@ -98,8 +159,7 @@ void SlabReader::read_by_shard(const CatalogTensor& tensor, const SourceBoxes& b
   int64_t first = 0;
   for (const auto& [number, view] : reads) {
     const StoredShard& shard = tensor.pieces[number];
-    const Layout read =
-        files_.read(shard, view, element_bytes, input_.subspan(first * element_bytes), window_);
+    const Layout read = read_shard(shard, view, input_.subspan(first * element_bytes));
     const plan::Region held = plan::intersect(*shard.region, plan::to_region(slab));
     for (const Box& box : boxes.of_shard.at(number)) {
       if (const std::optional<Box> shared = overlap(box, slab)) {

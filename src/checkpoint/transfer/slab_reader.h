@@ -24,6 +24,9 @@ struct SourceBoxes {
   int64_t excess = 1;
 };
 
+/// The elements of a small tensor of integers.
+std::vector<int64_t> read_integers(const Catalog& catalog, const std::string& name);
+
 /// One thread's buffers. What it returns is packed, and lasts until its next read.
 class SlabReader {
  public:
@@ -35,6 +38,11 @@ class SlabReader {
   /// A region within the slab, cast. Into `out` unless that is empty.
   std::span<const std::byte> assemble(const plan::Region& wanted, DType dtype,
                                       std::span<std::byte> out = {});
+  /// Makes a slab on a GPU, in `out`, if all of it is quantized or dequantized. Else gives false.
+  bool compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
+                      const Tensor& out);
+  /// Waits for the GPU.
+  void finish() { device_buffers_.finish(); }
 
  private:
   /// A box of the slab, and where it lies in `input_`.
@@ -47,6 +55,10 @@ class SlabReader {
                    std::span<std::byte> out);
   void read_by_shard(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab);
 
+  /// As SourceFiles::read, for a computed shard too.
+  Layout read_shard(const StoredShard& shard, const Layout& view, std::span<std::byte> bytes);
+  void compute(const Computed& computed, const Box& box, const Tensor& out);
+
   const Catalog& catalog_;
   const SourceFiles& files_;
   ByteBuffer input_buffer_;
@@ -56,6 +68,9 @@ class SlabReader {
   DType dtype_ = DType::kUInt8;
   std::span<std::byte> input_;
   std::vector<Loaded> loaded_;
+  /// For the inputs of computed tensors.
+  std::unique_ptr<SlabReader> inputs_;
+  std::map<std::vector<const plan::Region*>, SourceBoxes> input_boxes_;
 };
 
 }  // namespace restride::checkpoint

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "checkpoint/mapping/casts.h"
+#include "checkpoint/quantized/computed.h"
 #include "checkpoint/stores/registry.h"
 #include "checkpoint/transfer/file_sinks.h"
 #include "checkpoint/transfer/slab_reader.h"
@@ -34,6 +35,10 @@ struct RouteJob {
   Slabs slabs;
 };
 
+bool is_encoded(const Computed* computed) {
+  return computed != nullptr && std::holds_alternative<EncodedWeight>(computed->recipe);
+}
+
 class Transfer {
  public:
   /// With `in_order`, each target file is written from its start to its end.
@@ -42,7 +47,13 @@ class Transfer {
 
   /// `is_wanted` has an entry for each file or live tensor of the target.
   void plan(const std::vector<bool>& is_wanted, const ProgressFn& progress) {
-    for (const std::string* name : storage_order(target_)) add_tensor(name, is_wanted);
+    // By name, scales come right after the codes that they are found with.
+    const bool by_name = !in_order_ && std::ranges::any_of(source_.files, [](const CatalogFile& file) {
+      return is_encoded(file.computed.get());
+    });
+    for (const std::string* name : by_name ? target_.names() : storage_order(target_)) {
+      add_tensor(name, is_wanted);
+    }
     std::vector<Catalog::Wanted> read;
     for (const TensorJob& job : tensors_) {
       std::set<size_t> shards;
@@ -82,7 +93,10 @@ class Transfer {
                                 : fill(workers[worker], job, slab);
                 return product(slab.shape) * itemsize(job.tensor->from->dtype);
               });
-    for (Worker& worker : workers) worker.buffers.finish();
+    for (Worker& worker : workers) {
+      worker.reader.finish();
+      worker.buffers.finish();
+    }
   }
 
  private:
@@ -134,8 +148,15 @@ class Transfer {
     if (target_.is_live() && is_on_gpu(target_.live[job.shards[0]->file])) {
       bytes = std::min(2 * bytes, budget_.large_slab_bytes);
     }
+    bool has_blocks = false;
     for (const auto& [shard, boxes] : route.from.of_shard) {
       if (job.from->pieces[shard].strides != nullptr) bytes = budget_.large_slab_bytes;
+      has_blocks = has_blocks || is_encoded(source_.computed(job.from->pieces[shard]));
+    }
+    if (has_blocks && job.from->dtype == DType::kFloat8E4M3FN) {
+      // A slab that ends within a block would read all of it, and the next one again.
+      const int64_t block_row = kFp8Block * route.box.shape.back();
+      return std::min(std::max(bytes / block_row, int64_t{1}) * block_row, budget_.large_slab_bytes);
     }
     return bytes / std::max(itemsize(job.from->dtype) * route.from.excess, itemsize(job.to->dtype));
   }
@@ -167,6 +188,7 @@ class Transfer {
     const Tensor& local = target_.live[shard.file];
     const Tensor view(local.storage(), local_view(local.layout(), *shard.region, slab),
                       local.dtype());
+    if (worker.reader.compute_on_gpu(*tensor.from, job.route->from, slab, view)) return;
     const std::span<std::byte> out = worker.buffers.reserve(view);
     worker.reader.read(*tensor.from, job.route->from, slab,
                        tensor.from->dtype == tensor.to->dtype ? out : std::span<std::byte>());

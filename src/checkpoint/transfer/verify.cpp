@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "checkpoint/quantized/reference.h"
 #include "checkpoint/transfer/boxes.h"
 #include "checkpoint/transfer/source_files.h"
 #include "core/numbers/dtype_traits.h"
@@ -92,25 +93,42 @@ class BandChecker {
   void check(const std::string& name, Interval band) {
     const CatalogTensor& from = source_.catalog.tensors.at(name);
     const CatalogTensor& to = output_.catalog.tensors.at(name);
-    const int64_t from_bytes = itemsize(from.dtype);
-    std::span<std::byte> expected = original_.first(band.size() * from_bytes);
-    for_each_run(source_, from, band,
-                 [&](const StoredShard&, Interval run, const std::byte* stored) {
-                   std::memcpy(&expected[(run.begin - band.begin) * from_bytes], stored,
-                               run.size() * from_bytes);
-                 });
+    std::span<std::byte> expected = original_.first(band.size() * itemsize(from.dtype));
+    read_source(from, band, expected.data());
     if (to.dtype != from.dtype) expected = cast(expected, from.dtype, to.dtype);
-    compare(output_, name, band, expected, to.dtype != from.dtype);
+    compare(output_, name, band, expected, to.dtype != from.dtype || source_.catalog.is_computed(from));
   }
 
  private:
+  void read_source(const CatalogTensor& tensor, Interval band, std::byte* out) {
+    const int64_t size = itemsize(tensor.dtype);
+    for_each_run(source_, tensor, band,
+                 [&](const StoredShard&, Interval run, const std::byte* stored) {
+                   std::memcpy(out + (run.begin - band.begin) * size, stored, run.size() * size);
+                 });
+  }
+
+  Layout read_view(const Side& side, const StoredShard& piece, const Layout& view,
+                   int64_t element_bytes, std::span<std::byte> bytes) {
+    const Computed* const computed = side.catalog.computed(piece);
+    if (computed == nullptr) return side.files.read(piece, view, element_bytes, bytes, window_);
+    if (!codec_) {
+      // Its inputs are read while this one's buffers are in use.
+      codec_.emplace(std::bind_front(&BandChecker::read_source,
+                                     std::make_shared<BandChecker>(side, side)));
+    }
+    const ComputedView part(*computed, piece, view);
+    codec_->compute(*computed, part.box, bytes.data());
+    return part.of_packed_box();
+  }
+
   void for_each_run(const Side& side, const CatalogTensor& tensor, Interval band,
                     FunctionRef<void(const StoredShard&, Interval, const std::byte*)> visit) {
     const int64_t element_bytes = itemsize(tensor.dtype);
     for (const StoredShard& piece : tensor.pieces) {
       const BandPart part = ShardWalk(*piece.region, tensor.shape, band).find();
       const std::span<std::byte> bytes = stored_.first(part.count * element_bytes);
-      if (piece.strides != nullptr) {
+      if (piece.strides != nullptr || side.catalog.computed(piece) != nullptr) {
         gather(side, piece, {part.first, part.first + part.count}, element_bytes, bytes.data());
       } else if (part.count > 0) {
         side.files.read(piece.file, piece.offset_bytes + part.first * element_bytes, bytes);
@@ -123,7 +141,7 @@ class BandChecker {
     }
   }
 
-  /// The elements of a strided shard that have these row-major numbers within it.
+  /// The elements of a strided or computed shard that have these row-major numbers within it.
   void gather(const Side& side, const StoredShard& piece, Interval numbers, int64_t element_bytes,
               std::byte* next) {
     const Layout stored = piece.layout();
@@ -131,7 +149,7 @@ class BandChecker {
     for (const Box& box : boxes_of(stored.shape(), numbers)) {
       const std::span<std::byte> bytes = strided_.first(product(box.shape) * element_bytes);
       const Layout read =
-          side.files.read(piece, local_view(stored, all, box), element_bytes, bytes, window_);
+          read_view(side, piece, local_view(stored, all, box), element_bytes, bytes);
       Dims index = Dims::filled(box.shape.size(), 0);
       do {
         int64_t at = 0;
@@ -183,6 +201,7 @@ class BandChecker {
   ByteBuffer stored_;
   ByteBuffer strided_;
   ByteBuffer window_;
+  std::optional<ScalarCodec> codec_;
 };
 
 /// Row-major numbers of a tensor's elements.

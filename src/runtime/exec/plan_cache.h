@@ -26,6 +26,7 @@ enum class PlanKind : uint8_t {
   kTraced,
   kCollective,
   kMessage,
+  kQuantized,
 };
 
 /// Everything that a plan depends on, as a string of words.

@@ -68,16 +68,12 @@ def _identity(part: _state.Part) -> tuple[Any, ...]:
     return *memory, local.shape, local.stride(), local.dtype
 
 
-def _without_ties(
-    tensors: dict[str, list[_state.Part]], source: rs.Checkpoint
-) -> dict[str, list[_state.Part]]:
-    """Tied weights are read once, under the last of their names that the source has."""
-    chosen: dict[Any, str] = {}
+def _ties(tensors: dict[str, list[_state.Part]]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    names: dict[Any, list[str]] = {}
     for name, parts in tensors.items():
-        identity = tuple(map(_identity, parts)) or name
-        if name in source or identity not in chosen:
-            chosen[identity] = name
-    return {name: tensors[name] for name in chosen.values()}
+        names.setdefault(tuple(map(_identity, parts)) or name, []).append(name)
+    return list(names.values())
 
 
 def load(
@@ -85,7 +81,7 @@ def load(
     src: StrPath | rs.Checkpoint,
     layout: str | None,
     rank: int | None,
-    rules: StrPath | None,
+    mapping: dict[str, Any],
     options: dict[str, Any],
 ) -> None:
     if (layout is None) != (rank is None) and layout != "full":
@@ -102,21 +98,24 @@ def load(
         _init_state_dict(opened)
         slots = _state.flatten("load", opened, stored.has_item)
 
+    is_mapped = mapping["rules"] or mapping["quantize"] or mapping["format"] == "vllm"
     tensors, items = {}, {}
     for name, slot in slots.items():
         if _state.is_tensor(slot.value) and not stored.has_item(name):
             tensors[name] = _state.parts_of("load", name, slot.value)
-            if not tensors[name]:
+            if not tensors[name] and not is_mapped:
                 stored.shape(name)  # other ranks hold it, and will refuse its absence too
         else:
             items[name] = _rebuild(name, stored.read_item(name))
     live, copies = _internal.LiveState("load"), []
-    for name, parts in _without_ties(tensors, source).items():
-        for local, where in parts:
+    for name, *others in _ties(tensors):
+        if others:
+            live.set_ties(name, [name, *others])
+        for local, where in tensors[name]:
             if not _state.is_addressable(local):
                 copies.append((local, local := _state.host_stand_in(local)))
             live.add(name, local, **where)
-    _internal.load(stored, live, layout or "full", rank or 0, rules)
+    _internal.load(stored, live, layout or "full", rank or 0, **mapping)
 
     for local, filled in copies:
         local.copy_(filled)
