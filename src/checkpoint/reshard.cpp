@@ -137,8 +137,9 @@ class Reshard {
     model_ = open_model(source_, {options_.source, requested_, budget_, waiting(), renames});
     conversions_ = plan_conversions(model_, options_, ranks_.size(), report_.notes);
     const std::vector<Component>& components = model_.components;
-    if ((writer_ || is_vllm(options_.format)) && (!components[0].folder.empty() ||
-                    (components.size() > 1 && components[1].folder.empty()))) {
+    if ((writer_ || is_vllm(options_.format)) &&
+        (!components[0].folder.empty() ||
+         (components.size() > 1 && components[1].folder.empty()))) {
       bad_file(source_, "has several sets of weights, and --format {} holds one; name that one",
                options_.format);
     }
@@ -170,9 +171,9 @@ class Reshard {
   }
 
   std::string own_fingerprint() const {
-    std::string all =
-        fmt::format("{} {} {} {} {} {}", options_.invert, full_name(source_), to_string(conversions_[0].layout()),
-                    options_.format, options_.verify, options_.dry_run);
+    std::string all = fmt::format("{} {} {} {} {} {}", options_.invert, full_name(source_),
+                                  to_string(conversions_[0].layout()), options_.format,
+                                  options_.verify, options_.dry_run);
     for (const Conversion& conversion : conversions_) {
       all += std::to_string(conversion.names.max_file_bytes);
       for (const auto& [name, tensor] : conversion.catalog().tensors) {
@@ -225,8 +226,8 @@ class Reshard {
                                   writer_for(source),
                                   std::exchange(manifest, ""),
                                   run_id};
-      output.target =
-          plan_target(conversion.catalog(), options, [&](CatalogFile& file, size_t number, size_t count) {
+      output.target = plan_target(
+          conversion.catalog(), options, [&](CatalogFile& file, size_t number, size_t count) {
             // Neighbouring shards are read together. Whole files are all as large but the last.
             const bool is_own = conversion.layout().sharded
                                     ? share_.has(number, count)
@@ -330,9 +331,10 @@ class Reshard {
 
   ReshardReport finish() {
     report_.source_layout = model_.components[0].catalog.layout;
-    report_.tp_cut_nothing =
-        parse_target_layout(options_.to).tp > 1 &&
-        std::ranges::all_of(conversions_, [](const Conversion& own) { return own.mapping.partition.splits.empty(); });
+    report_.tp_cut_nothing = parse_target_layout(options_.to).tp > 1 &&
+                             std::ranges::all_of(conversions_, [](const Conversion& own) {
+                               return own.mapping.partition.splits.empty();
+                             });
     for (const Component& component : model_.components) {
       report_.notes.insert(report_.notes.end(), component.notes.begin(), component.notes.end());
     }

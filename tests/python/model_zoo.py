@@ -82,7 +82,11 @@ OWN = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "bamba": {"attn_layer_indices": [1, 3]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
+    "inkling2_loop_text": {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "n_layers_per_attn_res_block": 1,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
@@ -173,5 +177,7 @@ def listed_types(format=None):
 def types_with_a_plan():
     configs = transformers.CONFIG_MAPPING
     return [
-        name for name in CAUSAL if configs[name].base_model_tp_plan or configs[name].base_model_ep_plan
+        name
+        for name in CAUSAL
+        if configs[name].base_model_tp_plan or configs[name].base_model_ep_plan
     ]

@@ -27,7 +27,6 @@ SEGMENTS = {
 }
 
 
-
 def segments_of(name, shape, model_type):
     if model_type == "gpt_oss":  # its gate and up units alternate
         return [1]

@@ -15,7 +15,9 @@ from parallel_run import Ranks, cut_dims, write_ranks
 SAMPLE = "mixtral gemma2 gemma3 deepseek_v3 gpt_oss glm4 olmo2 t5 qwen3_next".split()
 # Served without being listed, because they fit a family exactly.
 UNLISTED = ["opt", "roberta", "stablelm"]
-MULTIMODAL = "gemma3 llava mistral3 qwen2_5_vl qwen3_vl qwen3_vl_moe paligemma idefics3 llama4".split()
+MULTIMODAL = (
+    "gemma3 llava mistral3 qwen2_5_vl qwen3_vl qwen3_vl_moe paligemma idefics3 llama4".split()
+)
 TYPES = [
     pytest.param(name, marks=() if name in [*SAMPLE, "opt"] else pytest.mark.long)
     for name in sorted({*listed_types(), *SAMPLE, *UNLISTED, *MULTIMODAL})
@@ -51,7 +53,9 @@ def test_the_ranks_give_the_whole_models_output(tmp_path, model_type, as_publish
     assert any(cut_dims(x) for name, x in models[0].named_parameters() if re.search(r"\.\d", name))
     assert_same_output(models, output_of(load_like(model, tmp_path / "whole")))
     rs.reshard(tmp_path / "shards", tmp_path / "back", "full")
-    assert_holds(tmp_path / "back/model.safetensors", load_file(tmp_path / "whole/model.safetensors"))
+    assert_holds(
+        tmp_path / "back/model.safetensors", load_file(tmp_path / "whole/model.safetensors")
+    )
 
 
 STYLES = {"colwise": -2, "packed_colwise": -2, "unit_colwise": -2, "rowwise": -1}
@@ -114,7 +118,9 @@ def test_the_ranks_of_an_adapter_give_the_adapted_models_output(tmp_path, model_
     targets = [
         name
         for name, module in model.named_modules()
-        if type(module) in linear and re.search(r"\.\d", name) and not re.search(r"mamba|mixer\.out_proj", name)
+        if type(module) in linear
+        and re.search(r"\.\d", name)
+        and not re.search(r"mamba|mixer\.out_proj", name)
     ]
     stacked = {
         name.split(".", name.count(".") - 1)[-1]

@@ -28,7 +28,8 @@ Progress calling(nb::handle function) {
 ReshardOptions make_options(const std::string& to, const std::string& format,
                             const std::optional<Path>& rules, nb::handle dtype,
                             const std::optional<std::string>& max_memory, bool verify, bool dry_run,
-                            bool force, bool sync, bool invert, const std::optional<std::string>& quantize) {
+                            bool force, bool sync, bool invert,
+                            const std::optional<std::string>& quantize) {
   const ReshardOptions options{
       .to = to,
       .format = format,
@@ -39,8 +40,8 @@ ReshardOptions make_options(const std::string& to, const std::string& format,
       .dry_run = dry_run,
       .force = force,
       .sync = sync,
- .invert = invert,
- .quantize = quantize};
+      .invert = invert,
+      .quantize = quantize};
   check_options(options);
   return options;
 }
@@ -141,7 +142,8 @@ void bind_checkpoints(nb::module_& module, nb::module_& internal) {
            "assume_complete"_a);
   nb::class_<ReshardOptions>(internal, "ReshardOptions")
       .def(nb::new_(&make_options), "to"_a, "format"_a, "rules"_a.none(), "dtype"_a.none(),
-           "max_memory"_a.none(), "verify"_a, "dry_run"_a, "force"_a, "sync"_a, "invert"_a, "quantize"_a.none());
+           "max_memory"_a.none(), "verify"_a, "dry_run"_a, "force"_a, "sync"_a, "invert"_a,
+           "quantize"_a.none());
   internal.def("reshard", run_reshard, "source"_a, "destination"_a, "options"_a, "reading"_a,
                "group"_a.none(), "progress"_a.none());
   internal.def("diff", run_diff, "a"_a, "b"_a, "select"_a, "assume_complete"_a,

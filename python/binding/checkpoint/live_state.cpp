@@ -36,10 +36,8 @@ void bind_live_state(nb::module_& internal) {
            [](LiveState& self, const std::string& name, const nb::bytes& bytes) {
              self.catalog.items[name] = {[own = bytes_to_string(bytes)] { return own; }};
            })
-      .def("set_ties",
-           [](LiveState& self, const std::string& name, std::vector<std::string> names) {
-             self.ties[name] = std::move(names);
-           })
+      .def("set_ties", [](LiveState& self, const std::string& name,
+                          std::vector<std::string> names) { self.ties[name] = std::move(names); })
       .def("set_keys", [](LiveState& self, const std::string& name, checkpoint::Keys keys) {
         if (keys.size() > 1) self.catalog.keys[name] = std::move(keys);
       });
@@ -49,10 +47,11 @@ void bind_live_state(nb::module_& internal) {
          const std::optional<Path>& rules, bool invert, const std::string& format,
          const std::optional<std::string>& quantize) {
         const ReleaseGil released;
-        checkpoint::load(*source.state(), std::move(state), {layout, rank, rules, invert, format, quantize},
-                         allow_interrupts);
+        checkpoint::load(*source.state(), std::move(state),
+                         {layout, rank, rules, invert, format, quantize}, allow_interrupts);
       },
-      "source"_a, "state"_a, "layout"_a, "rank"_a, "rules"_a.none(), "invert"_a, "format"_a, "quantize"_a.none());
+      "source"_a, "state"_a, "layout"_a, "rank"_a, "rules"_a.none(), "invert"_a, "format"_a,
+      "quantize"_a.none());
   nb::class_<checkpoint::Save>(internal, "Save")
       .def(
           "__init__",

@@ -65,7 +65,7 @@ std::string_view to_string(Omission omission) {
                                  "not in the index",
                                  "beside the file that was named",
                                  "neither files nor folders",
- "about the source's quantization"};
+                                 "about the source's quantization"};
   return kTexts.at(static_cast<size_t>(omission));
 }
 

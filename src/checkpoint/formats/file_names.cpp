@@ -37,7 +37,8 @@ std::optional<VllmFileName> parse_vllm_name(const Path& path) {
   const std::optional<int64_t> stage = take_number(rest, "model-pp-");
   const int64_t rank = take_number(rest, stage ? "-tp-" : "model-rank-").value_or(kLimit);
   const int64_t part = take_number(rest, "-part-").value_or(kLimit);
-  if (rest != kExtension || std::max({stage.value_or(0), rank, part}) >= kLimit) return std::nullopt;
+  if (rest != kExtension || std::max({stage.value_or(0), rank, part}) >= kLimit)
+    return std::nullopt;
   return VllmFileName{stage.has_value(), stage.value_or(0), rank, part};
 }
 

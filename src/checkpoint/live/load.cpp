@@ -12,7 +12,8 @@ namespace {
 
 /// Whether the source has quantized weights, and the state takes none of their codes or scales.
 bool wants_values(const Component& source, const Catalog& state) {
-  const std::vector<QuantizedWeight> weights = find_quantized_weights(source.catalog, *source.config);
+  const std::vector<QuantizedWeight> weights =
+      find_quantized_weights(source.catalog, *source.config);
   for (const QuantizedWeight& weight : weights) {
     for (const std::string& name : weight.stored_names()) {
       const auto own = state.tensors.find(name);
@@ -101,7 +102,8 @@ void load(OpenCheckpoint& source, LiveState state, const RankOfLayout& where,
     Dims expected = stored.shape;
     if (state.plain.contains(name)) {
       std::optional<plan::Region> region = mapping.partition.region_of(name, expected, where.rank);
-      RESTRIDE_CHECK(region, "load: rank {} of {} does not hold tensor {}; leave it out of the state",
+      RESTRIDE_CHECK(region,
+                     "load: rank {} of {} does not hold tensor {}; leave it out of the state",
                      where.rank, to_string(layout), quote(name));
       expected = plan::local_shape(*region);
       tensor.pieces[0].region = target.intern(std::move(*region));

@@ -17,8 +17,8 @@ struct RankOfLayout {
   std::optional<std::string> quantize{};
 };
 
-/// Reads only the state's own boxes, and casts or dequantizes them. Names, shapes and dtypes are checked before
-/// anything is written. It returns once the tensors hold their values.
+/// Reads only the state's own boxes, and casts or dequantizes them. Names, shapes and dtypes are
+/// checked before anything is written. It returns once the tensors hold their values.
 void load(OpenCheckpoint& source, LiveState state, const RankOfLayout& where,
           const ProgressFn& progress);
 

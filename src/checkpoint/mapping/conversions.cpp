@@ -13,7 +13,8 @@ std::string find_tied_embeddings(const Catalog& catalog, const ModelConfig& conf
   if (!has_head || config.ties_embeddings() == false || catalog.tensors.contains(kHeadName)) {
     return "";
   }
-  for (const char* name : {"model.embed_tokens.weight", "model.language_model.embed_tokens.weight"}) {
+  for (const char* name :
+       {"model.embed_tokens.weight", "model.language_model.embed_tokens.weight"}) {
     if (catalog.tensors.contains(name)) return name;
   }
   return "";
@@ -65,16 +66,18 @@ class ConversionPlanner {
                            .rules = options_.rules,
                            .invert = options_.invert,
                            .needs_rules = component.folder.empty() && component.is_main};
-    if (options_.dtype) options.dequantize_to = [this](const std::string&) { return *options_.dtype; };
+    if (options_.dtype)
+      options.dequantize_to = [this](const std::string&) { return *options_.dtype; };
     if (is_the_model(component)) {
       options.for_vllm = is_vllm(options_.format);
       options.quantize = is_fp8(options_.quantize);
       return {component.catalog, config, options};
     }
-    RESTRIDE_CHECK(is_the_model(model_.components[0]) ||
-                       (!options_.quantize && layout_.pp == 1 && layout_.ep == 1),
-                   "{} has several networks, and --quantize, pp and ep are for one; name its folder",
-                   quote(model_.root.native()));
+    RESTRIDE_CHECK(
+        is_the_model(model_.components[0]) ||
+            (!options_.quantize && layout_.pp == 1 && layout_.ep == 1),
+        "{} has several networks, and --quantize, pp and ep are for one; name its folder",
+        quote(model_.root.native()));
     // Only an adapter has the layers and experts of the model beside it.
     if (is_vllm(options_.format)) options.layout = {};
     options.keeps_layers = component.stem() != "adapter_model";

@@ -65,7 +65,8 @@ void refuse_unknown_model(const TpRequest& request) {
   std::string cause = path_exists(config.path()) ? "holds no JSON object, so the model has"
                                                  : "is missing, so the model has";
   if (config.exists()) {
-    cause = fmt::format("model_type {} has", excerpt(member(config.language_model(), "model_type")));
+    cause =
+        fmt::format("model_type {} has", excerpt(member(config.language_model(), "model_type")));
   }
   const std::optional<std::string> sample = rules_to_offer(request);
   bad_file(config.path(),

@@ -57,7 +57,8 @@ std::string to_string(const TargetLayout& layout) {
   if (!layout.sharded) return "full";
   std::string text;
   for (const auto& [name, axis] : kLayoutAxes) {
-    if (layout.*axis > 1) text += fmt::format("{}{}={}", text.empty() ? "" : ",", name, layout.*axis);
+    if (layout.*axis > 1)
+      text += fmt::format("{}{}={}", text.empty() ? "" : ",", name, layout.*axis);
   }
   return text.empty() ? "fsdp=1" : text;
 }

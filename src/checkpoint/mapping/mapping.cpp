@@ -62,7 +62,8 @@ Mapping::Mapping(const Catalog& source, const ModelConfig& config, const Mapping
     edits.rearranged.clear();
   }
   cut(config, options, std::move(rules), std::move(edits.rearranged));
-  if (options.for_vllm) place_vllm_embeddings(edited(), config, partition);
+  if (!options.for_vllm) return;
+  for (auto& [name, stages] : partition.stages) stages.also_last = false;  // the head is apart
 }
 
 Catalog& Mapping::edited() {
@@ -123,8 +124,8 @@ void Mapping::cut(const ModelConfig& config, const MappingOptions& options,
     const bool needs_family = layout.tp > 1 && (!rules || rules->leaves_cuts_open());
     if (family == nullptr && needs_family && options.needs_rules) refuse_unknown_model(request);
     has_rules = family != nullptr;
-    built_in.emplace(has_rules && (!rules || needs_family) ? *family : *rule_family_named("placement"),
-                     config);
+    built_in.emplace(
+        has_rules && (!rules || needs_family) ? *family : *rule_family_named("placement"), config);
     if (has_rules && rule_family_of(config.language_type()) == nullptr) {
       notes.push_back(fmt::format("model_type {} is not listed, and fits the family {} exactly",
                                   quote(config.language_type()), excerpt(member(*family, "name"))));

@@ -28,9 +28,8 @@ bool edit_from_megatron(Catalog& catalog, const ModelConfig& config, Notes& note
     bad_file(config.path(), "is of a {} model, which has no place for Megatron's tensor {}",
              quote(config.model_type()), quote(name));
   }
-  const auto layers = std::ranges::count_if(catalog.tensors, [](const auto& entry) {
-    return entry.first.ends_with(".o_proj.weight");
-  });
+  const auto layers = std::ranges::count_if(
+      catalog.tensors, [](const auto& entry) { return entry.first.ends_with(".o_proj.weight"); });
   if (layers != config.layers() || !is_whole_model(catalog, config)) {
     bad_file(config.path(),
              "describes other layers, experts or a head than Megatron's {} layers have; name the "

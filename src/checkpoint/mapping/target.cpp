@@ -25,7 +25,8 @@ struct Member {
 
 class TargetBuilder {
  public:
-  TargetBuilder(const Catalog& source, const TargetOptions& options) : options_(options), members_(options.partition.layout.num_ranks()) {
+  TargetBuilder(const Catalog& source, const TargetOptions& options)
+      : options_(options), members_(options.partition.layout.num_ranks()) {
     catalog.layout = to_string(options.partition.layout);
     if (options.names.for_vllm && members_.size() == 1) catalog.layout = "tp=1";
     catalog.metadata = source.metadata;
@@ -57,9 +58,8 @@ class TargetBuilder {
       data_bytes += product(shape) * itemsize(tensor.dtype);
     }
     if (rank) {
-      add_shard_metadata(header,
-                         {*rank, std::ssize(members_), catalog.layout, options_.names.entry},
-                         shards);
+      add_shard_metadata(
+          header, {*rank, std::ssize(members_), catalog.layout, options_.names.entry}, shards);
     }
     if (catalog.files.empty() && !options_.manifest.empty()) {
       header.metadata[kManifestKey] = options_.manifest;
@@ -176,9 +176,9 @@ Target plan_target(const Catalog& source, const TargetOptions& options,
     builder.catalog.metadata[kRunKey] = options.run_id;
     for (int64_t rank = 0; rank < layout.num_ranks(); ++rank) {
       const TargetLayout::Place place = layout.place_of(rank);
-      const std::string name =
-          names.for_vllm ? to_string(VllmFileName{layout.pp > 1, place.pp, place.tp, 0})
-                         : to_string({names.stem, rank + 1, 1, 1});
+      const std::string name = names.for_vllm
+                                   ? to_string(VllmFileName{layout.pp > 1, place.pp, place.tp, 0})
+                                   : to_string({names.stem, rank + 1, 1, 1});
       on_file(builder.add_file(name, builder.take_members(rank),
                                names.for_vllm ? std::nullopt : std::optional(rank)),
               rank, layout.num_ranks());

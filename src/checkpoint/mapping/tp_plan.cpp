@@ -98,7 +98,8 @@ class SplitPlanner {
     const std::set<std::string> fields = stored_names(weights_);
     tensors_.reserve(request_.catalog.tensors.size());
     for (const auto& [name, tensor] : request_.catalog.tensors) {
-      if (!fields.contains(name)) tensors_.push_back({name, tensor.shape, is_floating(tensor.dtype)});
+      if (!fields.contains(name))
+        tensors_.push_back({name, tensor.shape, is_floating(tensor.dtype)});
     }
     for (const QuantizedWeight& weight : weights_) {
       tensors_.push_back({weight.name, weight.weight_shape(), true, &weight});
@@ -226,8 +227,8 @@ class SplitPlanner {
     return cuts_outputs ? 0 : 1;
   }
 
-  /// PEFT's names do not say which of a module's stacked weights a pair of factors adapts, but their
-  /// shapes do. The factor on the side of the experts' units is cut.
+  /// PEFT's names do not say which of a module's stacked weights a pair of factors adapts, but
+  /// their shapes do. The factor on the side of the experts' units is cut.
   void follow_stacked_adapter(RuledTensor& own) const {
     const auto factor = [&](char letter) {
       std::string name = own.stored;
@@ -300,8 +301,7 @@ class SplitPlanner {
     for (const std::string& other : {module + "weight", module + "qweight",
                                      module + "weight_packed", stacked, stacked + "_blocks"}) {
       const auto found = parameters_.find(other);
-      if (found != parameters_.end() && found->second != &own &&
-          found->second->shape.size() > 1) {
+      if (found != parameters_.end() && found->second != &own && found->second->shape.size() > 1) {
         return found->second;
       }
     }
@@ -314,9 +314,9 @@ class SplitPlanner {
     const bool is_alike = shape.size() == weight.shape.size();
     if (own.split) {
       if (!weight.split && !weight.rule) refuse_unmatched(own, weight);
-      const bool is_bias_of_sum = weight.split && weight.quantized != nullptr && shape.size() == 1 &&
-                                  weight.stored != weight.quantized->codes.name &&
-                                  weight.split->dim != 0;
+      const bool is_bias_of_sum =
+          weight.split && weight.quantized != nullptr && shape.size() == 1 &&
+          weight.stored != weight.quantized->codes.name && weight.split->dim != 0;
       if (!weight.split || is_bias_of_sum || (is_alike && own.split->dim != weight.split->dim)) {
         refuse(fmt::format("tensor {} is cut along a dimension that its weight {} is not",
                            quote(own.stored), quote(weight.stored)),
@@ -414,7 +414,8 @@ class SplitPlanner {
           block_of(own.name.parameter).empty()) {
         continue;
       }
-      const RuledTensor& first = *first_in.emplace(block_of(own.name.parameter), &own).first->second;
+      const RuledTensor& first =
+          *first_in.emplace(block_of(own.name.parameter), &own).first->second;
       if (first.split->segments[0].heads == own.split->segments[0].heads) continue;
       refuse(fmt::format("tensor {} would be cut in {} units, and {} in {}", quote(own.stored),
                          own.split->segments[0].heads, quote(first.stored),

@@ -30,7 +30,8 @@ class ShardAssembler {
       const int64_t rank = *parse_int(words[1]);
       layout_.pp = std::max(layout_.pp, stage + 1);
       layout_.tp = std::max(layout_.tp, rank + 1);
-      parts_[stored.substr(words[0].size() + words[1].size() + 2)].push_back({rank, std::move(tensor)});
+      parts_[stored.substr(words[0].size() + words[1].size() + 2)].push_back(
+          {rank, std::move(tensor)});
     }
   }
 
@@ -51,6 +52,7 @@ class ShardAssembler {
                            .splits;
     if (layout_.ep > 1) partition.experts = plan_experts(catalog_, config_, rules_, layout_.ep);
     for (const auto& [name, parts] : parts_) place(name, parts, partition);
+    check_expert_widths();
     catalog_.layout = layout_.num_ranks() > 1 ? "vLLM, " + to_string(layout_) : "vLLM, tp=1";
   }
 
@@ -88,6 +90,20 @@ class ShardAssembler {
     int64_t& extent = shape[static_cast<int>(*rule->dim)];
     extent = std::min<int64_t>(extent, INT32_MAX / 4) * heads / own_heads;
     return shape;
+  }
+
+  /// Some of vLLM's kernels have each rank's part padded.
+  void check_expert_widths() const {
+    const auto width = config_.count({"moe_intermediate_size", "intermediate_size"});
+    for (const auto& [name, tensor] : catalog_.tensors) {
+      if (!name.ends_with(".w2_weight") || tensor.shape.empty() || !width ||
+          tensor.shape.back() == *width)
+        continue;
+      bad_file(catalog_.path_of(tensor.pieces[0]),
+               "has experts of {} units in tensor {}, and the config's have {}; vLLM has padded or "
+               "repacked them for its kernels",
+               tensor.shape.back(), quote(name), *width);
+    }
   }
 
   void place(const std::string& name, const std::vector<Part>& parts, const Partition& partition) {
@@ -143,9 +159,10 @@ EditResult edit_for_vllm(Catalog& catalog, const Rules& rules, const ModelConfig
   std::vector<QuantizedWeight> weights = find_quantized_weights(catalog, config);
   std::erase_if(weights, [](const QuantizedWeight& weight) { return !weight.is_block_fp8(); });
   if (const auto name = find_quantized(catalog, config, stored_names(weights))) {
-    fail("--format vllm takes no quantized weights but block FP8, and tensor {} is of another "
-         "form; add --dtype bf16 or --quantize fp8",
-         quote(*name));
+    fail(
+        "--format vllm takes no quantized weights but block FP8, and tensor {} is of another "
+        "form; add --dtype bf16 or --quantize fp8",
+        quote(*name));
   }
   const auto embeddings = catalog.tensors.find(kVllmEmbeddings);
   if (embeddings == catalog.tensors.end() || !is_whole_model(catalog, config)) {
@@ -154,14 +171,15 @@ EditResult edit_for_vllm(Catalog& catalog, const Rules& rules, const ModelConfig
              "--select takes a trainer's prefix off",
              quote(kVllmEmbeddings));
   }
-  if (is_tied(config)) {
+  // vLLM needs a tied head under its own name, and on seeing it builds the model untied.
+  if (member(vllm_family(config), "has_head") == false) {
     catalog.erase(kHeadName);
-    if (member(vllm_family(config), "has_head") != false) {
-      catalog.tensors[kHeadName] = embeddings->second;
-    }
+  } else if (is_tied(config)) {
+    catalog.tensors.try_emplace(kHeadName, embeddings->second);
   }
   RESTRIDE_CHECK(is_tied(config) || catalog.tensors.contains(kHeadName),
-                 "--format vllm needs tensor {}, since the config does not tie it", quote(kHeadName));
+                 "--format vllm needs tensor {}, since the config does not tie it",
+                 quote(kHeadName));
   std::vector<std::string> beyond;
   for (const auto& [name, tensor] : catalog.tensors) {
     if (parse_int(leaf_of(layer_of(name))) >= config.layers()) beyond.push_back(name);
@@ -172,15 +190,6 @@ EditResult edit_for_vllm(Catalog& catalog, const Rules& rules, const ModelConfig
   return result;
 }
 
-void place_vllm_embeddings(Catalog& catalog, const ModelConfig& config,
-                           Partition& partition) {
-  if (!is_tied(config) || !catalog.tensors.contains(kHeadName)) return;
-  const int64_t pp = partition.layout.pp;
-  if (pp == 1) return catalog.erase(kVllmEmbeddings);
-  Stages& stages = partition.stages.try_emplace(kVllmEmbeddings, Stages{{0, pp}}).first->second;
-  stages = {{0, std::min(stages.range.end, pp - 1)}};
-}
-
 void assemble_vllm_shards(Catalog& catalog, const ModelConfig& config) {
   ShardAssembler(catalog, config).run();
 }
@@ -189,7 +198,13 @@ void edit_from_vllm(Catalog& catalog, const ModelConfig& config) {
   if (is_tied(config) && catalog.tensors.contains(kHeadName)) {
     const CatalogTensor head = catalog.tensors.at(kHeadName);
     catalog.erase(kHeadName);
-    catalog.tensors.emplace(kVllmEmbeddings, head);
+    const auto [entry, is_new] = catalog.tensors.try_emplace(kVllmEmbeddings, head);
+    CatalogTensor& embeddings = entry->second;
+    if (embeddings.shape != head.shape || embeddings.dtype != head.dtype) {
+      bad_file(config.path(), "ties tensor {} to embeddings of another shape", quote(kHeadName));
+    }
+    // As replicas, the two are compared.
+    if (!is_new) std::ranges::copy(head.pieces, std::back_inserter(embeddings.pieces));
   }
   apply_edits(catalog, Rules(vllm_family(config), config), config, /*invert=*/true);
   if (!is_whole_model(catalog, config)) {

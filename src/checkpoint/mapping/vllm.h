@@ -12,9 +12,6 @@ const Json& vllm_family(const ModelConfig& config);
 
 /// From transformers' names to those of vLLM's whole model.
 EditResult edit_for_vllm(Catalog& catalog, const Rules& rules, const ModelConfig& config);
-/// Of two names for one tensor, a worker's file has only the first in the alphabet. So a stage that
-/// has a tied head lacks the embeddings.
-void place_vllm_embeddings(Catalog& catalog, const ModelConfig& config, Partition& partition);
 
 /// Takes the workers' tensors as the safetensors format lists them, and leaves vLLM's whole model.
 void assemble_vllm_shards(Catalog& catalog, const ModelConfig& config);

@@ -10,8 +10,8 @@
 
 namespace restride::checkpoint {
 
-/// Each is a rules file with a "name", and perhaps "model_types" that it serves. One with a "format"
-/// maps those to that format's tensors.
+/// Each is a rules file with a "name", and perhaps "model_types" that it serves. One with a
+/// "format" maps those to that format's tensors.
 const std::vector<Json>& rule_families();
 /// Null if there is none for the model type.
 const Json* rule_family_of(const std::string& model_type, const Json& format = {});

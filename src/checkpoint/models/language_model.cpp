@@ -13,7 +13,8 @@ LanguageModel::LanguageModel(const Catalog& catalog, const ModelConfig& config)
   if (!is_multimodal_) return;
   constexpr std::string_view kEmbeddings = "embed_tokens.weight";
   for (const auto& [stored, tensor] : catalog.tensors) {
-    if (!stored.ends_with(kEmbeddings) || !layer_of(stored).empty() || is_in_tower(stored)) continue;
+    if (!stored.ends_with(kEmbeddings) || !layer_of(stored).empty() || is_in_tower(stored))
+      continue;
     const std::string parameter = TensorName(stored).parameter;
     const std::string_view name = without_prefixes(parameter);
     layers_ = std::string(name.substr(0, name.size() - kEmbeddings.size())) + "layers.";

@@ -110,9 +110,9 @@ void check_against_embeddings(const Catalog& catalog) {
 }  // namespace
 
 void check_shapes(const Catalog& catalog, const ModelConfig& config) {
-  const bool is_known =
-      is_one_of(config.model_type(), {"bert", "gpt2", "llama", "mistral", "phi3", "qwen2",
-                                      "qwen2_moe", "qwen3", "qwen3_moe"});
+  const bool is_known = is_one_of(
+      config.model_type(),
+      {"bert", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"});
   for (const auto& [name, tensor] : catalog.tensors) {
     if (!config.exists() || !is_floating(tensor.dtype)) continue;  // integers may be packed
     const std::string pattern = without_numbers(table_name(name));

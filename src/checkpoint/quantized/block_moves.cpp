@@ -48,8 +48,8 @@ void run_formula(const plan::Formula& formula, const Dims& shape, std::span<cons
   key.add(shape).add(reduced_dims).add(std::ssize(formula));
   for (const plan::Instruction& step : formula) {
     key.add(Dims{static_cast<int64_t>(step.kind), static_cast<int64_t>(step.op),
-             static_cast<int64_t>(step.dtype), step.args[0], step.args[1], step.args[2],
-             std::bit_cast<std::array<int64_t, 2>>(step.value)[0]});
+                 static_cast<int64_t>(step.dtype), step.args[0], step.args[1], step.args[2],
+                 std::bit_cast<std::array<int64_t, 2>>(step.value)[0]});
   }
   for (const Tensor& tensor : tensors) key.add(tensor.layout(), tensor.dtype());
   const std::vector<const Tensor*> pointers = runtime::pointers_to(tensors);

@@ -285,9 +285,9 @@ void compute_box(const Computed& computed, const Box& box, const Tensor& out, Fe
   if (out.dtype() != DType::kFloat16) return;
   const Tensor packed = contiguous(out.to(Device()));
   RESTRIDE_CHECK(
-      !has_infinity({static_cast<const std::byte*>(packed.data_ptr()),
-                     static_cast<size_t>(packed.nbytes())},
-                    DType::kFloat16),
+      !has_infinity(
+          {static_cast<const std::byte*>(packed.data_ptr()), static_cast<size_t>(packed.nbytes())},
+          DType::kFloat16),
       "tensor {} holds a value that would become inf as float16; choose a dtype with a wider range",
       quote(decoded.weight.name));
 }

@@ -66,7 +66,8 @@ std::vector<std::string> dequantize(Catalog& catalog, const ModelConfig& config,
   }
   std::erase_if(catalog.tensors, [](const auto& entry) {
     return product(entry.second.shape) == 1 &&
-           matches_any(entry.first, {"*att*.[qkv]_scale", "*att*.kv_scale", "*att*.[qkv]_zero_point"});
+           matches_any(entry.first,
+                       {"*att*.[qkv]_scale", "*att*.kv_scale", "*att*.[qkv]_zero_point"});
   });
   catalog.metadata.erase("_quantization_metadata");
   return names;

@@ -12,7 +12,9 @@ class BitFormula {
  public:
   explicit BitFormula(DType dtype) : dtype_(dtype) {}
 
-  int load(int source, DType stored) { return builder_.cast(builder_.load(source, stored), dtype_); }
+  int load(int source, DType stored) {
+    return builder_.cast(builder_.load(source, stored), dtype_);
+  }
   int apply(Pointwise op, int a, int b) { return builder_.apply(op, {a, b}, dtype_); }
   int number(int64_t value) { return builder_.constant(encode_element(dtype_, value), dtype_); }
   int masked(int value, int64_t mask) { return apply(Pointwise::kBitwiseAnd, value, number(mask)); }
@@ -43,8 +45,13 @@ void spread_nibbles(const QuantizedWeight& weight, const Tensor& words, const Te
   const int word = bits.load(0, narrow);
   int result = 0;
   if (is_awq) {
-    result = bits.either(bits.masked(word, 0x0F0F0F0F),
-                         bits.shifted(bits.masked(word, 0xF0F0F0F0), 28));
+    // Bytes 0 and 2 have the first four values, and go to the low half. Bytes 1 and 3 have the
+    // rest.
+    const auto byte = [&](int from, int to) {
+      return bits.shifted(bits.masked(word, int64_t{0xFF} << 8 * from), int64_t{8} * (to - from));
+    };
+    result = bits.either(bits.either(byte(0, 0), byte(2, 1)), bits.either(byte(1, 4), byte(3, 5)));
+    result = bits.masked(bits.either(result, bits.shifted(result, 12)), 0x0F0F0F0F0F0F0F0F);
   } else {
     result = bits.masked(bits.either(word, bits.shifted(word, 4)), 0x0F0F);
   }

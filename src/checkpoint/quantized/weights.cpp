@@ -206,7 +206,8 @@ class WeightReader {
   /// compressed-tensors' integers.
   bool read_packed() {
     const std::optional<QuantizedField> recorded = field({module_ + "weight_shape"});
-    if (!recorded || recorded->tensor.shape != Dims{ndim()} || !is_integer(recorded->tensor.dtype)) {
+    if (!recorded || recorded->tensor.shape != Dims{ndim()} ||
+        !is_integer(recorded->tensor.dtype)) {
       return false;
     }
     const int64_t inputs = read_integers(catalog_, recorded->name).back();

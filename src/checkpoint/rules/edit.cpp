@@ -32,13 +32,15 @@ void check_wildcards(const Edit& edit, const std::vector<std::string>& parts,
                      const std::vector<std::string>& whole) {
   const bool has_parts = edit.kind == EditKind::kFuse || edit.kind == EditKind::kSplit;
   RESTRIDE_CHECK(whole.size() == 1 && (has_parts ? parts.size() > 1 : parts.size() == 1),
-                 "needs one pattern on {}", has_parts ? "one side, and several on the other" : "each side");
+                 "needs one pattern on {}",
+                 has_parts ? "one side, and several on the other" : "each side");
   const int numbered = edit.kind == EditKind::kStack || edit.kind == EditKind::kUnstack ? 1 : 0;
   for (const std::string& part : parts) {
-    RESTRIDE_CHECK(std::ranges::count(part, '*') == std::ranges::count(whole[0], '*') &&
-                       std::ranges::count(part, '#') == std::ranges::count(whole[0], '#') + numbered,
-                   "needs as many * and # on each side{}",
-                   numbered > 0 ? ", but for a last # that numbers the parts" : "");
+    RESTRIDE_CHECK(
+        std::ranges::count(part, '*') == std::ranges::count(whole[0], '*') &&
+            std::ranges::count(part, '#') == std::ranges::count(whole[0], '#') + numbered,
+        "needs as many * and # on each side{}",
+        numbered > 0 ? ", but for a last # that numbers the parts" : "");
     RESTRIDE_CHECK(std::ranges::count(parts, part) == 1, "has the part {} twice", quote(part));
   }
 }
@@ -47,20 +49,29 @@ void parse_names(const Json& rule, Edit& edit) {
   const std::string_view verb = edit.verb();
   edit.from = patterns_of(rule, verb);
   switch (edit.kind) {
-    case EditKind::kDrop: return check_keys(rule, {verb});
-    case EditKind::kTranspose: return check_keys(rule, {verb, "dims"});
+    case EditKind::kDrop:
+      return check_keys(rule, {verb});
+    case EditKind::kTranspose:
+      return check_keys(rule, {verb, "dims"});
     case EditKind::kPad:
-    case EditKind::kTrim: return check_keys(rule, {verb, "dim", "size", "multiple"});
+    case EditKind::kTrim:
+      return check_keys(rule, {verb, "dim", "size", "multiple"});
     case EditKind::kAdd:
       check_keys(rule, {verb, "beside", "value"});
       edit.to = std::exchange(edit.from, patterns_of(rule, "beside"));
       for (const std::string& name : edit.to) check_wildcards(edit, {name}, edit.from);
       return;
-    case EditKind::kRename: check_keys(rule, {verb, "to"}); break;
+    case EditKind::kRename:
+      check_keys(rule, {verb, "to"});
+      break;
     case EditKind::kStack:
-    case EditKind::kUnstack: check_keys(rule, {verb, "to", "dim"}); break;
+    case EditKind::kUnstack:
+      check_keys(rule, {verb, "to", "dim"});
+      break;
     case EditKind::kFuse:
-    case EditKind::kSplit: check_keys(rule, {verb, "to", "dim", "sizes", "groups"}); break;
+    case EditKind::kSplit:
+      check_keys(rule, {verb, "to", "dim", "sizes", "groups"});
+      break;
   }
   edit.to = patterns_of(rule, "to");
   const bool divides = edit.kind == EditKind::kSplit || edit.kind == EditKind::kUnstack;
@@ -81,15 +92,17 @@ void parse_numbers(const Json& rule, Edit& edit) {
   }
   if (rule.contains("sizes")) {
     edit.sizes = as_list(rule["sizes"]);
-    RESTRIDE_CHECK(edit.sizes.size() == std::max(edit.from.size(), edit.to.size()) &&
-                       std::ranges::all_of(edit.sizes, is_count),
-                   R"(needs "sizes" to have a positive number or a key of config.json for each part)");
+    RESTRIDE_CHECK(
+        edit.sizes.size() == std::max(edit.from.size(), edit.to.size()) &&
+            std::ranges::all_of(edit.sizes, is_count),
+        R"(needs "sizes" to have a positive number or a key of config.json for each part)");
   }
-  for (const char* key : {"groups", "size"}) {
+  for (const char* key : {"groups", "size", "if"}) {
     RESTRIDE_CHECK(!rule.contains(key) || is_count(rule[key]),
                    R"(needs "{}" to be a positive number or a key of config.json)", key);
   }
   edit.groups = member(rule, "groups");
+  edit.condition = member(rule, "if");
   edit.size = member(rule, "size");
   edit.multiple = as_count(member(rule, "multiple")).value_or(0);
   constexpr int64_t kLargestMultiple = 1 << 20;
@@ -124,13 +137,19 @@ std::optional<Edit> Edit::parse(const Json& rule) {
       std::ranges::find_if(kVerbs, [&](std::string_view own) { return rule.contains(own); });
   if (verb == kVerbs.end()) return std::nullopt;
   Edit edit{static_cast<Kind>(verb - kVerbs.begin())};
-  parse_names(rule, edit);
+  Json rest = rule;
+  rest.erase("invert");
+  rest.erase("if");
+  RESTRIDE_CHECK(!rule.contains("invert") || rule["invert"].is_boolean(),
+                 R"(needs "invert" to be true or false)");
+  edit.is_one_way = member(rule, "invert") == false;
+  parse_names(rest, edit);
   parse_numbers(rule, edit);
   return edit;
 }
 
 std::optional<Edit> Edit::inverse() const {
-  if (kind == Kind::kDrop) return std::nullopt;
+  if (kind == Kind::kDrop || is_one_way) return std::nullopt;
   RESTRIDE_CHECK(kind != Kind::kFuse || !sizes.empty(), R"(needs "sizes" to be inverted)");
   RESTRIDE_CHECK(kind != Kind::kPad || !size.is_null(), R"(needs "size" to be inverted)");
   RESTRIDE_CHECK(kind != Kind::kTrim || multiple > 0, R"(needs "multiple" to be inverted)");

@@ -27,7 +27,8 @@ struct Edit {
 
   /// Nothing if the rule is of another sort. Throws a ValueError that says what the rule needs.
   static std::optional<Edit> parse(const Json& rule);
-  /// Nothing for a drop. Throws if the rule lacks the sizes that its inverse needs.
+  /// Nothing for a drop, or a rule that goes one way. Throws if the rule lacks the sizes that its
+  /// inverse needs.
   std::optional<Edit> inverse() const;
   std::string_view verb() const;
 
@@ -47,6 +48,10 @@ struct Edit {
   /// 0 if the rule has none.
   int64_t multiple = 0;
   double value = 0;
+  /// A key that the config must have for it to apply, or null.
+  Json condition{};
+  /// It only brings another spelling into line, and has no inverse.
+  bool is_one_way = false;
 };
 
 /// "has the unknown key 'x'", or "".

@@ -112,14 +112,15 @@ class Editor {
 
   void put(Edited own, std::vector<std::string>& made) {
     if (own.scales) put({own.name + own.suffix, std::move(*own.scales)}, made);
-    if (own.values.pieces.size() > 1 && changes_shapes() && seen_.insert(own.values.regions()).second &&
+    if (own.values.pieces.size() > 1 && changes_shapes() &&
+        seen_.insert(own.values.regions()).second &&
         plan::find_cover(own.values.shape, own.values.regions()).too_fragmented) {
       refuse(own, "it would be in more than {} boxes; merge the shards first",
              plan::Cover::kMaxCells);
     }
     if (own.name.empty() || catalog_.tensors.contains(own.name)) {
-      rules_.refuse(fmt::format("{} gives the name {} to a second tensor", edit_.label,
-                                quote(own.name)));
+      rules_.refuse(
+          fmt::format("{} gives the name {} to a second tensor", edit_.label, quote(own.name)));
     }
     if (own.is_rearranged) result_.rearranged.insert(own.name);
     made.push_back(own.name);
@@ -147,8 +148,9 @@ class Editor {
   }
 
   Edited slice(const Edited& own, int dim, Interval range) const {
-    Edited part{own.name, sliced(catalog_, own.values, dim, range), {}, own.suffix, own.block,
-                own.is_rearranged};
+    Edited part{own.name,  sliced(catalog_, own.values, dim, range),
+                {},        own.suffix,
+                own.block, own.is_rearranged};
     if (!own.scales) return part;
     if (own.block[dim] == 0) {
       part.scales = own.scales;
@@ -217,7 +219,8 @@ class Editor {
   void check_groups(const Edited& own, int64_t size, int64_t groups) const {
     constexpr int64_t kMaxGroups = 4096;
     if (groups > kMaxGroups) refuse(own, "it has {} groups; the limit is {}", groups, kMaxGroups);
-    if (size % groups != 0) refuse(own, "a part of {} does not divide into {} groups", size, groups);
+    if (size % groups != 0)
+      refuse(own, "a part of {} does not divide into {} groups", size, groups);
   }
 
   Edited fuse(std::vector<Edited> parts) const {
@@ -361,13 +364,19 @@ class Editor {
 
   void apply_to(const std::string& name) {
     switch (edit_.kind) {
-      case Kind::kAdd: return add_beside(name);
-      case Kind::kSplit: return split(take(name), *capture(edit_.from[0], name));
-      case Kind::kUnstack: return unstack(take(name), *capture(edit_.from[0], name));
-      case Kind::kTranspose: return made_.push_back(transpose(take(name)));
+      case Kind::kAdd:
+        return add_beside(name);
+      case Kind::kSplit:
+        return split(take(name), *capture(edit_.from[0], name));
+      case Kind::kUnstack:
+        return unstack(take(name), *capture(edit_.from[0], name));
+      case Kind::kTranspose:
+        return made_.push_back(transpose(take(name)));
       case Kind::kPad:
-      case Kind::kTrim: return made_.push_back(resize(take(name)));
-      default: return rename_or_drop(name);
+      case Kind::kTrim:
+        return made_.push_back(resize(take(name)));
+      default:
+        return rename_or_drop(name);
     }
   }
 
@@ -420,6 +429,7 @@ EditResult apply_edits(Catalog& catalog, const Rules& rules, const ModelConfig& 
   const Counts counts(config);
   EditResult result;
   for (const Edit& edit : invert ? rules.inverse_edits() : rules.edits()) {
+    if (!edit.condition.is_null() && !counts.find(edit.condition, "")) continue;
     Editor(catalog, rules, counts, edit, result).run();
   }
   return result;

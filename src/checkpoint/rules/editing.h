@@ -20,6 +20,7 @@ struct EditResult {
 
 /// In the rules' order, or with `invert` their inverses in the opposite one. A quantized weight's
 /// scales go with it.
-EditResult apply_edits(Catalog& catalog, const Rules& rules, const ModelConfig& config, bool invert);
+EditResult apply_edits(Catalog& catalog, const Rules& rules, const ModelConfig& config,
+                       bool invert);
 
 }  // namespace restride::checkpoint

@@ -40,11 +40,12 @@ void parse_cut(const Json& json, CutRule& rule) {
                  R"(needs "dim", a dimension, or null to replicate)");
   rule.dim = as_dim(dim);
   rule.shape = member(json, "shape");
-  RESTRIDE_CHECK(rule.shape.is_null() ||
-                     (rule.shape.is_array() && std::ranges::all_of(rule.shape, [](const Json& size) {
-                        return size.is_null() || is_count(size);
-                      })),
-                 R"(needs "shape" to list a number, a key of config.json or null for each size)");
+  RESTRIDE_CHECK(
+      rule.shape.is_null() ||
+          (rule.shape.is_array() &&
+           std::ranges::all_of(rule.shape,
+                               [](const Json& size) { return size.is_null() || is_count(size); })),
+      R"(needs "shape" to list a number, a key of config.json or null for each size)");
   rule.has_any_head_size = member(json, "any_head_size") == true;
 
   Json own_segment = Json::object();
@@ -66,7 +67,8 @@ void parse_cut(const Json& json, CutRule& rule) {
     check_segment(segment);
     const Json key = as_list(segment["heads"])[0];
     rule.has_attention_heads = rule.has_attention_heads || key == "num_attention_heads" ||
-                               key == "num_key_value_heads" || key == "n_head" || key == "num_heads";
+                               key == "num_key_value_heads" || key == "n_head" ||
+                               key == "num_heads";
   }
   rule.text = rule_text(json);
 }
@@ -145,7 +147,8 @@ void Rules::add_document(const Json& document, const ModelConfig& config, bool i
     add_rule(list[i], fmt::format("rule {}{}", i + 1, of), is_built_in);
   }
   const std::vector<Edit> own = std::exchange(edits_, std::move(earlier));
-  for (const Json& base : bases.is_null() || bases == false ? std::vector<Json>() : as_list(bases)) {
+  for (const Json& base :
+       bases.is_null() || bases == false ? std::vector<Json>() : as_list(bases)) {
     const Json name = base == true ? Json(config.language_type()) : base;
     const Json* const family =
         name.is_string() ? rule_family_named(name.get<std::string>()) : nullptr;
@@ -168,8 +171,9 @@ void Rules::add_rule(const Json& json, std::string label, bool is_built_in) try 
     RESTRIDE_CHECK(pattern.is_string(), R"(needs "match", a pattern or a list of them)");
     rule.patterns.push_back(pattern.get<std::string>());
   }
-  const std::string fault = unknown_key(json, {"match", "shape", "dim", "segments", "heads", "groups",
-                                               "replicate", "any_head_size", "experts", "stage"});
+  const std::string fault =
+      unknown_key(json, {"match", "shape", "dim", "segments", "heads", "groups", "replicate",
+                         "any_head_size", "experts", "stage"});
   RESTRIDE_CHECK(fault.empty(), "{}", fault);
   if (json.contains("experts")) {
     RESTRIDE_CHECK(json["experts"].is_boolean(), R"(needs "experts" to be true or false)");
@@ -177,7 +181,8 @@ void Rules::add_rule(const Json& json, std::string label, bool is_built_in) try 
   }
   if (json.contains("stage")) {
     constexpr std::array kStages = {"first", "last", "all"};
-    const auto* const stage = std::ranges::find_if(kStages, [&](auto own) { return json["stage"] == own; });
+    const auto* const stage =
+        std::ranges::find_if(kStages, [&](auto own) { return json["stage"] == own; });
     RESTRIDE_CHECK(stage != kStages.end(), R"(needs "stage" to be "first", "last" or "all")");
     stages_.emplace_back(rule.patterns, static_cast<Stage>(stage - kStages.begin()));
   }

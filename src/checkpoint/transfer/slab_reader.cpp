@@ -93,7 +93,8 @@ bool SlabReader::compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& 
       for (const Box& box : own) {
         const std::optional<Box> shared = overlap(box, slab);
         if (!shared) continue;
-        const ComputedView part(computed, shard, local_view(shard.layout(), *shard.region, *shared));
+        const ComputedView part(computed, shard,
+                                local_view(shard.layout(), *shard.region, *shared));
         const Layout place = local_view(out.layout(), plan::to_region(slab), *shared);
         compute(computed, part.box, {out.storage(), part.box_in(place), out.dtype()});
       }

@@ -48,9 +48,10 @@ class Transfer {
   /// `is_wanted` has an entry for each file or live tensor of the target.
   void plan(const std::vector<bool>& is_wanted, const ProgressFn& progress) {
     // By name, scales come right after the codes that they are found with.
-    const bool by_name = !in_order_ && std::ranges::any_of(source_.files, [](const CatalogFile& file) {
-      return is_encoded(file.computed.get());
-    });
+    const bool by_name =
+        !in_order_ && std::ranges::any_of(source_.files, [](const CatalogFile& file) {
+          return is_encoded(file.computed.get());
+        });
     for (const std::string* name : by_name ? target_.names() : storage_order(target_)) {
       add_tensor(name, is_wanted);
     }
@@ -156,7 +157,8 @@ class Transfer {
     if (has_blocks && job.from->dtype == DType::kFloat8E4M3FN) {
       // A slab that ends within a block would read all of it, and the next one again.
       const int64_t block_row = kFp8Block * route.box.shape.back();
-      return std::min(std::max(bytes / block_row, int64_t{1}) * block_row, budget_.large_slab_bytes);
+      return std::min(std::max(bytes / block_row, int64_t{1}) * block_row,
+                      budget_.large_slab_bytes);
     }
     return bytes / std::max(itemsize(job.from->dtype) * route.from.excess, itemsize(job.to->dtype));
   }

@@ -96,7 +96,8 @@ class BandChecker {
     std::span<std::byte> expected = original_.first(band.size() * itemsize(from.dtype));
     read_source(from, band, expected.data());
     if (to.dtype != from.dtype) expected = cast(expected, from.dtype, to.dtype);
-    compare(output_, name, band, expected, to.dtype != from.dtype || source_.catalog.is_computed(from));
+    compare(output_, name, band, expected,
+            to.dtype != from.dtype || source_.catalog.is_computed(from));
   }
 
  private:
@@ -114,8 +115,8 @@ class BandChecker {
     if (computed == nullptr) return side.files.read(piece, view, element_bytes, bytes, window_);
     if (!codec_) {
       // Its inputs are read while this one's buffers are in use.
-      codec_.emplace(std::bind_front(&BandChecker::read_source,
-                                     std::make_shared<BandChecker>(side, side)));
+      codec_.emplace(
+          std::bind_front(&BandChecker::read_source, std::make_shared<BandChecker>(side, side)));
     }
     const ComputedView part(*computed, piece, view);
     codec_->compute(*computed, part.box, bytes.data());
