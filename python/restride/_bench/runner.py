@@ -24,6 +24,7 @@ PEERS = {
     "lengths": ("torch",),
     "models": ("torch", "transformers"),
     "formats": ("torch", "safetensors"),
+    "quantized": ("torch", "safetensors"),
     "catalogs": ("torch",),
     "state": ("torch",),
     "backend": ("torch",),
@@ -34,7 +35,7 @@ PEERS = {
     "training": ("torch",),
 }
 BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state")
-CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",), "state": ("safetensors",)}
+CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",), "state": ("safetensors",), "quantized": ("safetensors",)}
 
 
 def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:
@@ -57,6 +58,7 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         cuda_devices,
         cuda_lookup,
         cuda_moves,
+        cuda_quantized,
         cuda_sparse,
         cuda_state,
     )
@@ -67,6 +69,7 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
         "lookup": cuda_lookup,
         "sparse": cuda_sparse,
         "state": cuda_state,
+        "quantized": cuda_quantized,
     }
     return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
 

@@ -11,6 +11,29 @@
 
 namespace restride::checkpoint {
 
+/// A formula in float32.
+class FloatFormula {
+ public:
+  int load(int source, const Tensor& tensor) {
+    return builder_.cast(builder_.load(source, tensor.dtype()), DType::kFloat32);
+  }
+  int number(double value) {
+    return builder_.constant(encode_element(DType::kFloat32, value), DType::kFloat32);
+  }
+  int apply(Pointwise op, int a, int b = 0) { return builder_.apply(op, {a, b}, DType::kFloat32); }
+  int largest(int value) { return builder_.reduce(Pointwise::kMaximum, value); }
+  int if_zero(int value, int then, int otherwise) {
+    const int is_zero = builder_.apply(Pointwise::kEq, {value, number(0)}, DType::kBool);
+    return builder_.apply(Pointwise::kWhere, {is_zero, then, otherwise}, DType::kFloat32);
+  }
+  plan::Formula finish(int result, DType dtype) {
+    return builder_.finish(builder_.cast(result, dtype));
+  }
+
+ private:
+  plan::FormulaBuilder builder_;
+};
+
 /// `tensors[0]` is written, and the others are the formula's sources. All are broadcast to `shape`,
 /// of which the last `reduced_dims` are reduced.
 void run_formula(const plan::Formula& formula, const Dims& shape, std::span<const Tensor> tensors,

@@ -11,6 +11,7 @@ namespace restride::checkpoint {
 using FetchBox = FunctionRef<Tensor(const CatalogTensor& tensor, const Box& box, Device device)>;
 
 /// `out` has the box's shape. Work on a GPU is enqueued on the current stream.
-void compute_box(const Computed& computed, const Box& box, const Tensor& out, FetchBox fetch);
+void dequantize_box(const DecodedWeight& recipe, const Box& box, const Tensor& out, FetchBox fetch);
+void quantize_box(const EncodedWeight& recipe, const Box& box, const Tensor& out, FetchBox fetch);
 
 }  // namespace restride::checkpoint

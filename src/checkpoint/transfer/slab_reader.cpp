@@ -60,13 +60,18 @@ Layout SlabReader::read_shard(const StoredShard& shard, const Layout& view,
   const Computed* const computed = catalog_.computed(shard);
   if (computed == nullptr) return files_.read(shard, view, itemsize(dtype_), bytes, window_);
   const ComputedView part(*computed, shard, view);
-  compute(*computed, part.box, Tensor::wrap(bytes.data(), part.box.shape, dtype_));
-  return part.of_packed_box();
+  const Tensor out = Tensor::wrap(bytes.data(), view.shape(), dtype_);
+  compute(*computed, part.box, {out.storage(), part.box_in(out.layout()), dtype_});
+  return out.layout();
 }
 
 void SlabReader::compute(const Computed& computed, const Box& box, const Tensor& out) {
+  if (const auto* const constant = std::get_if<ElementBytes>(&computed.recipe)) {
+    ElementBytes value = *constant;
+    return copy(out, Tensor::wrap(value.data(), {}, out.dtype()).expand(out.shape()));
+  }
   if (!inputs_) inputs_ = std::make_unique<SlabReader>(catalog_, files_);
-  compute_box(computed, box, out, [&](const CatalogTensor& input, const Box& part, Device device) {
+  const auto fetch = [&](const CatalogTensor& input, const Box& part, Device device) {
     const SourceBoxes& boxes =
         input_boxes_.try_emplace(input.regions(), catalog_, input, Box::whole(input.shape))
             .first->second;
@@ -76,7 +81,10 @@ void SlabReader::compute(const Computed& computed, const Box& box, const Tensor&
     inputs_->assemble(plan::to_region(part), input.dtype, bytes);
     device_buffers_.upload(fetched);
     return fetched;
-  });
+  };
+  const auto* const encoded = std::get_if<EncodedWeight>(&computed.recipe);
+  encoded != nullptr ? quantize_box(*encoded, box, out, fetch)
+                     : dequantize_box(std::get<DecodedWeight>(computed.recipe), box, out, fetch);
 }
 
 bool SlabReader::compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& boxes,
@@ -130,7 +138,8 @@ bool SlabReader::read_packed(const CatalogTensor& tensor, const SourceBoxes& box
       const std::optional<Box> shared = overlap(box, slab);
       if (!shared) continue;
       const Layout place = local_view(Layout::contiguous(slab.shape), whole, *shared);
-      if (shard.strides != nullptr || !place.is_contiguous()) return false;
+      const bool is_strided = shard.strides != nullptr && catalog_.computed(shard) == nullptr;
+      if (is_strided || !place.is_contiguous()) return false;
       reads.push_back({&shard, local_view(shard.layout(), *shard.region, *shared), place.offset()});
     }
   }

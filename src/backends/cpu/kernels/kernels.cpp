@@ -20,6 +20,7 @@ const std::vector<Kernels>& supported_kernels() {
       add_pointwise_kernels(target, kernels);
       add_lookup_kernels(target, kernels);
       add_quantize_kernels(target, kernels);
+      add_weight_kernels(target, kernels);
       add_scan_kernels(target, kernels);
     }
     return result;

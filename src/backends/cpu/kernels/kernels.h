@@ -95,6 +95,27 @@ struct Rows {
 /// Combines each row of `terms` into the one total, or the row of totals, at its place in `totals`.
 using ReduceRowsFn = void (*)(Rows totals, Rows terms, int64_t rows, int64_t columns);
 
+/// A row of a quantized weight. Each value is (code - zero) × scale, in float32.
+struct WeightRow {
+  enum class Codes : uint8_t { kE4M3, kInt8, kUInt8, kNibbles, kE2M1 };
+  /// The width, and the end of each group, are multiples of this.
+  static constexpr int64_t kStep = 16;
+
+  Codes kind = Codes::kE4M3;
+  /// Of `out`: float32, float16 or bfloat16.
+  DType dtype = DType::kFloat32;
+  int64_t width = 0;
+  int64_t group_size = 0;
+  /// How much of the first group lies before the row.
+  int64_t skipped = 0;
+  float implied_zero = 0;
+  const uint8_t* codes = nullptr;
+  /// One for each group. The zeros may be null.
+  const float* scales = nullptr;
+  const float* zeros = nullptr;
+  uint8_t* out = nullptr;
+};
+
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table,
                         PrefetchPipeline&);
@@ -137,6 +158,8 @@ struct Kernels {
   void (*lookup)(const Solo& team, const tasks::LookupArguments& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
+  /// Null on those targets too.
+  void (*decode_weights)(const WeightRow& row) = nullptr;
 
   /// These wrap, and are for int64 if `is_wide`, and else for int32. A scan adds `carry` and all
   /// terms up to each, with it or not.
@@ -160,6 +183,7 @@ void add_reduce_kernels(int64_t target, Kernels& kernels);
 void add_pointwise_kernels(int64_t target, Kernels& kernels);
 void add_lookup_kernels(int64_t target, Kernels& kernels);
 void add_quantize_kernels(int64_t target, Kernels& kernels);
+void add_weight_kernels(int64_t target, Kernels& kernels);
 void add_scan_kernels(int64_t target, Kernels& kernels);
 
 }  // namespace restride::cpu

@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <cmath>
+
+#include "checkpoint/quantized/block_moves.h"
+#include "checkpoint/quantized/codec.h"
+#include "checkpoint/transfer/boxes.h"
+#include "restride/ops/ops.h"
+
+namespace restride::checkpoint {
+namespace {
+
+/// Works on a tile at a time: one row of blocks, or a part of a very long one.
+class Quantizer {
+ public:
+  Quantizer(const EncodedWeight& recipe, FetchBox fetch)
+      : recipe_(recipe), fetch_(fetch), block_(Dims::filled(recipe.input.shape.size(), 1)) {
+    block_.back() = block_[block_.size() - 2] = kFp8Block;
+    grid_ = blocks_of(Box::whole(recipe.input.shape)).shape;
+  }
+
+  void write_codes(const Box& box, const Tensor& out) const {
+    for_each_tile(blocks_of(box), [&](const Box& blocks) {
+      const Box tile = elements_of(blocks);
+      const Tensor values = fetch_(recipe_.input, tile, out.device());
+      const Tensor factors = find_factors(tile, values, blocks.shape);
+      const Box wanted = *overlap(tile, box);
+      FloatFormula formula;
+      const plan::Formula whole = formula.finish(
+          formula.apply(Pointwise::kMul, formula.load(0, values), formula.load(1, factors)),
+          out.dtype());
+      const BlockViews views{{part(out, box, wanted), part(values, tile, wanted)}, {factors}};
+      for_each_block_run(wanted, block_, views, [&](const BlockViews& run) {
+        run_formula(whole, run.fine[0].shape(),
+                    std::array{run.fine[0], run.fine[1], run.coarse[0]});
+      });
+      recipe_.found->put(number_of(blocks), scales_of(factors));
+    });
+  }
+
+  void write_scales(const Box& box, const Tensor& out) const {
+    const Tensor on_host = empty(box.shape, DType::kFloat32);
+    for_each_tile(box, [&](const Box& blocks) {
+      const std::span scales(static_cast<float*>(part(on_host, box, blocks).data_ptr()),
+                             blocks.shape.back());
+      if (recipe_.found->take(number_of(blocks), scales)) return;
+      const Box tile = elements_of(blocks);
+      const Tensor values = fetch_(recipe_.input, tile, out.device());
+      std::ranges::copy(scales_of(find_factors(tile, values, blocks.shape)), scales.begin());
+    });
+    copy(out, on_host);
+  }
+
+ private:
+  /// A tile has at most 2^21 elements.
+  static constexpr int64_t kTileBlocks = 128;
+
+  static Tensor part(const Tensor& tensor, const Box& held, const Box& wanted) {
+    return {tensor.storage(), local_view(tensor.layout(), plan::to_region(held), wanted),
+            tensor.dtype()};
+  }
+
+  static void for_each_tile(const Box& blocks, FunctionRef<void(const Box&)> visit) {
+    const Slabs tiles(blocks, std::min(blocks.shape.back(), kTileBlocks));
+    for (int64_t i = 0; i < tiles.count(); ++i) visit(tiles[i]);
+  }
+
+  int64_t number_of(const Box& blocks) const {
+    return dot(blocks.start, Layout::contiguous(grid_).strides());
+  }
+
+  Box blocks_of(Box box) const {
+    for (int d = 0; d < block_.size(); ++d) {
+      const int64_t end = ceil_div(box.start[d] + box.shape[d], block_[d]);
+      box.start[d] /= block_[d];
+      box.shape[d] = end - box.start[d];
+    }
+    return box;
+  }
+
+  Box elements_of(Box box) const {
+    for (int d = 0; d < block_.size(); ++d) {
+      box.start[d] *= block_[d];
+      box.shape[d] = std::min(box.shape[d] * block_[d], recipe_.input.shape[d] - box.start[d]);
+    }
+    return box;
+  }
+
+  /// What takes each block's largest magnitude to 448, with the roundings of transformers.
+  Tensor find_factors(const Box& tile, const Tensor& values, const Dims& blocks) const {
+    // Down the columns first, which reads the tile in order.
+    const int rows = tile.shape.size() - 2;
+    Box of_columns = tile;
+    of_columns.shape[rows] = 1;
+    const Tensor columns = empty(of_columns.shape, DType::kFloat32, values.device());
+    FloatFormula down;
+    const Tensor by_column = values.transpose(rows, rows + 1);
+    const int magnitude = down.apply(Pointwise::kAbs, down.load(0, values));
+    run_formula(down.finish(down.largest(magnitude), DType::kFloat32), by_column.shape(),
+                std::array{columns.transpose(rows, rows + 1), by_column}, /*reduced_dims=*/1);
+
+    FloatFormula across;
+    const int most = across.largest(across.load(0, columns));
+    const int bounded = across.apply(Pointwise::kMaximum, most, across.number(kLeastMagnitude));
+    const int factor =
+        across.apply(Pointwise::kMul, across.apply(Pointwise::kDiv, across.number(1), bounded),
+                     across.number(kLargestCode));
+    const plan::Formula whole =
+        across.finish(across.if_zero(most, across.number(1), factor), DType::kFloat32);
+    Tensor factors = empty(blocks, DType::kFloat32, values.device());
+    for_each_block_run(of_columns, block_, {{columns}, {factors}}, [&](const BlockViews& run) {
+      run_formula(whole, run.fine[0].shape(), std::array{run.coarse[0], run.fine[0]},
+                  /*reduced_dims=*/1);
+    });
+    return factors;
+  }
+
+  std::vector<float> scales_of(const Tensor& factors) const {
+    std::vector<float> scales(factors.numel());
+    copy(Tensor::wrap(scales.data(), factors.shape(), DType::kFloat32), factors);
+    for (float& scale : scales) {
+      scale = 1 / scale;
+      RESTRIDE_CHECK(std::isfinite(scale),
+                     "tensor {} holds inf or NaN, which no scale can stand for; it cannot be "
+                     "quantized",
+                     quote(recipe_.name));
+    }
+    return scales;
+  }
+
+  const EncodedWeight& recipe_;
+  FetchBox fetch_;
+  Dims block_;
+  Dims grid_;
+};
+
+}  // namespace
+
+void quantize_box(const EncodedWeight& recipe, const Box& box, const Tensor& out, FetchBox fetch) {
+  const Quantizer quantizer(recipe, fetch);
+  recipe.gives_scales ? quantizer.write_scales(box, out) : quantizer.write_codes(box, out);
+}
+
+}  // namespace restride::checkpoint
