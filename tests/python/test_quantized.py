@@ -14,11 +14,9 @@ import restride.torch as rst
 from helpers import assert_holds, assert_refused, assert_same_bits, cli, reshard, save, shard_name
 from model_zoo import tiny_model
 from quantized_files import APART, COMMON, loaded_fp8, made, wide_model
+from test_quantized_kernels import DEVICES, FP8, UP, in_blocks
 
 FORMS = [*COMMON, *(pytest.param(name, marks=pytest.mark.long) for name in APART)]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-UP = "model.layers.0.mlp.up_proj.weight"
-FP8 = torch.float8_e4m3fn
 
 
 @pytest.fixture(scope="module")
@@ -154,46 +152,6 @@ def test_quantizing_gives_transformers_own_bits(tmp_path, root):
     output = reshard(tmp_path / "whole", tmp_path / "out", "full", "--quantize", "fp8")
     assert_holds(output / "model.safetensors", load_file(theirs / "model.safetensors"))
     assert_same_values(loaded_fp8(output).state_dict(), values)
-
-
-def in_blocks(x):
-    """Codes and scales, a block at a time."""
-    codes = torch.empty(x.shape, dtype=FP8)
-    scales = torch.empty(*x.shape[:-2], *(math.ceil(size / 128) for size in x.shape[-2:]))
-    for i in range(scales.shape[-2]):
-        for j in range(scales.shape[-1]):
-            block = ..., slice(128 * i, 128 * i + 128), slice(128 * j, 128 * j + 128)
-            largest = x[block].float().abs().amax((-2, -1), keepdim=True)
-            factor = torch.where(largest > 0, 448 / largest, 1)
-            codes[block], scales[..., i, j] = x[block].float() * factor, 1 / factor[..., 0, 0]
-    return codes, scales
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("shape", [(1, 1), (129, 127), (300, 16500), (3, 130, 260)], ids=str)
-def test_blocks_of_any_shape(tmp_path, shape, dtype, device):
-    torch.manual_seed(0)
-    name = UP if len(shape) == 2 else "model.layers.0.mlp.experts.down_proj"
-    x = (torch.randn(shape) * torch.logspace(-3, 2, shape[-1])).to(dtype)
-    x[..., :128, 128:256] = 0
-    expected = dict(zip([name, f"{name}_scale_inv"], in_blocks(x), strict=True))
-    source = save(tmp_path / "source", {name: x})
-    rs.reshard(source, tmp_path / "cut", "fsdp=3", quantize="fp8", max_memory="2MiB")
-    rs.reshard(tmp_path / "cut", tmp_path / "out")
-    assert_holds(tmp_path / "out/model.safetensors", expected)
-    last = load_file(tmp_path / "cut" / shard_name(1))
-    state = {key: torch.empty_like(own, device=device) for key, own in last.items()}
-    rst.load(state, source, layout="fsdp=3", rank=1, quantize="fp8")
-    for key, own in last.items():
-        assert_same_bits(state[key].cpu(), own)
-
-    codes, scales = expected.values()
-    every = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
-    values = {name: torch.empty_like(x, device=device)}
-    rst.load(values, tmp_path / "cut")
-    product = codes.float() * every[..., : shape[-2], : shape[-1]]
-    assert_same_bits(values[name].cpu(), product.to(dtype))
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_moe", "mixtral", "deepseek_v3", "gemma3"])

@@ -133,5 +133,7 @@ def run(settings: Settings) -> Iterator[Row]:
         yield _beside_plain("to block FP8", work / "plain", [layout, "--quantize", "fp8"], rounds)
         for name, form in FORMS.items():
             write_form(work / "source", layers, hidden, form)
-            yield _beside_plain(f"from {name}", work / "source", [layout, "--dtype", "bf16"], rounds)
+            yield _beside_plain(
+                f"from {name}", work / "source", [layout, "--dtype", "bf16"], rounds
+            )
             shutil.rmtree(work / "source")

@@ -35,7 +35,12 @@ PEERS = {
     "training": ("torch",),
 }
 BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state")
-CUDA_PEERS = {"lookup": ("cupy",), "models": ("transformers",), "state": ("safetensors",), "quantized": ("safetensors",)}
+CUDA_PEERS = {
+    "lookup": ("cupy",),
+    "models": ("transformers",),
+    "state": ("safetensors",),
+    "quantized": ("safetensors",),
+}
 
 
 def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) -> None:

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/system/settings.h"
 #include "runtime/exec/executor.h"
 
 namespace restride::checkpoint {
@@ -66,6 +67,13 @@ void run_formula(const plan::Formula& formula, const Dims& shape, std::span<cons
 void for_each_block_run(const Box& box, const Dims& block, const BlockViews& views,
                         FunctionRef<void(const BlockViews&)> visit) {
   visit_runs(box.shape.size() - 1, box, block, views, visit);
+}
+
+const cpu::Kernels* row_kernels_for(const Tensor& values, int64_t width) {
+  const cpu::Kernels& kernels = cpu::find_kernels(settings().simd);
+  const bool fits = values.device() == Device() && values.dtype() != DType::kFloat64 &&
+                    width % cpu::WeightRow::kStep == 0;
+  return fits && kernels.decode_weights != nullptr ? &kernels : nullptr;
 }
 
 Tensor reinterpreted(const Tensor& tensor, DType dtype, const Dims& shape) {

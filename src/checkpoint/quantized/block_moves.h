@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "core/box.h"
 #include "core/function_ref.h"
 #include "plan/move/formula.h"
@@ -50,6 +51,9 @@ struct BlockViews {
 /// of 128 are visited as (1, 28), (2, 128) and (1, 16).
 void for_each_block_run(const Box& box, const Dims& block, const BlockViews& views,
                         FunctionRef<void(const BlockViews&)> visit);
+
+/// Null unless the CPU has loops of its own for rows of this tensor's dtype, device and width.
+const cpu::Kernels* row_kernels_for(const Tensor& values, int64_t width);
 
 /// The same bytes as another dtype, in `shape`. The tensor is a whole allocation.
 Tensor reinterpreted(const Tensor& tensor, DType dtype, const Dims& shape);

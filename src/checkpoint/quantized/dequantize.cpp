@@ -1,12 +1,10 @@
 #include <cstring>
 
-#include "backends/cpu/kernels/kernels.h"
 #include "checkpoint/mapping/casts.h"
 #include "checkpoint/quantized/block_moves.h"
 #include "checkpoint/quantized/codec.h"
 #include "checkpoint/quantized/unpack.h"
 #include "core/numbers/dtype_traits.h"
-#include "core/system/settings.h"
 #include "restride/ops/ops.h"
 
 namespace restride::checkpoint {
@@ -22,14 +20,13 @@ class Dequantizer {
         fetch_(fetch) {}
 
   void run(const Tensor& out) const {
-    const cpu::Kernels& kernels = cpu::find_kernels(settings().simd);
-    const bool by_rows = device_ == Device() && kernels.decode_weights != nullptr &&
-                         out.dtype() != DType::kFloat64 && has_plain_rows();
+    const cpu::Kernels* const kernels = row_kernels_for(out, box_.shape[inputs_dim()]);
+    const bool by_rows = kernels != nullptr && has_plain_rows();
     // Either way is quick only if it writes along the dimension that it walks.
     const Tensor walked = by_rows ? along_rows(out) : out;
     const bool is_direct = walked.strides().back() == 1 || device_ != Device();
     const Tensor result = is_direct ? walked : empty(walked.shape(), out.dtype());
-    by_rows ? decode_rows(kernels, result) : apply_formula(result);
+    by_rows ? decode_rows(*kernels, result) : apply_formula(result);
     if (!is_direct) copy(walked, result);
   }
 
@@ -47,14 +44,20 @@ class Dequantizer {
   bool has_plain_rows() const {
     const int dim = inputs_dim();
     const DType stored = weight_.codes.tensor.dtype;
-    return ((box_.start[dim] | box_.shape[dim] | block()[dim]) % cpu::WeightRow::kStep) == 0 &&
+    return (box_.start[dim] | block()[dim]) % (cpu::WeightRow::kStep / 2) == 0 &&
            (stored == DType::kFloat8E4M3FN || !is_float8(stored));
   }
 
   /// As rows of bytes, or of nibbles where they are stored so.
   std::pair<Tensor, RowCodes> row_codes() const {
     using Codes = QuantizedWeight::Codes;
-    if (weight_.bits == 4 && weight_.kind != Codes::kAwq) {
+    if (weight_.kind == Codes::kAwq) {
+      const Tensor words = stored_of(weight_.codes, box_, device_);
+      const Dims bytes = {words.shape()[0], 4 * words.shape()[1]};
+      return {contiguous(along_rows(reinterpreted(words, DType::kUInt8, bytes))),
+              RowCodes::kLowNibbles};
+    }
+    if (weight_.bits == 4) {
       const int dim = inputs_dim();
       const FieldAxis axis = weight_.codes.axes[dim];
       const Tensor words = contiguous(along_rows(stored_of(weight_.codes, box_, device_)));
@@ -71,7 +74,8 @@ class Dequantizer {
     const auto [codes, kind] = row_codes();
     const Tensor all_scales = contiguous(along_rows(scales()));
     std::optional<Tensor> zeros;
-    if (weight_.zeros) zeros = contiguous(along_rows(per_block(*weight_.zeros)).to(DType::kFloat32));
+    if (weight_.zeros)
+      zeros = contiguous(along_rows(per_block(*weight_.zeros)).to(DType::kFloat32));
     Dims sides = block();
     Dims start = box_.start;
     std::swap(sides[inputs_dim()], sides.back());
@@ -93,6 +97,12 @@ class Dequantizer {
         first_code += index[d] * codes.strides()[d] * itemsize(codes.dtype());
         first_value += index[d] * out.strides()[d] * itemsize(out.dtype());
         first_group += (start[d] % sides[d] + index[d]) / sides[d] * all_scales.strides()[d];
+      }
+      if (weight_.kind == QuantizedWeight::Codes::kAwq) {
+        const int64_t output = start[0] % 8 + index[0];
+        const int64_t nibble = output / 8 * 8 + output % 8 / 2 + output % 2 * 4;
+        first_code = nibble / 2 * row.width;
+        row.kind = nibble % 2 == 0 ? RowCodes::kLowNibbles : RowCodes::kHighNibbles;
       }
       row.codes = static_cast<const uint8_t*>(codes.data_ptr()) + first_code;
       row.out = static_cast<uint8_t*>(out.data_ptr()) + first_value;
@@ -145,7 +155,7 @@ class Dequantizer {
     shape.back() *= product(stored.shape) / product(shape);  // MXFP4's bytes of one block
     const bool is_exponent = &field == &weight_.scales && field.tensor.dtype == DType::kUInt8;
     return reinterpreted(fetch_(field.tensor, stored, device),
-                                  is_exponent ? DType::kFloat8E8M0FNU : field.tensor.dtype, shape);
+                         is_exponent ? DType::kFloat8E8M0FNU : field.tensor.dtype, shape);
   }
 
   /// The same, unpacked.
@@ -208,7 +218,8 @@ class Dequantizer {
 
 }  // namespace
 
-void dequantize_box(const DecodedWeight& recipe, const Box& box, const Tensor& out, FetchBox fetch) {
+void dequantize_box(const DecodedWeight& recipe, const Box& box, const Tensor& out,
+                    FetchBox fetch) {
   Dequantizer(recipe, box, out.device(), fetch).run(out);
   if (out.dtype() != DType::kFloat16) return;
   const Tensor packed = contiguous(out.to(Device()));

@@ -23,17 +23,9 @@ class Quantizer {
       const Box tile = elements_of(blocks);
       const Tensor values = fetch_(recipe_.input, tile, out.device());
       const Tensor factors = find_factors(tile, values, blocks.shape);
-      const Box wanted = *overlap(tile, box);
-      FloatFormula formula;
-      const plan::Formula whole = formula.finish(
-          formula.apply(Pointwise::kMul, formula.load(0, values), formula.load(1, factors)),
-          out.dtype());
-      const BlockViews views{{part(out, box, wanted), part(values, tile, wanted)}, {factors}};
-      for_each_block_run(wanted, block_, views, [&](const BlockViews& run) {
-        run_formula(whole, run.fine[0].shape(),
-                    std::array{run.fine[0], run.fine[1], run.coarse[0]});
-      });
       recipe_.found->put(number_of(blocks), scales_of(factors));
+      const Box wanted = *overlap(tile, box);
+      encode(wanted, part(out, box, wanted), part(values, tile, wanted), factors);
     });
   }
 
@@ -85,19 +77,57 @@ class Quantizer {
     return box;
   }
 
+  static uint8_t* row_of(const Tensor& tile, int64_t row) {
+    return static_cast<uint8_t*>(tile.data_ptr()) +
+           row * tile.strides()[tile.ndim() - 2] * itemsize(tile.dtype());
+  }
+
+  void encode(const Box& box, const Tensor& codes, const Tensor& values,
+              const Tensor& factors) const {
+    static_assert(kFp8Block == 1 << cpu::WeightRow::kBlockShift);
+    const int64_t width = box.shape.back();
+    const cpu::Kernels* const kernels = row_kernels_for(values, width);
+    if (kernels != nullptr && box.start.back() % kFp8Block == 0 && codes.strides().back() == 1) {
+      for (int64_t row = 0; row < codes.numel() / width; ++row) {
+        kernels->encode_weights(row_of(codes, row), row_of(values, row),
+                                static_cast<const float*>(factors.data_ptr()), width,
+                                values.dtype());
+      }
+      return;
+    }
+    FloatFormula formula;
+    const plan::Formula whole = formula.finish(
+        formula.apply(Pointwise::kMul, formula.load(0, values), formula.load(1, factors)),
+        codes.dtype());
+    for_each_block_run(box, block_, {{codes, values}, {factors}}, [&](const BlockViews& run) {
+      run_formula(whole, run.fine[0].shape(), std::array{run.fine[0], run.fine[1], run.coarse[0]});
+    });
+  }
+
+  /// The largest magnitude in each, which reads the tile in order.
+  static Tensor fold_columns(const Tensor& values, const Dims& shape) {
+    if (const cpu::Kernels* const kernels = row_kernels_for(values, shape.back())) {
+      Tensor columns = zeros(shape, values.dtype());
+      for (int64_t row = 0; row < values.numel() / shape.back(); ++row) {
+        kernels->fold_magnitudes(row_of(columns, 0), row_of(values, row), shape.back(),
+                                 values.dtype());
+      }
+      return columns;
+    }
+    Tensor columns = empty(shape, DType::kFloat32, values.device());
+    FloatFormula formula;
+    const Tensor by_column = values.transpose(-2, -1);
+    const int magnitude = formula.apply(Pointwise::kAbs, formula.load(0, values));
+    run_formula(formula.finish(formula.largest(magnitude), DType::kFloat32), by_column.shape(),
+                std::array{columns.transpose(-2, -1), by_column}, /*reduced_dims=*/1);
+    return columns;
+  }
+
   /// What takes each block's largest magnitude to 448, with the roundings of transformers.
   Tensor find_factors(const Box& tile, const Tensor& values, const Dims& blocks) const {
-    // Down the columns first, which reads the tile in order.
-    const int rows = tile.shape.size() - 2;
     Box of_columns = tile;
-    of_columns.shape[rows] = 1;
-    const Tensor columns = empty(of_columns.shape, DType::kFloat32, values.device());
-    FloatFormula down;
-    const Tensor by_column = values.transpose(rows, rows + 1);
-    const int magnitude = down.apply(Pointwise::kAbs, down.load(0, values));
-    run_formula(down.finish(down.largest(magnitude), DType::kFloat32), by_column.shape(),
-                std::array{columns.transpose(rows, rows + 1), by_column}, /*reduced_dims=*/1);
-
+    of_columns.shape[tile.shape.size() - 2] = 1;
+    const Tensor columns = fold_columns(values, of_columns.shape);
     FloatFormula across;
     const int most = across.largest(across.load(0, columns));
     const int bounded = across.apply(Pointwise::kMaximum, most, across.number(kLeastMagnitude));

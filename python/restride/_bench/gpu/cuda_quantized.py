@@ -19,7 +19,13 @@ def _beside_plain(case: str, load: Any, state: dict[str, Any], plain: Work) -> R
         if not torch.equal(x.view(torch.uint8), state[name].cpu().view(torch.uint8)):
             raise AssertionError(f"{case}: the GPU's {name} differs from the CPU's")
     timings = race({"restride": partial(load, state), "plain": plain}, 5, seconds_of)
-    return Row(case, timings, "plain", sum(x.nbytes for x in state.values()), {"first call ms": first * 1e3})
+    return Row(
+        case,
+        timings,
+        "plain",
+        sum(x.nbytes for x in state.values()),
+        {"first call ms": first * 1e3},
+    )
 
 
 def quantized(settings: Settings) -> Iterator[Row]:

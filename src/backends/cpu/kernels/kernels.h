@@ -97,9 +97,12 @@ using ReduceRowsFn = void (*)(Rows totals, Rows terms, int64_t rows, int64_t col
 
 /// A row of a quantized weight. Each value is (code - zero) × scale, in float32.
 struct WeightRow {
-  enum class Codes : uint8_t { kE4M3, kInt8, kUInt8, kNibbles, kE2M1 };
-  /// The width, and the end of each group, are multiples of this.
-  static constexpr int64_t kStep = 16;
+  /// The last two have a byte for each code, of which another row has the other half.
+  enum class Codes : uint8_t { kE4M3, kInt8, kUInt8, kNibbles, kE2M1, kLowNibbles, kHighNibbles };
+  /// The width is a multiple of this, and the end of each group of half of it.
+  static constexpr int64_t kStep = 32;
+  /// Of the blocks that are encoded.
+  static constexpr int kBlockShift = 7;
 
   Codes kind = Codes::kE4M3;
   /// Of `out`: float32, float16 or bfloat16.
@@ -158,8 +161,13 @@ struct Kernels {
   void (*lookup)(const Solo& team, const tasks::LookupArguments& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
-  /// Null on those targets too.
+  /// Null on those targets too. Widths and dtypes are as a WeightRow's.
   void (*decode_weights)(const WeightRow& row) = nullptr;
+  /// Raises each of `most` to the magnitude of the row's element.
+  void (*fold_magnitudes)(uint8_t* most, const uint8_t* row, int64_t width, DType) = nullptr;
+  /// As e4m3, each block times its factor. The products are finite and at most 448.
+  void (*encode_weights)(uint8_t* codes, const uint8_t* row, const float* factors, int64_t width,
+                         DType) = nullptr;
 
   /// These wrap, and are for int64 if `is_wide`, and else for int32. A scan adds `carry` and all
   /// terms up to each, with it or not.
