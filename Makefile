@@ -77,10 +77,11 @@ test-long-python: develop .venv/.test .venv/.loaders $(FOR_CHECKPOINTS)
 	$(PYTEST) -m long
 	$(MAKE) test-long-checker
 
-# Real trainers' checkpoints, a real S3 server, and ranks that die.
-test-long-checkpoints: develop .venv/.test $(FOR_CHECKPOINTS)
-	$(PYTEST) -m long \
-	  $(patsubst %,tests/python/test_%.py,training_checkpoints stores reshard_together live_state bad_pickles)
+# Every model type, real trainers' and quantizers' checkpoints, a real S3 server, and ranks that die.
+test-long-checkpoints: develop .venv/.test .venv/.loaders $(FOR_CHECKPOINTS)
+	$(PYTEST) -m long $(patsubst %,tests/python/test_%.py,models training_checkpoints stores \
+	  reshard_together live_state bad_pickles)
+	$(PYTEST) -m long --dist loadfile $(patsubst %,tests/python/test_%.py,quantized consumers loaders)
 
 # The checker on more ranks and faults, and on the trainers' libraries.
 test-long-checker: develop .venv/.test .venv/.trainers

@@ -1,4 +1,4 @@
-"""Writes the docs' tables and the README's chart from the results in bench/results.
+"""Writes the docs' tables and the README's chart from bench/results and the built-in rules.
 
 A table stands between a line `<!-- figures: KIND ARGUMENTS -->` and a line `<!-- end -->`. KIND is
 one of the functions in TABLES.
@@ -19,7 +19,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/benchmarks.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/models.md")
 MACHINES = {
     "h100": "H100",
     "h200": "H200",
@@ -238,6 +238,23 @@ def headline_speedups() -> Table:
     ]
 
 
+def families(format: str | None) -> list[Row]:
+    files = sorted((ROOT / "src/checkpoint/models/rules").glob("*.json"))
+    every = (family for file in files for family in json.loads(file.read_text()))
+    return [own for own in every if "model_types" in own and own.get("format") == format]
+
+
+def model_types() -> Table:
+    return [["Family", "`model_type`", "What tp cuts, besides the vocabulary"]] + [
+        [own["name"], ", ".join(own["model_types"]), own["cuts"]] for own in families(None)
+    ]
+
+
+def format_types(format: str) -> Table:
+    names = sorted(name for own in families(format) for name in own["model_types"])
+    return [["`model_type`"], [", ".join(names)]]
+
+
 TABLES: dict[str, Callable[..., Table]] = {
     table.__name__: table
     for table in (
@@ -250,6 +267,8 @@ TABLES: dict[str, Callable[..., Table]] = {
         speedups,
         headline_ratios,
         headline_speedups,
+        model_types,
+        format_types,
     )
 }
 

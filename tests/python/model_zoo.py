@@ -63,6 +63,7 @@ OWN = {
     "cohere": {"use_qk_norm": True},
     "dory": {"n_recurrent_layers": 2},
     "youtu": {"pad_token_id": None},
+    "mpt": {"n_heads": 4, "n_layers": 4},
     "laguna": {"num_attention_heads_per_layer": [4, 8, 8, 4]},
     "opt": {"word_embed_proj_dim": 64, "ffn_dim": 80},
     "dots1": {"n_shared_experts": 1},

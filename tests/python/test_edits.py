@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import restride as rs
 import restride.torch as rst
-from helpers import assert_holds, assert_refused, cli, distinct, reshard, save, shard_name
+from helpers import ROOT, assert_holds, assert_refused, cli, distinct, reshard, save, shard_name
 from model_zoo import tiny_model
 
 CONFIG = {"heads": 4, "kv": 2, "vocab_size": 5}
@@ -235,3 +235,16 @@ def test_a_pattern_of_many_wildcards_is_quick_to_fail(tmp_path):
         save(tmp_path / "source", {"a" * 200: Q}), tmp_path / "o", rules=rules_file(tmp_path, rule)
     )
     assert_holds(tmp_path / "o/model.safetensors", {"a" * 200: Q})
+
+
+def test_the_docs_rules(tmp_path):
+    page = (ROOT / "docs/models.md").read_text()
+    (tmp_path / "rules").write_text(page.split("```json")[1].split("```")[0])
+    model = tiny_model("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "source")
+    output = reshard(tmp_path / "source", tmp_path / "out", "tp=2", "--rules", tmp_path / "rules")
+    assert load_file(output / shard_name(1))["model.embed_tokens.weight"].shape == (64, 64)
+    back = reshard(output, tmp_path / "back", "full", "--rules", tmp_path / "rules", "--invert")
+    expected = load_file(tmp_path / "source/model.safetensors")
+    renamed = {name.replace("model.", "backbone."): x for name, x in expected.items()}
+    assert_holds(back / "model.safetensors", renamed)

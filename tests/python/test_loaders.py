@@ -198,3 +198,10 @@ def test_dcps_shards_of_a_real_model_with_ranks_that_are_silent_or_lost(tmp_path
     assert_refused(cli("inspect", source), "a shard is missing")
     (source / "config.json").unlink()
     assert_refused(cli("inspect", source), "is not the last shard")
+
+
+def test_the_example_of_fp8_changes_a_hub_models_logits_little(tmp_path):
+    command = [sys.executable, ROOT / "examples/quantize_and_shard.py", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < float(re.search(r"KL divergence: (\S+)", done.stdout)[1]) < 0.05

@@ -1,14 +1,16 @@
 """The built-in rules, proved by running each model type's shards."""
 
+import json
 import re
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import restride as rs
-from helpers import assert_holds, shard_name
+from helpers import ROOT, assert_holds, shard_name
 from model_zoo import LAYERS, listed_types, load_like, output_of, tiny_model, types_with_a_plan
 from parallel_run import Ranks, cut_dims, write_ranks
 
@@ -28,10 +30,10 @@ def has_experts(model):
     return any(x.ndim == 3 and ".experts." in name for name, x in model.named_parameters())
 
 
-def ranks_of(model, folder, as_published=True):
+def ranks_of(model, folder, as_published=True, rules=None):
     model.save_pretrained(folder / "whole", save_original_format=as_published)
     layout = "ep=2,tp=2" if has_experts(model) else "tp=2"
-    rs.reshard(folder / "whole", folder / "shards", layout)
+    rs.reshard(folder / "whole", folder / "shards", layout, rules=rules)
     folders = write_ranks(folder / "whole", folder / "shards", 2, model.config.model_type)
     return [load_like(model, own) for own in folders]
 
@@ -56,6 +58,64 @@ def test_the_ranks_give_the_whole_models_output(tmp_path, model_type, as_publish
     assert_holds(
         tmp_path / "back/model.safetensors", load_file(tmp_path / "whole/model.safetensors")
     )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "rule"),
+    [
+        ("gpt_oss", {"match": "*.sinks", "dim": None}),
+        ("glm4", {"match": "*.gate_up_proj.weight", "dim": 0}),
+    ],
+)
+def test_a_wrong_rule_gives_another_output(tmp_path, model_type, rule):
+    model = tiny_model(model_type)
+    (tmp_path / "rules").write_text(json.dumps({"extends": True, "rules": [rule]}))
+    models = ranks_of(model, tmp_path, rules=tmp_path / "rules")
+    with pytest.raises(AssertionError, match="not close"):
+        assert_same_output(models, output_of(model))
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "falcon", "persimmon", "bitnet", "mpt"])
+def test_an_unknown_type_is_refused_with_rules_that_are_right(tmp_path, model_type):
+    model = tiny_model(model_type)
+    with pytest.raises(ValueError, match=f'"{model_type}" has no built-in') as error:
+        ranks_of(model, tmp_path)
+    offered = re.search(r'\{"rules".*', str(error.value))
+    # BitNet has norms over all the heads and all the units.
+    assert (offered is None) == (model_type == "bitnet")
+    if offered:
+        (tmp_path / "rules").write_text(offered[0])
+        assert_same_output(ranks_of(model, tmp_path, rules=tmp_path / "rules"), output_of(model))
+
+
+def test_a_nested_config_may_leave_out_its_defaults(tmp_path):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    model = tiny_model("gemma3_text", **sizes)
+    model.save_pretrained(tmp_path / "whole")
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
+    (tmp_path / "whole/config.json").write_text(json.dumps(config))
+    rs.reshard(tmp_path / "whole", tmp_path / "shards", "tp=8")
+    name = "model.layers.0.self_attn.k_proj.weight"
+    last = load_file(tmp_path / "shards" / shard_name(7))[name]
+    assert torch.equal(last, model.state_dict()[name][768:])
+
+
+@pytest.mark.long
+def test_the_docs_name_the_types_whose_shards_transformers_cannot_load(tmp_path):
+    found = {"Stored under other names": [], "Fused": []}
+    for model_type in types_with_a_plan():
+        model = tiny_model(model_type)
+        model.save_pretrained(tmp_path / model_type)
+        rs.reshard(tmp_path / model_type, tmp_path / "shards", "tp=2", force=True)
+        with safe_open(tmp_path / "shards" / shard_name(0), "pt") as file:
+            boxes = json.loads(file.metadata()["DCP_SHARDING_INFO"])
+        if not boxes.keys() >= model.state_dict().keys():
+            found["Stored under other names"].append(model_type)
+        elif any("saved_offsets" not in box for box in boxes.values()):
+            found["Fused"].append(model_type)
+    page = (ROOT / "docs/models.md").read_text()
+    for cause, types in found.items():
+        assert f"| {cause} | {', '.join(types)} |" in page
 
 
 STYLES = {"colwise": -2, "packed_colwise": -2, "unit_colwise": -2, "rowwise": -1}

@@ -148,7 +148,7 @@ def test_the_tables_and_the_chart_show_the_committed_results(tmp_path):
 
     subprocess.run([sys.executable, ROOT / "scripts/figures.py", tmp_path], check=True)
     assert labels(ROOT) == labels(tmp_path) and len(labels(ROOT)) > 90
-    for page in ("README.md", "docs/benchmarks.md"):
+    for page in ("README.md", "docs/benchmarks.md", "docs/models.md"):
         text = (ROOT / page).read_text()
         assert text == (tmp_path / page).read_text(), "run `make figures`"
         assert text.count("<!-- figures:") == text.count(" |\n<!-- end -->") > 0
@@ -173,7 +173,7 @@ def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):
         assert (tmp_path / "out/gpt2" / shard_name(3)).exists()
 
     page = ROOT / "docs/checkpoints.md"
-    (tmp_path / "rules.json").write_text(blocks(page, "json")[0])
+    (tmp_path / "rules.json").write_text(blocks(ROOT / "docs/models.md", "json")[1])
     subprocess.run(
         ["sh", "-ec", "".join(blocks(page, "sh"))],
         cwd=tmp_path,

@@ -82,7 +82,9 @@ def assert_same_but_for_nans(actual, expected):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_load_of_any_part_dequantizes_as_the_scalar_code_does(tmp_path, dtype, device):
     source = save(tmp_path / "source", every_form())
-    (tmp_path / "rules").write_text('[{"match": "*.weight", "dim": 1}, {"match": "*.up", "dim": 1}]')
+    (tmp_path / "rules").write_text(
+        '[{"match": "*.weight", "dim": 1}, {"match": "*.up", "dim": 1}]'
+    )
     for layout in ("fsdp=3,tp=2", "tp=5"):
         rules = tmp_path / "rules"
         rs.reshard(source, tmp_path / layout, layout, rules=rules, dtype=dtype, verify=True)
@@ -101,8 +103,21 @@ def test_other_simd_targets_pass_the_scalar_check(tmp_path, simd):
     # Each bfloat16 up to 448, in blocks that 448 leaves unscaled.
     values = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).view(-1, 128)
     values = torch.where(values.abs() <= 448, values, 448).index_fill(1, torch.tensor(1), 448)
-    for tensors, flags in [(every_form(), ["--dtype", "bf16"]), ({UP: values}, ["--quantize", "fp8"])]:
+    for tensors, flags in [
+        (every_form(), ["--dtype", "bf16"]),
+        ({UP: values}, ["--quantize", "fp8"]),
+    ]:
         source = save(tmp_path / "source", tensors)
-        done = cli("reshard", source, tmp_path / "out", "--to", "full", "--verify", "--force", *flags, env=env)
+        done = cli(
+            "reshard",
+            source,
+            tmp_path / "out",
+            "--to",
+            "full",
+            "--verify",
+            "--force",
+            *flags,
+            env=env,
+        )
         assert done.returncode == 0, done.stderr
     assert_same_bits(load_file(tmp_path / "out/model.safetensors")[UP], values.to(FP8))

@@ -9,7 +9,8 @@
 namespace restride::checkpoint {
 namespace {
 
-/// Works on a tile at a time: one row of blocks, or a part of a very long one.
+/// Works on a tile at a time. On the CPU that is one row of blocks, which stays in the cache, or a
+/// part of a very long one. A GPU takes several, since each of its calls costs as much as a row.
 class Quantizer {
  public:
   Quantizer(const EncodedWeight& recipe, FetchBox fetch)
@@ -19,25 +20,30 @@ class Quantizer {
   }
 
   void write_codes(const Box& box, const Tensor& out) const {
-    for_each_tile(blocks_of(box), [&](const Box& blocks) {
+    for_each_tile(blocks_of(box), out.device(), [&](const Box& blocks) {
       const Box tile = elements_of(blocks);
       const Tensor values = fetch_(recipe_.input, tile, out.device());
-      const Tensor factors = find_factors(tile, values, blocks.shape);
-      recipe_.found->put(number_of(blocks), scales_of(factors));
+      const Tensor factors = find_factors(values, blocks.shape);
       const Box wanted = *overlap(tile, box);
       encode(wanted, part(out, box, wanted), part(values, tile, wanted), factors);
+      const std::vector<float> scales = scales_of(factors);
+      const int64_t width = blocks.shape.back();
+      for (int64_t row = 0; row < std::ssize(scales) / width; ++row) {
+        recipe_.found->put(number_of(blocks) + row * grid_.back(),
+                           std::span(scales).subspan(row * width, width));
+      }
     });
   }
 
   void write_scales(const Box& box, const Tensor& out) const {
     const Tensor on_host = empty(box.shape, DType::kFloat32);
-    for_each_tile(box, [&](const Box& blocks) {
+    for_each_tile(box, Device(), [&](const Box& blocks) {
       const std::span scales(static_cast<float*>(part(on_host, box, blocks).data_ptr()),
                              blocks.shape.back());
       if (recipe_.found->take(number_of(blocks), scales)) return;
       const Box tile = elements_of(blocks);
       const Tensor values = fetch_(recipe_.input, tile, out.device());
-      std::ranges::copy(scales_of(find_factors(tile, values, blocks.shape)), scales.begin());
+      std::ranges::copy(scales_of(find_factors(values, blocks.shape)), scales.begin());
     });
     copy(out, on_host);
   }
@@ -51,8 +57,9 @@ class Quantizer {
             tensor.dtype()};
   }
 
-  static void for_each_tile(const Box& blocks, FunctionRef<void(const Box&)> visit) {
-    const Slabs tiles(blocks, std::min(blocks.shape.back(), kTileBlocks));
+  static void for_each_tile(const Box& blocks, Device device, FunctionRef<void(const Box&)> visit) {
+    const int64_t rows = device == Device() ? 1 : blocks.shape[blocks.shape.size() - 2];
+    const Slabs tiles(blocks, std::min(rows * blocks.shape.back(), kTileBlocks));
     for (int64_t i = 0; i < tiles.count(); ++i) visit(tiles[i]);
   }
 
@@ -104,7 +111,7 @@ class Quantizer {
     });
   }
 
-  /// The largest magnitude in each, which reads the tile in order.
+  /// The largest magnitude in each column of each row of blocks, which reads the tile in order.
   static Tensor fold_columns(const Tensor& values, const Dims& shape) {
     if (const cpu::Kernels* const kernels = row_kernels_for(values, shape.back())) {
       Tensor columns = zeros(shape, values.dtype());
@@ -116,17 +123,26 @@ class Quantizer {
     }
     Tensor columns = empty(shape, DType::kFloat32, values.device());
     FloatFormula formula;
-    const Tensor by_column = values.transpose(-2, -1);
     const int magnitude = formula.apply(Pointwise::kAbs, formula.load(0, values));
-    run_formula(formula.finish(formula.largest(magnitude), DType::kFloat32), by_column.shape(),
-                std::array{columns.transpose(-2, -1), by_column}, /*reduced_dims=*/1);
+    const plan::Formula whole = formula.finish(formula.largest(magnitude), DType::kFloat32);
+    Dims block = Dims::filled(shape.size(), 1);
+    block[shape.size() - 2] = kFp8Block;
+    for_each_block_run(Box::whole(values.shape()), block, {{values}, {columns}},
+                       [&](const BlockViews& run) {
+                         const Tensor rows_last = run.fine[0].transpose(-3, -1);
+                         run_formula(whole, rows_last.shape(),
+                                     std::array{run.coarse[0].transpose(-3, -1), rows_last},
+                                     /*reduced_dims=*/1);
+                       });
     return columns;
   }
 
   /// What takes each block's largest magnitude to 448, with the roundings of transformers.
-  Tensor find_factors(const Box& tile, const Tensor& values, const Dims& blocks) const {
-    Box of_columns = tile;
-    of_columns.shape[tile.shape.size() - 2] = 1;
+  static Tensor find_factors(const Tensor& values, const Dims& blocks) {
+    Box of_columns = Box::whole(blocks);
+    of_columns.shape.back() = values.shape().back();
+    Dims block = Dims::filled(blocks.size(), 1);
+    block.back() = kFp8Block;
     const Tensor columns = fold_columns(values, of_columns.shape);
     FloatFormula across;
     const int most = across.largest(across.load(0, columns));
@@ -137,7 +153,7 @@ class Quantizer {
     const plan::Formula whole =
         across.finish(across.if_zero(most, across.number(1), factor), DType::kFloat32);
     Tensor factors = empty(blocks, DType::kFloat32, values.device());
-    for_each_block_run(of_columns, block_, {{columns}, {factors}}, [&](const BlockViews& run) {
+    for_each_block_run(of_columns, block, {{columns}, {factors}}, [&](const BlockViews& run) {
       run_formula(whole, run.fine[0].shape(), std::array{run.coarse[0], run.fine[0]},
                   /*reduced_dims=*/1);
     });

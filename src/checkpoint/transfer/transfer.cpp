@@ -146,8 +146,16 @@ class Transfer {
   int64_t slab_elements(const TensorJob& job, const Route& route) const {
     int64_t bytes = budget_.slab_bytes;
     // The driver's calls for a slab take as long as a MiB does on the bus.
-    if (target_.is_live() && is_on_gpu(target_.live[job.shards[0]->file])) {
-      bytes = std::min(2 * bytes, budget_.large_slab_bytes);
+    const bool is_for_gpu = target_.is_live() && is_on_gpu(target_.live[job.shards[0]->file]);
+    if (is_for_gpu) bytes = std::min(2 * bytes, budget_.large_slab_bytes);
+    if (is_for_gpu && job.from->dtype == job.to->dtype && source_.is_computed(*job.from)) {
+      // Only the codes pass through the host.
+      const auto* const decoded =
+          std::get_if<DecodedWeight>(&source_.computed(job.from->pieces[0])->recipe);
+      if (decoded != nullptr && job.from->dtype != DType::kFloat16) {
+        return (decoded->weight.is_transposed ? budget_.large_slab_bytes : bytes) * 8 /
+               std::max(decoded->weight.bits, 4);
+      }
     }
     bool has_blocks = false;
     for (const auto& [shard, boxes] : route.from.of_shard) {
