@@ -218,7 +218,10 @@ def test_megatrons_checkpoints_give_its_logits_in_transformers(tmp_path, megatro
 def test_megatrons_names_need_the_right_config(tmp_path):
     model = tiny_model("llama")
     layers = model.model.layers
-    by_group = lambda a: [x.weight.view(2, -1, 64) for x in (a.q_proj, a.k_proj, a.v_proj)]
+
+    def by_group(a):
+        return [x.weight.view(2, -1, 64) for x in (a.q_proj, a.k_proj, a.v_proj)]
+
     of_layer = {
         "self_attention.linear_qkv.weight": lambda x: torch.cat(by_group(x.self_attn), 1).view(
             -1, 64

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import restride as rs
-from helpers import ROOT, assert_holds, shard_name
+from helpers import ROOT, assert_holds, save, shard_name
 from model_zoo import LAYERS, listed_types, load_like, output_of, tiny_model, types_with_a_plan
 from parallel_run import Ranks, cut_dims, write_ranks
 
@@ -206,3 +206,11 @@ def test_the_ranks_of_an_adapter_give_the_adapted_models_output(tmp_path, model_
     whole = load_like(adapted.unload(), tmp_path / "whole")
     whole = peft.PeftModel.from_pretrained(whole, tmp_path / "adapter").merge_and_unload()
     assert_same_output(models, output_of(whole))
+
+
+def test_a_gate_as_wide_as_its_mlp_is_not_taken_for_a_router(tmp_path):
+    model = tiny_model("llama")
+    tensors = {name.replace("gate_proj", "gate"): x for name, x in model.state_dict().items()}
+    save(tmp_path / "whole", tensors, model.config.to_dict() | {"model_type": "other"})
+    with pytest.raises(ValueError, match='"other" has no built-in'):
+        rs.reshard(tmp_path / "whole", tmp_path / "shards", "tp=2")

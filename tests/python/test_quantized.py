@@ -233,3 +233,11 @@ def test_rotated_weights_are_not_dequantized(tmp_path, root):
     (source / "config.json").write_text(json.dumps(config))
     done = cli("reshard", source, tmp_path / "out", "--to", "full", "--dtype", "bf16")
     assert_refused(done, "transform_config")
+
+
+def test_an_output_inside_its_source_is_replaced_and_a_part_of_the_model_is_not(tmp_path):
+    wide_model().save_pretrained(tmp_path)
+    part = save(tmp_path / "2_Dense", {"linear.weight": torch.ones(2, 2)})
+    for _ in range(2):
+        reshard(tmp_path, tmp_path / "fp8", "full", "--quantize", "fp8", "--force")
+    assert_refused(cli("reshard", tmp_path, part, "--to", "full", "--quantize", "fp8", "--force"))

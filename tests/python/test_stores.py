@@ -24,6 +24,7 @@ from helpers import (
     save,
     snapshot,
 )
+from quantized_files import wide_model
 from servers import Quiet, SeaweedFS, hub_of, serving, use_s3
 from trainer_files import STATE, save_dcp, write
 
@@ -219,6 +220,17 @@ def test_any_layout_is_written_to_it(tmp_path, place, layout, format):
     expected = {*report.files, "sub/notes.txt", *[".metadata"] * (format == "dcp")}
     assert place.names() == sorted(f"out/{name}" for name in expected)
     assert_reads(f"{place.url}/out", state)
+
+
+@pytest.mark.parametrize("format", ["safetensors", "dcp", "vllm"])
+def test_a_mapped_model_is_written_to_it_and_dequantized_from_it(tmp_path, place, format):
+    wide_model(tie_word_embeddings=True, intermediate_size=512).save_pretrained(tmp_path / "source")
+    options = {"format": format, "quantize": "fp8", "verify": True}
+    rs.reshard(tmp_path / "source", f"{place.url}/out", "pp=2,tp=2", **options)
+    rs.reshard(tmp_path / "source", tmp_path / "local", quantize="fp8")
+    rs.reshard(f"{place.url}/out", tmp_path / "back", dtype="bf16")
+    rs.reshard(tmp_path / "local", tmp_path / "expected", dtype="bf16")
+    assert cli("diff", tmp_path / "back", tmp_path / "expected").returncode == 0
 
 
 def test_a_live_state_goes_there_and_back(place):

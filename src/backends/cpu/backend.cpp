@@ -85,6 +85,9 @@ class CpuBackend final : public runtime::Backend {
     return queues_.emplace_back(options_);
   }
   void synchronize(int /*device*/) override {}
+  const runtime::WeightKernels* weight_kernels() const override {
+    return options_.kernels->weights.decode != nullptr ? &options_.kernels->weights : nullptr;
+  }
 
  private:
   Options options_;

@@ -4,6 +4,7 @@
 
 #include "checkpoint/folder/borrowing.h"
 #include "checkpoint/formats/catalog_builder.h"
+#include "checkpoint/formats/safetensors_format.h"
 #include "checkpoint/stores/output.h"
 #include "checkpoint/stores/registry.h"
 #include "checkpoint/transfer/verify.h"
@@ -177,7 +178,13 @@ class FolderWalk {
     const auto weights = std::ranges::find(found, kDefaultStem, &FoundWeights::stem);
     if (weights == found.end()) return false;
     const Catalog nested = read_catalog(*weights);
-    if (is_destination && (!options_.source.select.empty() || options_.renames)) return true;
+    if (is_destination && !options_.source.select.empty()) return true;
+    if (is_destination && options_.renames) {
+      return nested.layout == kVllmWorkers ||
+             std::ranges::any_of(nested.tensors, [&](const auto& entry) {
+               return top.catalog.tensors.contains(entry.first);
+             });
+    }
     if (!is_destination) return !differ(top.catalog, nested);
     const auto name_of = [](const auto& entry) -> const std::string& { return entry.first; };
     return std::ranges::equal(top.catalog.tensors, nested.tensors, {}, name_of, name_of);

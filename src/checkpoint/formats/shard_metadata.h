@@ -50,10 +50,10 @@ bool has_shard_metadata(const Header& header);
 std::optional<ShardMetadata> take_shard_metadata(Header& header, const Path& path);
 
 struct ShardToWrite {
-  const plan::Region* region;
-  const Dims* global_shape;
+  const plan::Region* region = nullptr;
+  const Dims* global_shape = nullptr;
   /// False if offsets alone would misdescribe this tensor, on any rank.
-  bool dcp_can_read;
+  bool dcp_can_read = true;
   const std::string* same_as = nullptr;
 };
 

@@ -10,20 +10,23 @@
 namespace restride::checkpoint {
 namespace {
 
-/// Whether the source has quantized weights, and the state takes none of their codes or scales.
-bool wants_values(const Component& source, const Catalog& state) {
+/// Whether the state takes some quantized weights' values, and none of their codes or scales. If
+/// it has other names than the source, it is taken to want some.
+bool wants_values(const Component& source, const Catalog& state, bool has_other_names) {
   const std::vector<QuantizedWeight> weights =
       find_quantized_weights(source.catalog, *source.config);
+  bool wants_some = false;
   for (const QuantizedWeight& weight : weights) {
+    wants_some = wants_some || has_other_names || state.tensors.contains(weight.name);
     for (const std::string& name : weight.stored_names()) {
       const auto own = state.tensors.find(name);
       if (own == state.tensors.end()) continue;
       if (name != weight.name || !is_floating(own->second.dtype)) return false;
     }
   }
-  return !weights.empty() && std::ranges::none_of(state.tensors, [](const auto& entry) {
-    return is_float8(entry.second.dtype);
-  });
+  return wants_some && std::ranges::none_of(state.tensors, [](const auto& entry) {
+           return is_float8(entry.second.dtype);
+         });
 }
 
 Mapping plan_load(const Component& source, const Catalog& state, const RankOfLayout& where) {
@@ -39,7 +42,7 @@ Mapping plan_load(const Component& source, const Catalog& state, const RankOfLay
   RESTRIDE_CHECK(0 <= where.rank && where.rank < options.layout.num_ranks(),
                  "load: rank {} is outside layout {}, which has {}", where.rank,
                  to_string(options.layout), options.layout.num_ranks());
-  if (!options.quantize && wants_values(source, state)) {
+  if (!options.quantize && wants_values(source, state, where.rules || options.for_vllm)) {
     // Values are computed in float32, so a cast from that gives the same bits.
     options.dequantize_to = [&](const std::string& name) {
       const auto own = state.tensors.find(name);

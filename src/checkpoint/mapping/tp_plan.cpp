@@ -151,10 +151,10 @@ class SplitPlanner {
   }
 
   void apply_rule(RuledTensor& own) const {
-    const CutRule* rule = find_rule(own, &own.shape);
     // A user's rule for the codes, by their own name, counts their own dimensions.
     const CutRule* const of_codes = own.quantized ? own_rule_of(own.quantized->codes) : nullptr;
-    if (!take_rule(own, rule = first_of(rule, of_codes))) return;
+    const CutRule* const rule = first_of(find_rule(own, &own.shape), of_codes);
+    if (!take_rule(own, rule)) return;
     const bool is_stored = rule == of_codes && own.stored != own.quantized->codes.name;
     cut(own, is_stored ? weight_dim(own, *rule->dim) : *rule->dim);
     check_head_size(own);
@@ -421,6 +421,16 @@ class SplitPlanner {
                          own.split->segments[0].heads, quote(first.stored),
                          first.split->segments[0].heads),
              R"(give the fused one its "segments")");
+    }
+    // A matrix as wide as the MLP around it is no router, whatever it is called.
+    for (const RuledTensor& own : tensors_) {
+      if (own.rule == nullptr || !own.rule->is_built_in || own.rule->dim || own.shape.size() != 2) {
+        continue;
+      }
+      const auto first = first_in.find(block_of(own.name.parameter));
+      if (first != first_in.end() && first->second->split->segments[0].heads == own.shape[0]) {
+        refuse_unmatched(*first->second, own);
+      }
     }
   }
 

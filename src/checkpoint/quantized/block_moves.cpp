@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "core/system/settings.h"
+#include "runtime/device/runtime.h"
 #include "runtime/exec/executor.h"
 
 namespace restride::checkpoint {
@@ -69,11 +69,10 @@ void for_each_block_run(const Box& box, const Dims& block, const BlockViews& vie
   visit_runs(box.shape.size() - 1, box, block, views, visit);
 }
 
-const cpu::Kernels* row_kernels_for(const Tensor& values, int64_t width) {
-  const cpu::Kernels& kernels = cpu::find_kernels(settings().simd);
+const runtime::WeightKernels* row_kernels_for(const Tensor& values, int64_t width) {
   const bool fits = values.device() == Device() && values.dtype() != DType::kFloat64 &&
-                    width % cpu::WeightRow::kStep == 0;
-  return fits && kernels.decode_weights != nullptr ? &kernels : nullptr;
+                    width % runtime::WeightRow::kStep == 0;
+  return fits ? runtime::Runtime::cpu().backend().weight_kernels() : nullptr;
 }
 
 Tensor reinterpreted(const Tensor& tensor, DType dtype, const Dims& shape) {

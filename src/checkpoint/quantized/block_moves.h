@@ -4,11 +4,11 @@
 
 #include <vector>
 
-#include "backends/cpu/kernels/kernels.h"
 #include "core/box.h"
 #include "core/function_ref.h"
 #include "plan/move/formula.h"
 #include "restride/runtime/tensor.h"
+#include "runtime/device/weight_rows.h"
 
 namespace restride::checkpoint {
 
@@ -53,7 +53,7 @@ void for_each_block_run(const Box& box, const Dims& block, const BlockViews& vie
                         FunctionRef<void(const BlockViews&)> visit);
 
 /// Null unless the CPU has loops of its own for rows of this tensor's dtype, device and width.
-const cpu::Kernels* row_kernels_for(const Tensor& values, int64_t width);
+const runtime::WeightKernels* row_kernels_for(const Tensor& values, int64_t width);
 
 /// The same bytes as another dtype, in `shape`. The tensor is a whole allocation.
 Tensor reinterpreted(const Tensor& tensor, DType dtype, const Dims& shape);

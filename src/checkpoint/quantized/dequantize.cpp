@@ -20,7 +20,7 @@ class Dequantizer {
         fetch_(fetch) {}
 
   void run(const Tensor& out) const {
-    const cpu::Kernels* const kernels = row_kernels_for(out, box_.shape[inputs_dim()]);
+    const runtime::WeightKernels* const kernels = row_kernels_for(out, box_.shape[inputs_dim()]);
     const bool by_rows = kernels != nullptr && has_plain_rows();
     // Either way is quick only if it writes along the dimension that it walks.
     const Tensor walked = by_rows ? along_rows(out) : out;
@@ -31,7 +31,7 @@ class Dequantizer {
   }
 
  private:
-  using RowCodes = cpu::WeightRow::Codes;
+  using RowCodes = runtime::WeightRow::Codes;
 
   /// The dimension of the inputs, along which the groups run. GPTQ and AWQ have it first.
   int inputs_dim() const {
@@ -44,7 +44,7 @@ class Dequantizer {
   bool has_plain_rows() const {
     const int dim = inputs_dim();
     const DType stored = weight_.codes.tensor.dtype;
-    return (box_.start[dim] | block()[dim]) % (cpu::WeightRow::kStep / 2) == 0 &&
+    return (box_.start[dim] | block()[dim]) % (runtime::WeightRow::kStep / 2) == 0 &&
            (stored == DType::kFloat8E4M3FN || !is_float8(stored));
   }
 
@@ -70,7 +70,7 @@ class Dequantizer {
     return {bytes, bytes.dtype() == DType::kInt8 ? RowCodes::kInt8 : RowCodes::kUInt8};
   }
 
-  void decode_rows(const cpu::Kernels& kernels, const Tensor& out) const {
+  void decode_rows(const runtime::WeightKernels& kernels, const Tensor& out) const {
     const auto [codes, kind] = row_codes();
     const Tensor all_scales = contiguous(along_rows(scales()));
     std::optional<Tensor> zeros;
@@ -80,12 +80,12 @@ class Dequantizer {
     Dims start = box_.start;
     std::swap(sides[inputs_dim()], sides.back());
     std::swap(start[inputs_dim()], start.back());
-    cpu::WeightRow row{kind,
-                       out.dtype(),
-                       out.shape().back(),
-                       sides.back(),
-                       start.back() % sides.back(),
-                       static_cast<float>(weight_.implied_zero)};
+    runtime::WeightRow row{kind,
+                           out.dtype(),
+                           out.shape().back(),
+                           sides.back(),
+                           start.back() % sides.back(),
+                           static_cast<float>(weight_.implied_zero)};
     Dims rows = out.shape();
     rows.pop_back();
     Dims index = Dims::filled(rows.size(), 0);
@@ -108,7 +108,7 @@ class Dequantizer {
       row.out = static_cast<uint8_t*>(out.data_ptr()) + first_value;
       row.scales = static_cast<const float*>(all_scales.data_ptr()) + first_group;
       if (zeros) row.zeros = static_cast<const float*>(zeros->data_ptr()) + first_group;
-      kernels.decode_weights(row);
+      kernels.decode(row);
     } while (next_index(index, rows));
   }
 

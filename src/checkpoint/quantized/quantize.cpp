@@ -91,14 +91,13 @@ class Quantizer {
 
   void encode(const Box& box, const Tensor& codes, const Tensor& values,
               const Tensor& factors) const {
-    static_assert(kFp8Block == 1 << cpu::WeightRow::kBlockShift);
+    static_assert(kFp8Block == 1 << runtime::WeightRow::kBlockShift);
     const int64_t width = box.shape.back();
-    const cpu::Kernels* const kernels = row_kernels_for(values, width);
+    const runtime::WeightKernels* const kernels = row_kernels_for(values, width);
     if (kernels != nullptr && box.start.back() % kFp8Block == 0 && codes.strides().back() == 1) {
       for (int64_t row = 0; row < codes.numel() / width; ++row) {
-        kernels->encode_weights(row_of(codes, row), row_of(values, row),
-                                static_cast<const float*>(factors.data_ptr()), width,
-                                values.dtype());
+        kernels->encode(row_of(codes, row), row_of(values, row),
+                        static_cast<const float*>(factors.data_ptr()), width, values.dtype());
       }
       return;
     }
@@ -113,7 +112,7 @@ class Quantizer {
 
   /// The largest magnitude in each column of each row of blocks, which reads the tile in order.
   static Tensor fold_columns(const Tensor& values, const Dims& shape) {
-    if (const cpu::Kernels* const kernels = row_kernels_for(values, shape.back())) {
+    if (const runtime::WeightKernels* const kernels = row_kernels_for(values, shape.back())) {
       Tensor columns = zeros(shape, values.dtype());
       for (int64_t row = 0; row < values.numel() / shape.back(); ++row) {
         kernels->fold_magnitudes(row_of(columns, 0), row_of(values, row), shape.back(),

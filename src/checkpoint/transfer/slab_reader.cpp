@@ -65,26 +65,53 @@ Layout SlabReader::read_shard(const StoredShard& shard, const Layout& view,
   return out.layout();
 }
 
+Tensor SlabReader::fetch(const CatalogTensor& input, const Box& box, Device device) {
+  Tensor fetched = empty(box.shape, input.dtype, device);
+  if (const auto held = read_ahead_.find(&input); held != read_ahead_.end()) {
+    const auto& [around, all] = held->second;
+    if (overlap(around, box) == box) {
+      copy(fetched,
+           {all.storage(), local_view(all.layout(), plan::to_region(around), box), all.dtype()});
+      return fetched;
+    }
+  }
+  if (!inputs_) inputs_ = std::make_unique<SlabReader>(catalog_, files_);
+  const SourceBoxes& boxes =
+      input_boxes_.try_emplace(input.regions(), catalog_, input, Box::whole(input.shape))
+          .first->second;
+  const std::span<std::byte> bytes = device_buffers_.reserve(fetched);
+  inputs_->read(input, boxes, box, bytes);
+  inputs_->assemble(plan::to_region(box), input.dtype, bytes);
+  device_buffers_.upload(fetched);
+  return fetched;
+}
+
+bool SlabReader::read_codes_ahead(const CatalogTensor& tensor, const SourceBoxes& boxes,
+                                  const Box& slab) {
+  read_ahead_.clear();
+  if (boxes.of_shard.size() != 1) return false;
+  const StoredShard& shard = tensor.pieces[boxes.of_shard.begin()->first];
+  const Computed* const computed = catalog_.computed(shard);
+  const auto* const decoded = computed ? std::get_if<DecodedWeight>(&computed->recipe) : nullptr;
+  if (decoded == nullptr || shard.strides == nullptr) return false;
+  const ComputedView part(*computed, shard, local_view(shard.layout(), *shard.region, slab));
+  for (const QuantizedField* field : decoded->weight.fields()) {
+    const Box box = field->box_for(part.box);
+    Tensor all = fetch(field->tensor, box, Device());
+    read_ahead_.try_emplace(&field->tensor, box, std::move(all));
+  }
+  return true;
+}
+
 void SlabReader::compute(const Computed& computed, const Box& box, const Tensor& out) {
   if (const auto* const constant = std::get_if<ElementBytes>(&computed.recipe)) {
     ElementBytes value = *constant;
     return copy(out, Tensor::wrap(value.data(), {}, out.dtype()).expand(out.shape()));
   }
-  if (!inputs_) inputs_ = std::make_unique<SlabReader>(catalog_, files_);
-  const auto fetch = [&](const CatalogTensor& input, const Box& part, Device device) {
-    const SourceBoxes& boxes =
-        input_boxes_.try_emplace(input.regions(), catalog_, input, Box::whole(input.shape))
-            .first->second;
-    Tensor fetched = empty(part.shape, input.dtype, device);
-    const std::span<std::byte> bytes = device_buffers_.reserve(fetched);
-    inputs_->read(input, boxes, part, bytes);
-    inputs_->assemble(plan::to_region(part), input.dtype, bytes);
-    device_buffers_.upload(fetched);
-    return fetched;
-  };
+  const auto inputs = std::bind_front(&SlabReader::fetch, this);
   const auto* const encoded = std::get_if<EncodedWeight>(&computed.recipe);
-  encoded != nullptr ? quantize_box(*encoded, box, out, fetch)
-                     : dequantize_box(std::get<DecodedWeight>(computed.recipe), box, out, fetch);
+  encoded != nullptr ? quantize_box(*encoded, box, out, inputs)
+                     : dequantize_box(std::get<DecodedWeight>(computed.recipe), box, out, inputs);
 }
 
 bool SlabReader::compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& boxes,

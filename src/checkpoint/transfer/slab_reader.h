@@ -38,6 +38,9 @@ class SlabReader {
   /// A region within the slab, cast. Into `out` unless that is empty.
   std::span<const std::byte> assemble(const plan::Region& wanted, DType dtype,
                                       std::span<std::byte> out = {});
+  /// If the slab is all of one weight that is stored transposed, reads its codes and scales, for
+  /// the reads of its parts to come. Else gives false.
+  bool read_codes_ahead(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab);
   /// Makes a slab on a GPU, in `out`, if all of it is quantized or dequantized. Else gives false.
   bool compute_on_gpu(const CatalogTensor& tensor, const SourceBoxes& boxes, const Box& slab,
                       const Tensor& out);
@@ -57,6 +60,7 @@ class SlabReader {
 
   /// As SourceFiles::read, for a computed shard too.
   Layout read_shard(const StoredShard& shard, const Layout& view, std::span<std::byte> bytes);
+  Tensor fetch(const CatalogTensor& input, const Box& box, Device device);
   void compute(const Computed& computed, const Box& box, const Tensor& out);
 
   const Catalog& catalog_;
@@ -71,6 +75,7 @@ class SlabReader {
   /// For the inputs of computed tensors.
   std::unique_ptr<SlabReader> inputs_;
   std::map<std::vector<const plan::Region*>, SourceBoxes> input_boxes_;
+  std::map<const CatalogTensor*, std::pair<Box, Tensor>> read_ahead_;
 };
 
 }  // namespace restride::checkpoint

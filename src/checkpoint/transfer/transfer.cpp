@@ -48,10 +48,7 @@ class Transfer {
   /// `is_wanted` has an entry for each file or live tensor of the target.
   void plan(const std::vector<bool>& is_wanted, const ProgressFn& progress) {
     // By name, scales come right after the codes that they are found with.
-    const bool by_name =
-        !in_order_ && std::ranges::any_of(source_.files, [](const CatalogFile& file) {
-          return is_encoded(file.computed.get());
-        });
+    const bool by_name = !in_order_ && quantizes();
     for (const std::string* name : by_name ? target_.names() : storage_order(target_)) {
       add_tensor(name, is_wanted);
     }
@@ -81,7 +78,12 @@ class Transfer {
     }
     const bool is_alone = std::ranges::any_of(source_.live, needs_calling_thread) ||
                           std::ranges::any_of(target_.live, needs_calling_thread);
-    const int64_t threads = is_alone ? 1 : budget_.threads;
+    int64_t threads = is_alone ? 1 : budget_.threads;
+    if (quantizes()) {
+      // Each holds a row of blocks, however small its slabs are. A few fit in the allowance.
+      const int64_t memory_bytes = budget_.spare_bytes + 4 * budget_.threads * budget_.slab_bytes;
+      threads = std::min(threads, std::max<int64_t>(memory_bytes / (16 * kMiB), 4));
+    }
     const SourceFiles files(source_);
     std::vector<Worker> workers;
     workers.reserve(threads);
@@ -106,6 +108,11 @@ class Transfer {
     DeviceBuffers buffers;
   };
   using Regions = std::vector<const plan::Region*>;
+
+  bool quantizes() const {
+    return std::ranges::any_of(
+        source_.files, [](const CatalogFile& file) { return is_encoded(file.computed.get()); });
+  }
 
   void add_tensor(const std::string* name, const std::vector<bool>& is_wanted) {
     TensorJob job{name, &source_.tensors.at(*name), &target_.tensors.at(*name), {}, nullptr};
@@ -171,24 +178,34 @@ class Transfer {
     return bytes / std::max(itemsize(job.from->dtype) * route.from.excess, itemsize(job.to->dtype));
   }
 
-  static void write(SlabReader& reader, const RouteJob& job, const Box& slab, FileSink& sink) {
-    const TensorJob& tensor = *job.tensor;
+  void write(SlabReader& reader, const RouteJob& job, const Box& slab, FileSink& sink) const {
+    const CatalogTensor& from = *job.tensor->from;
     try {
-      reader.read(*tensor.from, job.route->from, slab);
-      for (const auto& [region, replicas] : job.route->replicas) {
-        const Layout view = local_view(tensor.shards[replicas[0]]->layout(), *region, slab);
-        if (view.numel() == 0) continue;
-        const std::span<const std::byte> bytes =
-            assemble(reader, tensor, plan::intersect(*region, plan::to_region(slab)), {});
-        for (const size_t replica : replicas) {
-          const StoredShard& shard = *tensor.shards[replica];
-          sink.write(shard.file, shard.offset_bytes + view.offset() * itemsize(tensor.to->dtype),
-                     bytes);
-        }
+      if (!reader.read_codes_ahead(from, job.route->from, slab)) {
+        return write_slab(reader, job, slab, sink);
       }
+      // It is large so that its codes come in long reads. Its values should stay in the cache.
+      const Slabs parts(slab, budget_.slab_bytes / itemsize(from.dtype));
+      for (int64_t i = 0; i < parts.count(); ++i) write_slab(reader, job, parts[i], sink);
     } catch (...) {
       sink.abandon();
       throw;
+    }
+  }
+
+  static void write_slab(SlabReader& reader, const RouteJob& job, const Box& slab, FileSink& sink) {
+    const TensorJob& tensor = *job.tensor;
+    reader.read(*tensor.from, job.route->from, slab);
+    for (const auto& [region, replicas] : job.route->replicas) {
+      const Layout view = local_view(tensor.shards[replicas[0]]->layout(), *region, slab);
+      if (view.numel() == 0) continue;
+      const std::span<const std::byte> bytes =
+          assemble(reader, tensor, plan::intersect(*region, plan::to_region(slab)), {});
+      for (const size_t replica : replicas) {
+        const StoredShard& shard = *tensor.shards[replica];
+        sink.write(shard.file, shard.offset_bytes + view.offset() * itemsize(tensor.to->dtype),
+                   bytes);
+      }
     }
   }
 

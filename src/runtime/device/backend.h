@@ -23,6 +23,7 @@ struct Task;
 namespace restride::runtime {
 
 class Observer;
+struct WeightKernels;
 
 /// A point in a queue.
 class NativeEvent {
@@ -129,6 +130,8 @@ class Backend {
 
   /// `plan` outlives the result.
   virtual std::unique_ptr<const Program> compile(const plan::Plan& plan) = 0;
+  /// Null unless it has any.
+  virtual const WeightKernels* weight_kernels() const { return nullptr; }
 
   /// Queues live as long as the backend. The runtime makes one at a time.
   virtual Queue& make_queue(const QueueSpec& spec) = 0;

@@ -15,6 +15,7 @@
 #include "core/numbers/pointwise_traits.h"
 #include "restride/core/dtype.h"
 #include "restride/core/reduce_op.h"
+#include "runtime/device/weight_rows.h"
 
 namespace restride::tasks {
 struct Dequantize;
@@ -95,30 +96,6 @@ struct Rows {
 /// Combines each row of `terms` into the one total, or the row of totals, at its place in `totals`.
 using ReduceRowsFn = void (*)(Rows totals, Rows terms, int64_t rows, int64_t columns);
 
-/// A row of a quantized weight. Each value is (code - zero) × scale, in float32.
-struct WeightRow {
-  /// The last two have a byte for each code, of which another row has the other half.
-  enum class Codes : uint8_t { kE4M3, kInt8, kUInt8, kNibbles, kE2M1, kLowNibbles, kHighNibbles };
-  /// The width is a multiple of this, and the end of each group of half of it.
-  static constexpr int64_t kStep = 32;
-  /// Of the blocks that are encoded.
-  static constexpr int kBlockShift = 7;
-
-  Codes kind = Codes::kE4M3;
-  /// Of `out`: float32, float16 or bfloat16.
-  DType dtype = DType::kFloat32;
-  int64_t width = 0;
-  int64_t group_size = 0;
-  /// How much of the first group lies before the row.
-  int64_t skipped = 0;
-  float implied_zero = 0;
-  const uint8_t* codes = nullptr;
-  /// One for each group. The zeros may be null.
-  const float* scales = nullptr;
-  const float* zeros = nullptr;
-  uint8_t* out = nullptr;
-};
-
 template <class Table>
 using MoveFn = void (*)(std::byte* dst, const std::byte* src, const Table& table,
                         PrefetchPipeline&);
@@ -161,13 +138,8 @@ struct Kernels {
   void (*lookup)(const Solo& team, const tasks::LookupArguments& task, int64_t item) = nullptr;
   void (*quantize)(const Solo& team, const tasks::Quantize& task, int64_t item) = nullptr;
   void (*dequantize)(const Solo& team, const tasks::Dequantize& task, int64_t item) = nullptr;
-  /// Null on those targets too. Widths and dtypes are as a WeightRow's.
-  void (*decode_weights)(const WeightRow& row) = nullptr;
-  /// Raises each of `most` to the magnitude of the row's element.
-  void (*fold_magnitudes)(uint8_t* most, const uint8_t* row, int64_t width, DType) = nullptr;
-  /// As e4m3, each block times its factor. The products are finite and at most 448.
-  void (*encode_weights)(uint8_t* codes, const uint8_t* row, const float* factors, int64_t width,
-                         DType) = nullptr;
+  /// Empty on those targets too.
+  runtime::WeightKernels weights{};
 
   /// These wrap, and are for int64 if `is_wide`, and else for int32. A scan adds `carry` and all
   /// terms up to each, with it or not.

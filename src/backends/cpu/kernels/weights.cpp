@@ -19,6 +19,7 @@ namespace {
 
 #ifdef RESTRIDE_HAS_FLOAT_VECTORS
 
+using runtime::WeightRow;
 using Codes = WeightRow::Codes;
 
 /// A vector's worth, each in the low bits of its lane.
@@ -136,18 +137,19 @@ void encode_row(uint8_t* codes, const uint8_t* row, const float* factors, int64_
 }
 
 void add_kernels(Kernels& kernels) {
-  kernels.fold_magnitudes = [](uint8_t* most, const uint8_t* row, int64_t width, DType dtype) {
+  kernels.weights.fold_magnitudes = [](uint8_t* most, const uint8_t* row, int64_t width,
+                                       DType dtype) {
     (dtype == DType::kFloat32 ? fold_magnitudes<int32_t> : fold_magnitudes<int16_t>)(most, row,
                                                                                      width);
   };
-  kernels.encode_weights = [](uint8_t* codes, const uint8_t* row, const float* factors,
+  kernels.weights.encode = [](uint8_t* codes, const uint8_t* row, const float* factors,
                               int64_t width, DType dtype) {
     if (dtype == DType::kBFloat16)
       return encode_row<RowType::kBFloat16>(codes, row, factors, width);
     if (dtype == DType::kFloat16) return encode_row<RowType::kFloat16>(codes, row, factors, width);
     encode_row<RowType::kFloat32>(codes, row, factors, width);
   };
-  kernels.decode_weights = [](const WeightRow& row) {
+  kernels.weights.decode = [](const WeightRow& row) {
     constexpr std::array kDecoders = {
         decode_codes<Codes::kE4M3>,       decode_codes<Codes::kInt8>,
         decode_codes<Codes::kUInt8>,      decode_codes<Codes::kNibbles>,
