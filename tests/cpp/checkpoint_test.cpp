@@ -116,6 +116,21 @@ TEST_F(Checkpoints, AnyLayoutConvertsToAnyOther) {
   }
 }
 
+TEST_F(Checkpoints, EditedWeightsAreQuantizedAndDequantizedAsTheScalarCodeDoes) {
+  // One width for the row kernels, and one for the formulas. Both end in short blocks.
+  folder_.write("rules.json", R"([{"transpose": "rows"},
+                                  {"pad": "rows", "dim": 1, "multiple": 32},
+                                  {"rename": "rows", "to": "layers.0.a.weight"},
+                                  {"trim": "columns", "dim": 1, "size": 1001},
+                                  {"rename": "columns", "to": "layers.0.b.weight"}])");
+  const Path codes = convert(source_, "fsdp=3", {.quantize = "fp8"});
+  EXPECT_EQ(Checkpoint(codes).shape("layers.0.a.weight_scale_inv"), (Dims{3, 6}));
+  folder_.write("rules.json", R"([{"transpose": "layers.0.a.weight"}])");
+  const Checkpoint values(convert(codes, "fsdp=2", {.dtype = DType::kBFloat16}));
+  EXPECT_EQ(values.shape("layers.0.a.weight"), (Dims{736, 301}));
+  EXPECT_EQ(values.dtype("layers.0.b.weight"), DType::kBFloat16);
+}
+
 TEST(Boxes, ARangeOfNumbersIsAFewBoxes) {
   const std::vector<Box> expected = {{{0, 1}, {1, 2}}, {{1, 0}, {1, 3}}, {{2, 0}, {1, 2}}};
   EXPECT_EQ(boxes_of({3, 3}, {1, 8}), expected);
