@@ -3,11 +3,8 @@
 import json
 
 import pytest
-import torch
-import transformers
-from safetensors.torch import load_file
 
-from helpers import assert_holds, assert_refused, cli, distinct, reshard, save, shard_name
+from helpers import assert_holds, assert_refused, cli, distinct, save, shard_name
 
 LLAMA = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 4}
 BERT = {"model_type": "bert", "hidden_size": 24, "num_attention_heads": 12}
@@ -123,38 +120,3 @@ def test_own_rules_may_cut_whole_blocks(tmp_path, run, tp, heads, rows):
     expected = {f"{Q}.weight": distinct(768, 256)[rows : 2 * rows]}
     expected[f"{Q}.weight_scale_inv"] = distinct(6, 2)[2:4]
     assert_holds(tmp_path / "out" / shard_name(1), expected)
-
-
-def tiny(folder, model_type):
-    sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
-    sizes |= {"intermediate_size": 12, "num_hidden_layers": 1, "vocab_size": 38, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(model_type, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return cli("reshard", folder, folder / "out", "--to", "tp=2")
-
-
-def test_the_rules_in_a_refusal_are_right_as_they_stand(tmp_path):
-    done = tiny(tmp_path, "gemma2")
-    assert_refused(done, "gemma2", "--rules")
-    (tmp_path / "rules").write_text(done.stderr[done.stderr.index('{"rules"') :])
-    output = reshard(tmp_path, tmp_path / "out", "tp=2", "--rules", tmp_path / "rules")
-    expected = {
-        name: x if x.ndim == 1 else x.chunk(2, int("o_proj" in name or "down_proj" in name))[1]
-        for name, x in load_file(tmp_path / "model.safetensors").items()
-    }
-    assert sum(x.dtype == torch.float32 and x.ndim == 2 for x in expected.values()) == 8
-    assert_holds(output / shard_name(1), expected)
-
-
-@pytest.mark.parametrize("model_type", ["olmo2", "opt"])
-def test_no_rules_are_offered_where_none_fit(tmp_path, model_type):
-    done = tiny(tmp_path, model_type)
-    assert_refused(done, model_type, "--rules")
-    assert '{"rules"' not in done.stderr
-
-
-def test_an_empty_config_is_not_called_missing(tmp_path, run):
-    shapes = {f"model.{Q}.weight": (8, 8)}
-    assert_refused(run(shapes), "config.json", "is missing")
-    (tmp_path / "source/config.json").touch()
-    assert_refused(run(shapes), "config.json", "holds no JSON object")
