@@ -120,3 +120,10 @@ def test_own_rules_may_cut_whole_blocks(tmp_path, run, tp, heads, rows):
     expected = {f"{Q}.weight": distinct(768, 256)[rows : 2 * rows]}
     expected[f"{Q}.weight_scale_inv"] = distinct(6, 2)[2:4]
     assert_holds(tmp_path / "out" / shard_name(1), expected)
+
+
+def test_an_empty_config_is_not_called_missing(tmp_path, run):
+    shapes = {f"model.{Q}.weight": (8, 8)}
+    assert_refused(run(shapes), "config.json", "is missing")
+    (tmp_path / "source/config.json").touch()
+    assert_refused(run(shapes), "config.json", "holds no JSON object")
