@@ -152,10 +152,12 @@ def test_rules_extend_the_built_in_ones(tmp_path, base):
     assert_holds(tmp_path / "out" / shard_name(1), expected)
 
 
-def test_no_built_in_rule_cuts_a_transposed_weight(tmp_path):
+@pytest.mark.parametrize("format", ["safetensors", "vllm"])
+def test_no_built_in_rule_cuts_a_transposed_weight(tmp_path, format):
     tiny_model("llama").save_pretrained(tmp_path / "source")
     rules = rules_file(tmp_path, {"transpose": "*.q_proj.weight"})
-    done = cli("reshard", tmp_path / "source", tmp_path / "out", "--to", "tp=2", "--rules", rules)
+    flags = "--to", "tp=2", "--rules", rules, "--format", format
+    done = cli("reshard", tmp_path / "source", tmp_path / "out", *flags)
     assert_refused(done, "q_proj", "has been rearranged")
 
 

@@ -55,11 +55,15 @@ Mapping::Mapping(const Catalog& source, const ModelConfig& config, const Mapping
     if (rules && !rules->leaves_cuts_open()) {
       rules->refuse("has rules that cut, and --format vllm cuts as vLLM does", "leave them out");
     }
+    if (!edits.rearranged.empty()) {
+      rules->refuse(fmt::format("tensor {} has been rearranged, so no rule for vLLM can place it",
+                                quote(*edits.rearranged.begin())),
+                    "convert to full with these rules first");
+    }
     rules.emplace(vllm_family(config), config);
     const EditResult own = edit_for_vllm(edited(), *rules, config);
     rule_notes.insert(rule_notes.end(), own.notes.begin(), own.notes.end());
     note_tensors(notes, "dropped, since vLLM has no place for them", own.dropped);
-    edits.rearranged.clear();
   }
   cut(config, options, std::move(rules), std::move(edits.rearranged));
   if (!options.for_vllm) return;
