@@ -5,6 +5,7 @@
 #include "restride/checkpoint/checkpoint.h"
 #include "restride/checkpoint/format.h"
 #include "restride/checkpoint/reshard.h"
+#include "restride/checkpoint/weight_sync.h"
 #include "restride/core/error.h"
 #include "restride/distributed/collectives.h"
 #include "restride/distributed/dist_tensor.h"

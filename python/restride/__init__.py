@@ -6,6 +6,8 @@ from _restride_autoload import check_folder as _check_folder
 from restride import _core
 from restride._checkpoint.converting import reshard as reshard
 from restride._checkpoint.reading import Checkpoint as Checkpoint
+from restride._checkpoint.sync import WeightReceiver as WeightReceiver
+from restride._checkpoint.sync import WeightSender as WeightSender
 from restride._core import *  # noqa: F403
 from restride._fuse import fuse as fuse
 from restride._launch import init as init
@@ -23,6 +25,7 @@ if not TYPE_CHECKING:
     # `from restride import *` leaves these two of Python's own alone.
     __all__ = [name for name in __all__ if name not in ("pow", "round")]
     __all__ += ["Checkpoint", "__version__", "fuse", "init", "reshard", "sparse", "spawn"]
+    __all__ += ["WeightReceiver", "WeightSender"]
 
 # Under `restride check` that starts the simulation, also in a program with no use for PyTorch.
 if _check_folder() is not None:

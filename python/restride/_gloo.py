@@ -34,7 +34,7 @@ class _Request:
     """
 
     def __init__(self, group: Any, peer: int, post: Callable[[], Any]) -> None:
-        self._group, self._peer = group, peer
+        self.group, self._peer = group, peer
         self._done: threading.Event | None = None
         self._error: RuntimeError | None = None
         try:
@@ -65,7 +65,7 @@ class _Request:
         if self._done is None:
             return
         with contextlib.suppress(RuntimeError):
-            self._group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(
+            self.group.recv([torch.empty(1)], self._peer, UNUSED_TAG).wait(
                 timedelta(milliseconds=1)
             )
 
@@ -110,6 +110,46 @@ class _Transport:
         store = dist.PrefixStore(f"sums {number} of {len(ranks)}", self._store)
         own = ranks.index(self._rank)
         return _Summer(dist.ProcessGroupGloo(store, own, len(ranks), self._limit))
+
+
+class _WireStore(dist.Store):  # type: ignore[misc]
+    """Two ends tell each other all that they set."""
+
+    def __init__(self, write: Callable[[bytes], None], read: Callable[[], bytes]) -> None:
+        super().__init__()
+        self._write, self._read = write, read
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+        self._write(key.encode() + b"\0" + value)
+
+    def get(self, key: str) -> bytes:
+        while key not in self._values:
+            name, _, value = self._read().partition(b"\0")
+            self._values[name.decode()] = value
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+class Pair(_Transport):
+    """Between two processes that have a connection but no store, on the interface of `own_host`."""
+
+    def __init__(self, rank: int, own_host: str, write: Callable[[bytes], None], read: Callable[[], bytes]) -> None:
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=own_host, lazy_init=False)]
+        options._threads, options._timeout = 1, timedelta(seconds=20)
+        self._store = _WireStore(write, read)
+        self._group = dist.ProcessGroupGloo(self._store, rank, 2, options)
+
+    def __del__(self) -> None:
+        """The other end may have stalled, and would keep our threads and buffers for ever."""
+        for request in [own for own in list(_unfinished) if own.group is getattr(self, "_group", None)]:
+            request.break_off()
+            _unfinished.discard(request)
 
 
 def _polls(timeout: float, missing: Callable[[], list[int]]) -> Iterator[None]:

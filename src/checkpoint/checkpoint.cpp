@@ -46,29 +46,27 @@ void read_stepped(OpenCheckpoint& source, const std::string& name, const Dims& s
 
 }  // namespace
 
-void refuse_absent(std::string_view op, const Path& source, const Catalog& catalog,
-                   const std::string& name) {
+std::string describe_absent(const Path& source, const Catalog& catalog, const std::string& name, bool searches) {
   std::string hint;
   for (const auto& [other, ignored] : catalog.tensors) {
-    if (hint.empty() && (other.ends_with("." + name) || name.ends_with("." + other))) {
-      hint = "; it has " + quote(other);
-    }
+    if (!searches || !hint.empty()) break;
+    if (other.ends_with("." + name) || name.ends_with("." + other)) hint = "; it has " + quote(other);
   }
   if (catalog.items.contains(name)) hint = " as a tensor";
   if (catalog.tensors.contains(name)) hint = ", except as a tensor";
   if (catalog.left_out.contains(name)) {
     hint = fmt::format("; that value is not read ({})", escape(catalog.left_out.at(name)));
   }
-  fail("{}: {} lacks {}{}", op, quote(source.native()), quote(name), hint);
+  return fmt::format("{} lacks {}{}", quote(source.native()), quote(name), hint);
 }
 
 const CatalogTensor& OpenCheckpoint::tensor(std::string_view op, const std::string& name) const {
-  if (!weights.catalog.tensors.contains(name)) refuse_absent(op, path, weights.catalog, name);
+  RESTRIDE_CHECK(weights.catalog.tensors.contains(name), "{}: {}", op, describe_absent(path, weights.catalog, name));
   return weights.catalog.tensors.at(name);
 }
 
 const CatalogItem& OpenCheckpoint::item(std::string_view op, const std::string& name) const {
-  if (!weights.catalog.items.contains(name)) refuse_absent(op, path, weights.catalog, name);
+  RESTRIDE_CHECK(weights.catalog.items.contains(name), "{}: {}", op, describe_absent(path, weights.catalog, name));
   return weights.catalog.items.at(name);
 }
 

@@ -54,13 +54,13 @@ Coordinator::Coordinator(std::string_view op, std::optional<Group> group) : op_(
   if (group && group->size() > 1) group_ = std::move(group);
 }
 
-void Coordinator::begin_round(bool is_working, bool has_failed) {
-  const std::array<int64_t, 2> own = {is_working ? 1 : 0, has_failed ? size() - rank() : 0};
-  round_ = group_->async().all_reduce(tensor_of(own), ReduceOp::kMax);
+Tensor Coordinator::vote(bool is_working, bool has_failed) const {
+  return tensor_of(std::array<int64_t, 2>{is_working ? 1 : 0, has_failed ? size() - rank() : 0});
 }
 
-Coordinator::Round Coordinator::end_round() {
-  const Tensor result = std::exchange(round_, {})->wait();
+Coordinator::Round Coordinator::end_round() { return outcome(std::exchange(round_, {})->wait()); }
+
+Coordinator::Round Coordinator::outcome(const Tensor& result) const {
   const std::span<const int64_t> all = elements_of<int64_t>(result);
   return {all[0] > 0, all[1] > 0 ? std::optional(size() - all[1]) : std::nullopt};
 }
@@ -68,7 +68,7 @@ Coordinator::Round Coordinator::end_round() {
 void Coordinator::heartbeat() {
   if (!group_ || (round_ && !round_->is_completed())) return;
   if (round_ && end_round().failed_rank) throw FailedElsewhere("another rank has failed");
-  begin_round(/*is_working=*/true, /*has_failed=*/false);
+  round_ = group_->async().all_reduce(vote(/*is_working=*/true, /*has_failed=*/false), ReduceOp::kMax);
 }
 
 void Coordinator::step(FunctionRef<void()> work) {
@@ -103,8 +103,7 @@ void Coordinator::step_together(FunctionRef<void()> work) {
   try {
     if (round_) end_round();
     while (round.is_anyone_working) {
-      begin_round(/*is_working=*/false, failure != nullptr);
-      round = end_round();
+      round = outcome(group_->all_reduce(vote(/*is_working=*/false, failure != nullptr), ReduceOp::kMax));
     }
   } catch (const PeerLostError&) {
     if (failure) std::rethrow_exception(failure);

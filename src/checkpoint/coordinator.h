@@ -1,6 +1,6 @@
 #pragma once
 
-// Keeps the processes that write one checkpoint in step, so that all succeed or all fail.
+// Keeps the processes that write or send one state in step, so that all succeed or all fail.
 
 #include <optional>
 #include <string>
@@ -41,7 +41,8 @@ class Coordinator {
   };
 
   void step_together(FunctionRef<void()> work);
-  void begin_round(bool is_working, bool has_failed);
+  Tensor vote(bool is_working, bool has_failed) const;
+  Round outcome(const Tensor& result) const;
   Round end_round();
   std::vector<int64_t> all_sizes(int64_t own) const;
 

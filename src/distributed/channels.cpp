@@ -3,6 +3,7 @@
 #include "distributed/communicator.h"
 #include "distributed/deadlock.h"
 #include "distributed/stand_ins.h"
+#include "distributed/transport/cuda_ipc/ipc_transport.h"
 #include "distributed/transport/nccl/nccl.h"
 #include "distributed/transport/sim/sim_transport.h"
 #include "runtime/device/call_site.h"
@@ -33,7 +34,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
 
   /// Whether such a message can be enqueued with no wait by the host.
   bool is_ready_for(Device device) const {
-    return num_deferred_ == 0 && transport_ && device != Device() && device == carrier_for(device);
+    return num_deferred_ == 0 && transport_ && !blocks_host_ && device != Device() && device == carrier_for(device);
   }
 
   /// Enqueues it now, or else on the channel's thread. The result says when that is done.
@@ -153,7 +154,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
     if (!is_send_) copy(tensor, on_host);
   }
 
-  /// Over NCCL if both ends are on GPUs that it accepts, and else through the mailbox.
+  /// Between GPUs over NCCL or else CUDA IPC, if they allow it. All else goes through the mailbox.
   void connect(Device device) {
     std::string id;
     const bool is_able =
@@ -172,10 +173,15 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
       });
       if (!swap(nccl != nullptr, "").second) nccl.reset();
     }
-    if (!nccl) return use_mailbox();
-    gpu_ = device;
     transport_ = nccl;
-    communicator_.watchdog().guard(nccl);
+    const bool is_near = device.type == DeviceType::kCuda && communicator_.peers().member_of(peer_) >= 0;
+    if (!nccl && swap(is_near, "").second && is_near) {
+      transport_ = connect_ipc_channel(device, is_send_, std::bind_front(&Channel::swap, this));
+      blocks_host_ = transport_ != nullptr;
+    }
+    if (!transport_) return use_mailbox();
+    gpu_ = device;
+    communicator_.watchdog().guard(transport_);
   }
 
   void use_mailbox() {
@@ -214,6 +220,7 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
   // Set by the first message, which is deferred, or at once.
   std::shared_ptr<runtime::DeviceTransport> transport_;
   std::optional<Device> gpu_;
+  bool blocks_host_ = false;
 };
 
 std::shared_ptr<Channels::Channel> Channels::find(const Key& key) {

@@ -56,12 +56,12 @@ class CollectivePlanner {
                          : (call.kind != Kind::kReduce && call.kind != Kind::kGather) ||
                                rank_ == call.root) {}
 
-  CollectivePlan plan() {
+  CollectivePlan plan(bool may_be_native) {
     check_arguments();
     plan_.exchange = plan_exchange();
     // A device's transport would write a piece that it is still sending.
     overlaps_ |= is_on_device_ && call_.kind == Kind::kAllToAll && plan_.exchange[0].is_in_place;
-    if (is_on_device_ && is_native()) plan_.exchange = {native_phase()};
+    if (may_be_native && is_native()) plan_.exchange = {native_phase()};
     if (overlaps_) plan_.endangered = {false, true};
     return std::move(plan_);
   }
@@ -338,9 +338,9 @@ std::string Collective::describe() const {
                                                  : text;
 }
 
-CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device) {
+CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device, bool may_be_native) {
   return call.kind == Kind::kBarrier ? CollectivePlan()
-                                     : CollectivePlanner(call, peers, is_on_device).plan();
+                                     : CollectivePlanner(call, peers, is_on_device).plan(may_be_native);
 }
 
 std::vector<plan::Part> split_input(const Collective& call, int size) {

@@ -6,6 +6,7 @@
 #include "core/small_buffer.h"
 #include "core/text.h"
 #include "distributed/deadlock.h"
+#include "distributed/transport/cuda_ipc/ipc_transport.h"
 #include "distributed/transport/nccl/nccl.h"
 #include "distributed/transport/sim/sim_transport.h"
 #include "plan/schedule/collectives.h"
@@ -118,7 +119,7 @@ void Communicator::connect_gpu(std::string_view op, Device device) {
     return found == failures.end() ? std::string() : *found;
   };
   std::string id;
-  std::shared_ptr<runtime::DeviceTransport> nccl;
+  std::shared_ptr<runtime::DeviceTransport> transport;
   std::string failure =
       first_failure([&] { id = peers_.rank() == 0 ? make_nccl_id() : describe_nccl(); });
   if (failure.empty()) {
@@ -128,7 +129,7 @@ void Communicator::connect_gpu(std::string_view op, Device device) {
     };
     try {
       failure = first_failure([&] {
-        nccl = connect_nccl({runtime::Runtime::of(device), device.index, id, peers_.rank(),
+        transport = connect_nccl({runtime::Runtime::of(device), device.index, id, peers_.rank(),
                              peers_.size(),
                              /*is_pair=*/false, wait});
       });
@@ -137,14 +138,22 @@ void Communicator::connect_gpu(std::string_view op, Device device) {
       throw;
     }
   }
-  if (failure.empty()) watchdog_.guard(nccl);
+  if (!failure.empty()) {
+    const auto gather = [&](const std::string& own) { return share(op, line, own); };
+    transport = peers_.spans_hosts() ? nullptr : connect_ipc_group(peers_, device, gather);
+  }
+  if (transport) watchdog_.guard(transport);
   const std::scoped_lock state(mutex_);
   has_tried_gpu_ = true;
-  gpu_note_ =
-      failure.empty() ? ", " + nccl->name() : fmt::format(", GPUs through the host ({})", failure);
-  if (!failure.empty()) return;
+  gpu_note_ = transport ? ", " + transport->name() : fmt::format(", GPUs through the host ({})", failure);
+  if (!transport) return;
   gpu_ = device;
-  nccl_ = std::move(nccl);
+  gpu_transport_ = std::move(transport);
+}
+
+bool Communicator::has_native_collectives(std::optional<Device> device) {
+  const std::scoped_lock lock(mutex_);
+  return device && (device != gpu_ || gpu_transport_->has_collectives());
 }
 
 PreparedCall Communicator::prepare(Signature signature, plan::Exchange exchange,
@@ -215,7 +224,7 @@ void Communicator::run_on_device(std::string_view op,
     simulated_ = make_sim_transport(mailbox_, kSimulatedContext, weak_from_this());
     watchdog_.guard(simulated_);
   }
-  enqueue({op, call->schedule, tensors, (is_simulated ? simulated_ : nccl_).get()},
+  enqueue({op, call->schedule, tensors, (is_simulated ? simulated_ : gpu_transport_).get()},
           {.op = std::string(op),
            .is_settled = lock ? nullptr : agree_later(op, call),
            .receives = call->receives});

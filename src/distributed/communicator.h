@@ -60,6 +60,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
                                        std::span<const Tensor> outputs);
   /// Whether a transport may reach it, as far as this rank knows alone.
   bool may_reach(Device device);
+  /// For a result of `reached_device`.
+  bool has_native_collectives(std::optional<Device> device);
 
   PreparedCall prepare(Signature signature, plan::Exchange exchange, plan::ExchangeOptions options,
                        std::optional<Device> device);
@@ -107,7 +109,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::mutex mutex_;  // for the rest
   bool has_tried_gpu_ = false;
   std::optional<Device> gpu_;
-  std::shared_ptr<runtime::DeviceTransport> nccl_;
+  std::shared_ptr<runtime::DeviceTransport> gpu_transport_;
   std::string gpu_note_;
 };
 

@@ -130,7 +130,7 @@ std::string device_steps(int ranks, const Collective& call) {
   std::string text;
   run_ranks({"", std::vector(ranks, 0), false, {}}, [&](const Group& g) {
     if (g.rank() != 0) return;
-    CollectivePlan plan = plan_collective(call, g.communicator()->peers(), /*is_on_device=*/true);
+    CollectivePlan plan = plan_collective(call, g.communicator()->peers(), /*is_on_device=*/true, /*may_be_native=*/true);
     const Schedule schedule = schedule_exchange(plan.exchange, {2, plan.endangered, /*place=*/0});
     constexpr std::array kNames = {"plan ", "transfer ", "native "};
     for (const Step& step : schedule.steps) text += kNames.at(step.action.index());

@@ -158,6 +158,8 @@ void bind_checkpoints(nb::module_& module, nb::module_& internal) {
   bind_open_checkpoint(internal);
   bind_plugins(module, internal);
   bind_live_state(internal);
+  bind_weight_sync(internal);
+  bind_fingerprint(internal);
 }
 
 }  // namespace restride::python

@@ -44,5 +44,7 @@ inline checkpoint::TensorPart make_part(const Dims& sizes, nb::handle start, con
 
 void bind_plugins(nb::module_& module, nb::module_& internal);
 void bind_live_state(nb::module_& internal);
+void bind_weight_sync(nb::module_& internal);
+void bind_fingerprint(nb::module_& internal);
 
 }  // namespace restride::python

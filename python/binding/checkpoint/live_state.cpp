@@ -1,7 +1,8 @@
 // What restride.torch's load and save need.
 
 #include "binding/checkpoint/conversions.h"
-#include "binding/runtime/interop/interop.h"
+#include "binding/distributed/dist_tensor.h"
+#include "binding/runtime/interop/torch/torch_tensors.h"
 #include "checkpoint/live/load.h"
 #include "checkpoint/live/save.h"
 #include "runtime/device/interrupt.h"
@@ -16,11 +17,27 @@ void allow_interrupts(int64_t /*done_bytes*/, int64_t /*total_bytes*/) {
   runtime::interrupt_check.load()();
 }
 
+/// A sync keeps its views between calls, and so must not keep PyTorch's memory, which a trainer may
+/// want to free. The caller checks the fingerprint before each use.
+Tensor borrow(std::string_view op, nb::handle object) {
+  Tensor view = to_tensor(op, object, Use::kKeep);
+  if (!is_torch(object) || view.device().type == DeviceType::kSim) return view;
+  const auto storage = std::make_shared<runtime::Storage>(*view.storage());
+  storage->owner.reset();
+  storage->foreign = nullptr;
+  return {storage, view.layout(), view.dtype()};
+}
+
 void add_live(LiveState& self, const std::string& name, nb::handle tensor, nb::handle shape,
               nb::handle start, const Cuts& cuts) {
   const std::string op = fmt::format("{}: tensor {}", self.op, quote(name));
-  const Tensor local =
-      to_held_tensor(op, tensor, self.op == "load" ? Use::kWrite : Use::kRead, /*is_held=*/true);
+  if (nb::isinstance<PyDistTensor>(tensor)) {
+    const auto& own = nb::cast<const PyDistTensor&>(tensor);
+    RESTRIDE_CHECK(!own.has_changed(), "{}: its memory has changed since from_local adopted it; call from_local again", op);
+    return self.add(name, own.tensor);
+  }
+  const Tensor local = is_one_of(self.op, {"load", "save"})
+      ? to_held_tensor(op, tensor, self.op == "load" ? Use::kWrite : Use::kRead, /*is_held=*/true) : borrow(op, tensor);
   if (shape.is_none()) return self.add_plain(name, local);
   self.add(name, local, to_dims(op, "shape", shape), make_part(local.shape(), start, cuts));
 }

@@ -46,11 +46,11 @@ nb::handle object_of(const std::shared_ptr<void>& held) {
 /// whose result has `sum`.
 class PythonTransport final : public Transport {
  public:
-  PythonTransport(nb::handle object, const distributed::Membership& membership)
+  PythonTransport(nb::handle object, int64_t rank, int64_t size)
       : object_(hold(object)),
         name_(nb::cast<std::string>(object.attr("name"))),
-        rank_(membership.rank),
-        size_(membership.size) {}
+        rank_(rank),
+        size_(size) {}
 
   std::string name() const override { return name_; }
   int64_t rank() const override { return rank_; }
@@ -127,13 +127,17 @@ Group gather_and_connect(int64_t rank, int64_t size, double timeout, nb::handle 
   };
   const auto transport = [&]() -> std::shared_ptr<Transport> {
     const AcquireGil acquired;
-    return std::make_shared<PythonTransport>(make_transport(), membership);
+    return to_transport(make_transport(), rank, size);
   };
   return closed_at_exit(without_gil(
       [&] { return distributed::connect_by_gathering(membership, gather_text, transport); }));
 }
 
 }  // namespace
+
+std::shared_ptr<Transport> to_transport(nb::handle object, int64_t rank, int64_t size) {
+  return std::make_shared<PythonTransport>(object, rank, size);
+}
 
 Group closed_at_exit(Group group) {
   std::erase_if(open_groups(), [](const auto& entry) { return entry.expired(); });

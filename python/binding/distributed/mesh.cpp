@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "binding/distributed/dist_tensor.h"
 #include "binding/runtime/arguments.h"
 #include "binding/runtime/interop/followed.h"
 #include "binding/runtime/interop/interop.h"
@@ -20,14 +21,6 @@ namespace restride::python {
 namespace {
 
 using nb::literals::operator""_a;
-
-/// A DistTensor, and the kind of tensor that it hands out.
-struct PyDistTensor {
-  DistTensor tensor;
-  Origin origin;
-  /// The tensors that it has adopted.
-  std::vector<Followed> followed{};
-};
 
 struct PyPlan {
   RedistributePlan plan;
@@ -51,17 +44,12 @@ struct PyPlan {
   }
 }
 
-bool is_intact(const DistTensor& tensor) {
-  return std::ranges::all_of(tensor.local(),
-                             [](const Tensor& own) { return own.storage()->is_intact(); });
-}
-
 void check_pieces(std::string_view op, const DistTensor& tensor) {
   if (!is_intact(tensor)) refuse_changed(op, tensor, "the tensor");
 }
 
 void check_unchanged(std::string_view op, const std::string& name, const PyDistTensor& own) {
-  if (!is_intact(own.tensor) || std::ranges::any_of(own.followed, &Followed::has_changed)) {
+  if (own.has_changed()) {
     refuse_changed(op, own.tensor, "tensor " + quote(name));
   }
 }

@@ -10,11 +10,14 @@ from typing import Any
 import torch  # noqa: F401
 
 from restride._checkpoint.reading import Checkpoint
+from restride.torch.checkpoint._sync import WeightReceiver, WeightSender
 from restride.torch.distributed import _backend
 from restride.torch.sim._simulate import simulate
 from restride.torch.sparse import _fbgemm, _ops
 
 __all__ = [
+    "WeightReceiver",
+    "WeightSender",
     "accelerate_dtensor",
     "accelerate_fbgemm",
     "explain",

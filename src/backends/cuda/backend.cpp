@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "backends/cpu/host_allocator.h"
+#include "backends/cuda/ipc.h"
 #include "backends/cuda/queue.h"
 #include "core/check.h"
 #include "core/system/settings.h"
@@ -181,6 +182,8 @@ class CudaBackend final : public runtime::Backend {
     driver_.check(driver_.synchronize_context(), "finish the GPU's work");
   }
 
+  runtime::Interprocess* interprocess() override { return &ipc_; }
+
   void report_failures() override {
     failures_.report();
     for (TaskLauncher& tasks : tasks_) tasks.report();
@@ -231,6 +234,7 @@ class CudaBackend final : public runtime::Backend {
   ForkDetector fork_;
   mutable KernelStore kernels_;
   mutable std::deque<Gpu> gpus_;
+  CudaIpc ipc_{driver_, gpus_};
   std::deque<TablePool> tables_;
   std::deque<TaskLauncher> tasks_;
   int device_count_ = 0;

@@ -4,6 +4,7 @@
 // toolkit. Handles are opaque, and device addresses are pointers. tests/abi holds it against
 // cuda.h.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -20,9 +21,20 @@ inline constexpr int kMajorCapabilityAttribute = 75;
 inline constexpr int kMinorCapabilityAttribute = 76;
 inline constexpr int kMemoryTypeAttribute = 2;
 inline constexpr int kDevicePointerAttribute = 3;
+inline constexpr int kBufferIdAttribute = 7;
 inline constexpr int kManagedAttribute = 8;
 inline constexpr int kIpcCapableAttribute = 10;
+inline constexpr int kRangeStartAttribute = 11;
+inline constexpr int kRangeSizeAttribute = 12;
+inline constexpr int kHandleTypesAttribute = 14;
 inline constexpr int kPoolAttribute = 17;
+inline constexpr int kMappingSizeAttribute = 18;
+inline constexpr int kMappingStartAttribute = 19;
+inline constexpr int kBlockIdAttribute = 20;
+inline constexpr unsigned kFileHandleType = 1;
+inline constexpr unsigned kLazyPeerAccess = 1;
+inline constexpr unsigned kWaitUntilAtLeast = 0;
+inline constexpr unsigned kInterprocessEvent = 4;
 inline constexpr unsigned kReadWriteAccess = 3;
 inline constexpr unsigned kHostMemoryType = 1;
 inline constexpr unsigned kPortableAndMapped = 3;
@@ -38,6 +50,15 @@ using HostFunction = void (*)(void*);
 struct MemoryLocation {
   unsigned type = 1;  // a device
   int id = 0;
+};
+
+struct MemoryAccess {
+  MemoryLocation location;
+  unsigned flags = kReadWriteAccess;
+};
+
+struct IpcHandle {
+  std::array<char, 64> bytes{};
 };
 
 struct PitchedCopy {
@@ -85,6 +106,26 @@ struct PitchedCopy {
     const void* pointer)                                                                           \
   X(pool_access, cuMemPoolGetAccess, unsigned* access, Handle pool,                                \
     const MemoryLocation* location)                                                                \
+  X(export_memory, cuIpcGetMemHandle, IpcHandle* handle, void* memory) \
+  X(open_memory, cuIpcOpenMemHandle_v2, void** memory, IpcHandle handle, unsigned flags) \
+  X(close_memory, cuIpcCloseMemHandle, void* memory) \
+  X(retain_page, cuMemRetainAllocationHandle, Handle* page, void* address) \
+  X(release_page, cuMemRelease, Handle page) \
+  X(export_page, cuMemExportToShareableHandle, void* file, Handle page, unsigned type, unsigned long long flags) \
+  X(import_page, cuMemImportFromShareableHandle, Handle* page, intptr_t file, unsigned type) \
+  X(reserve_addresses, cuMemAddressReserve, void** first, size_t bytes, size_t alignment, void* hint, unsigned long long flags) \
+  X(free_addresses, cuMemAddressFree, void* first, size_t bytes) \
+  X(map_page, cuMemMap, void* address, size_t bytes, size_t offset, Handle page, unsigned long long flags) \
+  X(unmap_page, cuMemUnmap, void* address, size_t bytes) \
+  X(set_access, cuMemSetAccess, void* first, size_t bytes, const MemoryAccess* access, size_t count) \
+  X(register_host, cuMemHostRegister_v2, void* memory, size_t bytes, unsigned flags) \
+  X(unregister_host, cuMemHostUnregister, void* memory) \
+  X(device_address, cuMemHostGetDevicePointer_v2, void** on_device, void* on_host, unsigned flags) \
+  X(wait_value, cuStreamWaitValue64_v2, Handle stream, void* address, uint64_t value, unsigned flags) \
+  X(write_value, cuStreamWriteValue32_v2, Handle stream, void* address, uint32_t value, unsigned flags) \
+  X(export_event, cuIpcGetEventHandle, IpcHandle* handle, Handle event) \
+  X(open_event, cuIpcOpenEventHandle, Handle* event, IpcHandle handle) \
+  X(destroy_event, cuEventDestroy_v2, Handle event) \
   X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                  \
   X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream)                      \
   X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)       \

@@ -2,10 +2,10 @@
 
 namespace restride::checkpoint {
 
-ModelConfig::ModelConfig(Path path) : path_(std::move(path)) {
-  if (!path_exists(path_)) return;
+ModelConfig::ModelConfig(const Path& path) : ModelConfig(path, path_exists(path) ? read_json_text(path) : "") {}
+
+ModelConfig::ModelConfig(Path path, std::string_view text) : path_(std::move(path)) {
   // A file with no object in it describes no model. It is copied like any other.
-  const std::string text = read_json_text(path_);
   if (text.find('{') != std::string::npos) json_ = parse_config(text, path_);
 }
 

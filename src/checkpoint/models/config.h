@@ -14,7 +14,9 @@ namespace restride::checkpoint {
 /// A folder's config.json. One that is absent answers nothing.
 class ModelConfig {
  public:
-  explicit ModelConfig(Path path);
+  explicit ModelConfig(const Path& path);
+  /// One that is in no file. Errors name `path`.
+  ModelConfig(Path path, std::string_view text);
 
   const Path& path() const { return path_; }
   bool exists() const { return !json_.is_null(); }

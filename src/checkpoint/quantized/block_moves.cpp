@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "checkpoint/quantized/computed.h"
 #include "runtime/device/runtime.h"
 #include "runtime/exec/executor.h"
 
@@ -42,6 +43,12 @@ void visit_runs(int dim, const Box& box, const Dims& block, const BlockViews& vi
 }
 
 }  // namespace
+
+int FloatFormula::fp8_factor(int most) {
+  const int bounded = apply(Pointwise::kMaximum, most, number(kLeastMagnitude));
+  const int factor = apply(Pointwise::kMul, apply(Pointwise::kDiv, number(1), bounded), number(kLargestCode));
+  return if_zero(most, number(1), factor);
+}
 
 void run_formula(const plan::Formula& formula, const Dims& shape, std::span<const Tensor> tensors,
                  int reduced_dims) {

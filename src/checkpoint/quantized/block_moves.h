@@ -15,9 +15,8 @@ namespace restride::checkpoint {
 /// A formula in float32.
 class FloatFormula {
  public:
-  int load(int source, const Tensor& tensor) {
-    return builder_.cast(builder_.load(source, tensor.dtype()), DType::kFloat32);
-  }
+  int load(int source, DType dtype) { return builder_.cast(builder_.load(source, dtype), DType::kFloat32); }
+  int load(int source, const Tensor& tensor) { return load(source, tensor.dtype()); }
   int number(double value) {
     return builder_.constant(encode_element(DType::kFloat32, value), DType::kFloat32);
   }
@@ -27,6 +26,8 @@ class FloatFormula {
     const int is_zero = builder_.apply(Pointwise::kEq, {value, number(0)}, DType::kBool);
     return builder_.apply(Pointwise::kWhere, {is_zero, then, otherwise}, DType::kFloat32);
   }
+  /// What takes a block's largest magnitude to 448, with the roundings of transformers.
+  int fp8_factor(int most);
   plan::Formula finish(int result, DType dtype) {
     return builder_.finish(builder_.cast(result, dtype));
   }

@@ -29,17 +29,17 @@ CatalogTensor add_computed(Catalog& catalog, Computed computed, const CatalogTen
   return tensor;
 }
 
-ComputedView::ComputedView(const Computed& computed, const StoredShard& shard, const Layout& view)
-    : box{unravel(shard.offset_bytes / itemsize(computed.dtype) + view.offset(), computed.shape),
-          Dims::filled(computed.shape.size(), 1)},
-      view_shape_(view.shape()),
-      dims_(Dims::filled(view.ndim(), -1)) {
+ComputedView::ComputedView(DType dtype, const Dims& shape, const StoredShard& shard, const Layout& view)
+    : box{unravel(shard.offset_bytes / itemsize(dtype) + view.offset(), shape),
+          Dims::filled(shape.size(), 1)},
+      dims(Dims::filled(view.ndim(), -1)),
+      view_shape_(view.shape()) {
   // Views only slice and permute, so a stride tells which dimension it is.
-  const Dims strides = Layout::contiguous(computed.shape).strides();
+  const Dims strides = Layout::contiguous(shape).strides();
   for (int v = 0; v < view.ndim(); ++v) {
     for (int d = 0; d < strides.size() && view_shape_[v] > 1; ++d) {
-      if (strides[d] != view.strides()[v] || computed.shape[d] == 1) continue;
-      dims_[v] = d;
+      if (strides[d] != view.strides()[v] || shape[d] == 1) continue;
+      dims[v] = d;
       box.shape[d] = view_shape_[v];
     }
   }
@@ -47,17 +47,17 @@ ComputedView::ComputedView(const Computed& computed, const StoredShard& shard, c
 
 Layout ComputedView::of_packed_box() const {
   const Dims packed = Layout::contiguous(box.shape).strides();
-  Dims strides = Dims::filled(dims_.size(), 1);
-  for (int v = 0; v < dims_.size(); ++v) {
-    if (dims_[v] >= 0) strides[v] = packed[static_cast<int>(dims_[v])];
+  Dims strides = Dims::filled(dims.size(), 1);
+  for (int v = 0; v < dims.size(); ++v) {
+    if (dims[v] >= 0) strides[v] = packed[static_cast<int>(dims[v])];
   }
   return {view_shape_, strides};
 }
 
 Layout ComputedView::box_in(const Layout& layout) const {
   Dims strides = Dims::filled(box.shape.size(), 1);
-  for (int v = 0; v < dims_.size(); ++v) {
-    if (dims_[v] >= 0) strides[static_cast<int>(dims_[v])] = layout.strides()[v];
+  for (int v = 0; v < dims.size(); ++v) {
+    if (dims[v] >= 0) strides[static_cast<int>(dims[v])] = layout.strides()[v];
   }
   return {box.shape, strides, layout.offset()};
 }

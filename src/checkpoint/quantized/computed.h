@@ -59,7 +59,10 @@ CatalogTensor add_computed(Catalog& catalog, Computed computed, const CatalogTen
 
 /// The elements that a view of a computed shard stands for.
 struct ComputedView {
-  ComputedView(const Computed& computed, const StoredShard& shard, const Layout& view);
+  ComputedView(const Computed& computed, const StoredShard& shard, const Layout& view)
+      : ComputedView(computed.dtype, computed.shape, shard, view) {}
+  /// For any other file that stands for one row-major tensor.
+  ComputedView(DType dtype, const Dims& shape, const StoredShard& shard, const Layout& view);
 
   /// The view, of a buffer that holds the box packed.
   Layout of_packed_box() const;
@@ -67,11 +70,11 @@ struct ComputedView {
   Layout box_in(const Layout& layout) const;
 
   Box box;
+  /// The box's dimension for each of the view's, or -1 where that has size 1.
+  Dims dims;
 
  private:
   Dims view_shape_;
-  /// The box's dimension for each of the view's, or -1 where that has size 1.
-  Dims dims_;
 };
 
 }  // namespace restride::checkpoint

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/quantized/block_grid.h"
 #include "checkpoint/quantized/block_moves.h"
 #include "checkpoint/quantized/codec.h"
 #include "checkpoint/transfer/boxes.h"
@@ -14,14 +15,11 @@ namespace {
 class Quantizer {
  public:
   Quantizer(const EncodedWeight& recipe, FetchBox fetch)
-      : recipe_(recipe), fetch_(fetch), block_(Dims::filled(recipe.input.shape.size(), 1)) {
-    block_.back() = block_[block_.size() - 2] = kFp8Block;
-    grid_ = blocks_of(Box::whole(recipe.input.shape)).shape;
-  }
+      : recipe_(recipe), fetch_(fetch), blocks_(recipe.input.shape), grid_(blocks_.blocks_of(Box::whole(recipe.input.shape)).shape) {}
 
   void write_codes(const Box& box, const Tensor& out) const {
-    for_each_tile(blocks_of(box), out.device(), [&](const Box& blocks) {
-      const Box tile = elements_of(blocks);
+    for_each_tile(blocks_.blocks_of(box), out.device(), [&](const Box& blocks) {
+      const Box tile = blocks_.elements_of(blocks);
       const Tensor values = fetch_(recipe_.input, tile, out.device());
       const Tensor factors = find_factors(values, blocks.shape);
       const Box wanted = *overlap(tile, box);
@@ -41,7 +39,7 @@ class Quantizer {
       const std::span scales(static_cast<float*>(part(on_host, box, blocks).data_ptr()),
                              blocks.shape.back());
       if (recipe_.found->take(number_of(blocks), scales)) return;
-      const Box tile = elements_of(blocks);
+      const Box tile = blocks_.elements_of(blocks);
       const Tensor values = fetch_(recipe_.input, tile, out.device());
       std::ranges::copy(scales_of(find_factors(values, blocks.shape)), scales.begin());
     });
@@ -67,23 +65,6 @@ class Quantizer {
     return dot(blocks.start, Layout::contiguous(grid_).strides());
   }
 
-  Box blocks_of(Box box) const {
-    for (int d = 0; d < block_.size(); ++d) {
-      const int64_t end = ceil_div(box.start[d] + box.shape[d], block_[d]);
-      box.start[d] /= block_[d];
-      box.shape[d] = end - box.start[d];
-    }
-    return box;
-  }
-
-  Box elements_of(Box box) const {
-    for (int d = 0; d < block_.size(); ++d) {
-      box.start[d] *= block_[d];
-      box.shape[d] = std::min(box.shape[d] * block_[d], recipe_.input.shape[d] - box.start[d]);
-    }
-    return box;
-  }
-
   static uint8_t* row_of(const Tensor& tile, int64_t row) {
     return static_cast<uint8_t*>(tile.data_ptr()) +
            row * tile.strides()[tile.ndim() - 2] * itemsize(tile.dtype());
@@ -105,7 +86,7 @@ class Quantizer {
     const plan::Formula whole = formula.finish(
         formula.apply(Pointwise::kMul, formula.load(0, values), formula.load(1, factors)),
         codes.dtype());
-    for_each_block_run(box, block_, {{codes, values}, {factors}}, [&](const BlockViews& run) {
+    for_each_block_run(box, blocks_.block(), {{codes, values}, {factors}}, [&](const BlockViews& run) {
       run_formula(whole, run.fine[0].shape(), std::array{run.fine[0], run.fine[1], run.coarse[0]});
     });
   }
@@ -136,7 +117,6 @@ class Quantizer {
     return columns;
   }
 
-  /// What takes each block's largest magnitude to 448, with the roundings of transformers.
   static Tensor find_factors(const Tensor& values, const Dims& blocks) {
     Box of_columns = Box::whole(blocks);
     of_columns.shape.back() = values.shape().back();
@@ -144,13 +124,7 @@ class Quantizer {
     block.back() = kFp8Block;
     const Tensor columns = fold_columns(values, of_columns.shape);
     FloatFormula across;
-    const int most = across.largest(across.load(0, columns));
-    const int bounded = across.apply(Pointwise::kMaximum, most, across.number(kLeastMagnitude));
-    const int factor =
-        across.apply(Pointwise::kMul, across.apply(Pointwise::kDiv, across.number(1), bounded),
-                     across.number(kLargestCode));
-    const plan::Formula whole =
-        across.finish(across.if_zero(most, across.number(1), factor), DType::kFloat32);
+    const plan::Formula whole = across.finish(across.fp8_factor(across.largest(across.load(0, columns))), DType::kFloat32);
     Tensor factors = empty(blocks, DType::kFloat32, values.device());
     for_each_block_run(of_columns, block, {{columns}, {factors}}, [&](const BlockViews& run) {
       run_formula(whole, run.fine[0].shape(), std::array{run.coarse[0], run.fine[0]},
@@ -174,7 +148,7 @@ class Quantizer {
 
   const EncodedWeight& recipe_;
   FetchBox fetch_;
-  Dims block_;
+  BlockGrid blocks_;
   Dims grid_;
 };
 

@@ -113,7 +113,7 @@ Group distributed::connect_by_gathering(const distributed::Membership& membershi
                                         FunctionRef<std::shared_ptr<Transport>()> make_transport) {
   check(membership);
   const std::string own = distributed::random_name();
-  const distributed::Descriptor listener = distributed::listen_as(own);
+  const Descriptor listener = distributed::listen_as(own);
   const std::vector<std::string> names = gather(own);
   int host = 0;
   while (host < membership.rank && !distributed::try_connect(names.at(host))) ++host;

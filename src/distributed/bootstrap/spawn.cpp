@@ -31,10 +31,10 @@ struct Child {
   }
 
   pid_t pid = 0;
-  distributed::Descriptor report;
+  Descriptor report;
 };
 
-[[noreturn]] void run_rank(FunctionRef<void()> work, const distributed::Descriptor& report) {
+[[noreturn]] void run_rank(FunctionRef<void()> work, const Descriptor& report) {
   int status = 1;
   std::string message = "an exception of unknown type";
   try {
@@ -72,11 +72,11 @@ void spawn(const std::function<void(const Group&)>& function, int64_t count, Sec
   for (int64_t rank = 0; rank < count; ++rank) {
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0)
-      distributed::cannot("make a pipe to a rank");
-    children[rank].report = distributed::Descriptor(ends[0]);
-    const distributed::Descriptor report(ends[1]);
+      cannot("make a pipe to a rank");
+    children[rank].report = Descriptor(ends[0]);
+    const Descriptor report(ends[1]);
     children[rank].pid = fork();
-    if (children[rank].pid < 0) distributed::cannot("start a rank");
+    if (children[rank].pid < 0) cannot("start a rank");
     if (children[rank].pid > 0) continue;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);

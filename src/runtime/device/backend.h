@@ -22,6 +22,7 @@ struct Task;
 
 namespace restride::runtime {
 
+class Interprocess;
 class Observer;
 struct WeightKernels;
 
@@ -141,6 +142,8 @@ class Backend {
   /// After the host has waited: throws the error of a function on a stream, unless the wait did.
   virtual void report_failures() {}
 
+  /// Null unless processes can share its memory.
+  virtual Interprocess* interprocess() { return nullptr; }
   /// For a backend that checks programs.
   virtual Observer* observer() { return nullptr; }
 };

@@ -24,6 +24,7 @@ class DeviceTransport {
   virtual std::string name() const = 0;
   virtual void transfer(std::string_view op, std::span<const Buffer> sends,
                         std::span<const Buffer> receives, Queue& queue) = 0;
+  virtual bool has_collectives() const { return true; }
   /// `input` and `output` are the call's ranges, as contiguous uint8.
   virtual void run(std::string_view op, const plan::NativeCollective& call, const Tensor& input,
                    const Tensor& output, Queue& queue) = 0;

@@ -60,22 +60,6 @@ def _rebuild(name: str, data: bytes) -> Any:
         ) from error
 
 
-def _identity(part: _state.Part) -> tuple[Any, ...]:
-    local = part.local
-    if type(local) is not torch.Tensor:
-        return (id(local),)
-    memory = local.untyped_storage()._cdata, local.storage_offset()
-    return *memory, local.shape, local.stride(), local.dtype
-
-
-def _ties(tensors: dict[str, list[_state.Part]]) -> list[list[str]]:
-    """The names of each distinct tensor."""
-    names: dict[Any, list[str]] = {}
-    for name, parts in tensors.items():
-        names.setdefault(tuple(map(_identity, parts)) or name, []).append(name)
-    return list(names.values())
-
-
 def load(
     state: Any,
     src: StrPath | rs.Checkpoint,
@@ -107,14 +91,8 @@ def load(
                 stored.shape(name)  # other ranks hold it, and will refuse its absence too
         else:
             items[name] = _rebuild(name, stored.read_item(name))
-    live, copies = _internal.LiveState("load"), []
-    for name, *others in _ties(tensors):
-        if others:
-            live.set_ties(name, [name, *others])
-        for local, where in tensors[name]:
-            if not _state.is_addressable(local):
-                copies.append((local, local := _state.host_stand_in(local)))
-            live.add(name, local, **where)
+    live = _internal.LiveState("load")
+    _, copies = _state.add_destinations(live, tensors)
     _internal.load(stored, live, layout or "full", rank or 0, **mapping)
 
     for local, filled in copies:

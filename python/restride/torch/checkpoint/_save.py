@@ -19,8 +19,8 @@ from restride._checkpoint.pickles import MAX_PICKLE_BYTES
 from restride._checkpoint.sources import StrPath
 from restride.torch.checkpoint import _state
 
-# Saves have groups of their own, so that one in the background is apart from training's calls.
-_groups: weakref.WeakKeyDictionary[Any, rs.Group] = weakref.WeakKeyDictionary()
+# Saves and senders have groups of their own, so that a save in the background is apart from the rest.
+_groups: weakref.WeakKeyDictionary[Any, dict[str, rs.Group]] = weakref.WeakKeyDictionary()
 _latest: "Saving | None" = None
 _unnoticed: set["Saving"] = set()
 
@@ -53,21 +53,22 @@ def _timeout_of(process_group: Any) -> Any:
         return distributed_c10d.default_pg_timeout
 
 
-def _group_of(process_group: Any) -> rs.Group | None:
+def own_group(op: str, process_group: Any) -> rs.Group | None:
     if not dist.is_initialized() or dist.get_world_size(process_group) == 1:
         return None
     process_group = process_group or distributed_c10d._get_default_group()
     if dist.get_rank(process_group) < 0:
-        raise ValueError("save: this rank is not in the process_group")
-    if process_group not in _groups:
+        raise ValueError(f"{op}: this rank is not in the process_group")
+    groups = _groups.setdefault(process_group, {})
+    if op not in groups:
         ranks = tuple(dist.get_process_group_ranks(process_group))
-        store = dist.PrefixStore(f"save {hash(ranks)}", distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"{op} {hash(ranks)}", distributed_c10d._get_default_store())
         if torch.device("cpu") in process_group._device_types:
             # The store would wait long for a rank that has died already.
             dist.all_reduce(torch.zeros(1, device="cpu"), group=process_group)
         own, timeout = dist.get_rank(process_group), _timeout_of(process_group).total_seconds()
-        _groups[process_group] = _gloo.connect(store, own, len(ranks), timeout)
-    return _groups[process_group]
+        groups[op] = _gloo.connect(store, own, len(ranks), timeout)
+    return groups[op]
 
 
 def _collect(state: Any) -> _internal.LiveState:
@@ -81,10 +82,7 @@ def _collect(state: Any) -> _internal.LiveState:
                 raise ValueError(f"save: {name!r} pickles to {pickled.tell()} bytes; {rule}")
             live.add_item(name, pickled.getvalue())
             continue
-        for local, where in _state.parts_of("save", name, slot.value):
-            if not _state.is_addressable(local):
-                local = _state.host_stand_in(local).copy_(local)
-            live.add(name, local, **where)
+        _state.add_sources(live, name, _state.parts_of("save", name, slot.value))
     return live
 
 
@@ -106,7 +104,7 @@ def save(
     if _latest is not None:
         futures.wait([_latest])  # it uses the same group, and the same staging memory
     job = _internal.Save(
-        lambda: _collect(state), path, None if no_dist else _group_of(process_group)
+        lambda: _collect(state), path, None if no_dist else own_group("save", process_group)
     )
     if not async_op:
         job.write()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import restride as rs
+from restride import _internal
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -123,7 +124,16 @@ def parts_of(op: str, name: str, tensor: Any) -> list[Part]:
             raise ValueError(f"{op}: tensor {name!r} is sparse, quantized or sharded twice over")
         if local.is_meta:
             raise ValueError(f"{op}: tensor {name!r} is on the meta device, and has no values")
-    return [Part(local.detach(), where) for local, where in parts]
+    return [Part(_detached(local), where) for local, where in parts]
+
+
+def _detached(local: Any) -> Any:
+    """A server's parameters may be of a subclass that only adds attributes."""
+    is_parameter = torch.nn.Parameter in type(local).__mro__[1:]
+    if is_parameter and type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with torch._C.DisableTorchFunctionSubclass():
+            return local.detach()
+    return local.detach()
 
 
 def is_addressable(local: Any) -> bool:
@@ -138,5 +148,46 @@ def _has_devices(kind: str) -> bool:
     return rs.device_count("sim") > 0 or rs.device_count(kind) > 0
 
 
-def host_stand_in(local: Any) -> Any:
+def _host_stand_in(local: Any) -> Any:
     return torch.empty(local.shape, dtype=local.dtype, device="cpu")
+
+
+def _identity(part: Part) -> tuple[Any, ...]:
+    local = part.local
+    if type(local) is not torch.Tensor:
+        return (id(local),)
+    memory = local.untyped_storage()._cdata, local.storage_offset()
+    return *memory, local.shape, local.stride(), local.dtype
+
+
+def _ties(tensors: dict[str, list[Part]]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    names: dict[Any, list[str]] = {}
+    for name, parts in tensors.items():
+        names.setdefault(tuple(map(_identity, parts)) or name, []).append(name)
+    return list(names.values())
+
+
+def add_sources(live: _internal.LiveState, name: str, parts: list[Part]) -> list[Any]:
+    """Gives the tensors that it has added."""
+    added = []
+    for local, where in parts:
+        added.append(local if is_addressable(local) else _host_stand_in(local).copy_(local))
+        live.add(name, added[-1], **where)
+    return added
+
+
+def add_destinations(
+    live: _internal.LiveState, tensors: dict[str, list[Part]]
+) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """Gives the tensors that it has added, and each one that must be copied from its stand-in."""
+    added, copies = [], []
+    for name, *others in _ties(tensors):
+        if others:
+            live.set_ties(name, [name, *others])
+        for local, where in tensors[name]:
+            if not is_addressable(local):
+                copies.append((local, local := _host_stand_in(local)))
+            live.add(name, local, **where)
+            added.append(local)
+    return added, copies

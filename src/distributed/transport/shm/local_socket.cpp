@@ -25,38 +25,41 @@ struct SocketAddress {
   socklen_t size;
 };
 
-/// One word, with room for a descriptor.
+/// Bytes, with room for a descriptor.
 struct Envelope {
-  Envelope() {
+  Envelope(void* data, size_t size) : payload{data, size} {
     header.msg_iov = &payload;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
     header.msg_controllen = control.size();
   }
 
-  int32_t word = 0;
-  iovec payload{&word, sizeof(word)};
+  iovec payload;
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   msghdr header{};
 };
 
-Descriptor open_socket() {
-  Descriptor result(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+Descriptor open_socket(int type) {
+  Descriptor result(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!result) cannot("open a Unix socket");
   return result;
 }
 
-bool is_same_user(const Descriptor& socket) {
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
-}
-
 }  // namespace
 
-Descriptor listen_as(std::string_view name) {
-  Descriptor listener = open_socket();
+std::optional<ucred> credentials_of_peer(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? std::optional(peer) : std::nullopt;
+}
+
+bool is_same_user(const Descriptor& socket) {
+  const std::optional<ucred> peer = credentials_of_peer(socket);
+  return peer && peer->uid == geteuid();
+}
+
+Descriptor listen_as(std::string_view name, int type) {
+  Descriptor listener = open_socket(type);
   const SocketAddress address(name);
   if (bind(listener.get(), address.get(), address.size) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
@@ -66,8 +69,8 @@ Descriptor listen_as(std::string_view name) {
   return listener;
 }
 
-Descriptor try_connect(std::string_view name) {
-  Descriptor connection = open_socket();
+Descriptor try_connect(std::string_view name, int type) {
+  Descriptor connection = open_socket(type);
   const SocketAddress address(name);
   if (connect(connection.get(), address.get(), address.size) != 0) {
     if (errno == ECONNREFUSED || errno == EAGAIN || errno == EINTR || errno == ENOENT) return {};
@@ -89,37 +92,48 @@ bool is_readable(const Descriptor& socket) {
   return poll(&request, 1, static_cast<int>(kPollPeriod.count() * 1000)) > 0;
 }
 
-void send_word(const Descriptor& socket, int32_t word, const Descriptor& attached) {
-  Envelope envelope;
-  envelope.word = word;
-  if (attached) {
+int64_t send_with_file(const Descriptor& socket, std::string_view bytes, int file) {
+  Envelope envelope(const_cast<char*>(bytes.data()), bytes.size());
+  if (file >= 0) {
     cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.header);
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(sizeof(int));
-    const int fd = attached.get();
-    std::memcpy(CMSG_DATA(rights), &fd, sizeof(fd));
+    std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
   } else {
     envelope.header.msg_controllen = 0;
   }
-  if (sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL) < 0 && errno != EPIPE &&
-      errno != ECONNRESET) {
+  return sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL);
+}
+
+int64_t receive_with_file(const Descriptor& socket, std::span<char> bytes, Descriptor& file) {
+  Envelope envelope(bytes.data(), bytes.size());
+  envelope.header.msg_controllen = CMSG_LEN(sizeof(int));  // the padding would take a second one
+  const int64_t count = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+  const cmsghdr* const rights = count > 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
+    file = Descriptor(fd);
+  }
+  return count;
+}
+
+void send_word(const Descriptor& socket, int32_t word, const Descriptor& attached) {
+  if (send_with_file(socket, {reinterpret_cast<const char*>(&word), sizeof(word)}, attached.get()) < 0 &&
+      errno != EPIPE && errno != ECONNRESET) {
     cannot("write to a Unix socket");
   }
 }
 
 std::optional<int32_t> receive_word(const Descriptor& socket, Descriptor* attached) {
-  Envelope envelope;
-  if (recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC) != sizeof(envelope.word)) {
+  int32_t word = 0;
+  Descriptor file;
+  if (receive_with_file(socket, {reinterpret_cast<char*>(&word), sizeof(word)}, file) != sizeof(word)) {
     return std::nullopt;
   }
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
-    Descriptor received(fd);
-    if (attached != nullptr) *attached = std::move(received);
-  }
-  return envelope.word;
+  if (attached != nullptr) *attached = std::move(file);
+  return word;
 }
 
 }  // namespace restride::distributed

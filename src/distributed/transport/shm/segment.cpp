@@ -9,9 +9,13 @@
 
 #include "core/arithmetic.h"
 #include "core/system/process_wide.h"
+#include "distributed/transport/shm/shared_pages.h"
+#include "runtime/device/interprocess.h"
 
 namespace restride::distributed {
 namespace {
+
+constexpr int64_t kLargestPageBytes = 64 * kKiB;
 
 /// Each member locks one byte. The kernel drops such a lock however the process ends, and a forked
 /// child, which would keep a socket or a pipe open, does not inherit it.
@@ -42,16 +46,10 @@ Segment::Offsets::Offsets(const Sizes& sizes)
       fragments(slots + 2 * sizes.slot_bytes * sizes.members),
       bundles(fragments + sizes.fragment_bytes * kFragments * sizes.members * sizes.members),
       stalls(round_up(bundles + 2 * kMaxMessageBytes * sizes.hosts, 128)),
-      end(stalls + int64_t{sizeof(Stall)} * sizes.members) {}
+      stream_flags(round_up(stalls + int64_t{sizeof(Stall)} * sizes.members, kLargestPageBytes)),
+      end(stream_flags + round_up(int64_t{sizeof(runtime::StreamFlag)} * 2 * sizes.members * sizes.members, kLargestPageBytes)) {}
 
-Descriptor Segment::create(const Sizes& sizes) {
-  Descriptor file(memfd_create("restride", MFD_CLOEXEC));
-  if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
-      ftruncate(file.get(), Offsets(sizes).end) != 0) {
-    cannot("create shared memory");
-  }
-  return file;
-}
+Descriptor Segment::create(const Sizes& sizes) { return create_shared_pages(Offsets(sizes).end); }
 
 Segment::Segment(Descriptor file, const Sizes& sizes, int own)
     : file_(std::move(file)), sizes_(sizes), at_(sizes) {

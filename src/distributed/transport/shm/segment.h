@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "distributed/transport/shm/descriptor.h"
+#include "core/system/descriptor.h"
 #include "distributed/transport/waiting.h"
 
 namespace restride::distributed {
@@ -39,7 +39,7 @@ struct Digest {
 class Segment {
  public:
   /// Changed when the layout is, so that different builds refuse each other.
-  static constexpr int32_t kVersion = 3;
+  static constexpr int32_t kVersion = 4;
   static constexpr int kFragments = 4;
 
   enum class State : uint8_t { kPresent, kClosed, kAbandoned, kLostPeer, kTimedOut };
@@ -115,6 +115,8 @@ class Segment {
     return reinterpret_cast<Ring*>(base_ + at_.rings)[from * sizes_.members + to];
   }
   std::byte* fragment(int from, int to, uint64_t number) const;
+  /// Whole pages, with two StreamFlags for each ordered pair of members.
+  std::span<std::byte> stream_flags() const { return {base_ + at_.stream_flags, base_ + at_.end}; }
   Port& port(int host) const { return reinterpret_cast<Port*>(base_ + at_.ports)[host]; }
   std::byte* outgoing_bundle(int host) const {
     return base_ + at_.bundles + 2 * kMaxMessageBytes * host;
@@ -131,7 +133,7 @@ class Segment {
  private:
   struct Offsets {
     explicit Offsets(const Sizes& sizes);
-    int64_t members, flags, ports, rings, slots, fragments, bundles, stalls, end;
+    int64_t members, flags, ports, rings, slots, fragments, bundles, stalls, stream_flags, end;
   };
 
   Descriptor file_;

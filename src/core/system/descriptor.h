@@ -11,7 +11,7 @@
 
 #include "core/check.h"
 
-namespace restride::distributed {
+namespace restride {
 
 /// Throws OSError for errno.
 [[noreturn]] inline void cannot(std::string_view action) {
@@ -33,6 +33,7 @@ class Descriptor {
     if (fd_ >= 0) close(fd_);
   }
 
+  int release() { return std::exchange(fd_, -1); }
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
@@ -40,4 +41,4 @@ class Descriptor {
   int fd_ = -1;
 };
 
-}  // namespace restride::distributed
+}  // namespace restride
