@@ -27,6 +27,7 @@ BENCH_SUITES = (
     "quantized",
     "catalogs",
     "state",
+    "sync",
     "collectives",
     "backend",
     "dtensor",
@@ -50,6 +51,8 @@ SUITES_BY_DEVICE = {
         "state",
         "quantized",
         "nccl",
+        "ipc",
+        "sync",
     ),
     "xpu": ("moves",),
 }

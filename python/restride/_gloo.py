@@ -138,7 +138,9 @@ class _WireStore(dist.Store):  # type: ignore[misc]
 class Pair(_Transport):
     """Between two processes that have a connection but no store, on the interface of `own_host`."""
 
-    def __init__(self, rank: int, own_host: str, write: Callable[[bytes], None], read: Callable[[], bytes]) -> None:
+    def __init__(
+        self, rank: int, own_host: str, write: Callable[[bytes], None], read: Callable[[], bytes]
+    ) -> None:
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=own_host, lazy_init=False)]
         options._threads, options._timeout = 1, timedelta(seconds=20)
@@ -147,7 +149,9 @@ class Pair(_Transport):
 
     def __del__(self) -> None:
         """The other end may have stalled, and would keep our threads and buffers for ever."""
-        for request in [own for own in list(_unfinished) if own.group is getattr(self, "_group", None)]:
+        for request in [
+            own for own in list(_unfinished) if own.group is getattr(self, "_group", None)
+        ]:
             request.break_off()
             _unfinished.discard(request)
 

@@ -6,11 +6,12 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("helpers", "sparse_support")
+pytest.register_assert_rewrite("helpers", "sparse_support", "sync_programs")
 
 import restride as rs  # noqa: E402
 from helpers import ADDRESSES  # noqa: E402
 from on_devices import CUDA, WIRINGS, XPU, OpsOn, hostile_devices  # noqa: E402
+from processes import Process  # noqa: E402
 from sparse_support import SparseOn  # noqa: E402
 
 os.environ.setdefault("RESTRIDE_CUDA_DEVICES", "9")
@@ -73,6 +74,20 @@ def sparse(request):
         wiring = "none" if request.param == "sim" else request.param
         with hostile_devices(wiring, 2) as names, rs.device(names[0]):
             yield SparseOn(names[1])
+
+
+@pytest.fixture
+def start():
+    """Makes Processes that end with the test."""
+    started = []
+
+    def start(**options):
+        started.append(Process(**options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture(scope="module")

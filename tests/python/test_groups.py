@@ -49,9 +49,9 @@ def test_tensors_on_a_gpu_go_through_nccl(size):
 
 
 @pytest.mark.cuda
-def test_ranks_that_nccl_refuses_go_through_the_host():
+def test_ranks_that_nccl_refuses_use_cuda_ipc():
     for transports in rs.spawn(partial(on_gpu, poses_as_hosts=False), 2, timeout=60):
-        assert "GPUs through the host (NCCL" in transports
+        assert transports.endswith("CUDA IPC")
 
 
 def test_reported_bugs_of_two_ranks():

@@ -27,6 +27,7 @@ PEERS = {
     "quantized": ("torch", "safetensors"),
     "catalogs": ("torch",),
     "state": ("torch",),
+    "sync": ("torch",),
     "backend": ("torch",),
     "dtensor": ("torch",),
     "lookup": ("fbgemm_gpu",),
@@ -34,7 +35,7 @@ PEERS = {
     "torchrec": ("torchrec",),
     "training": ("torch",),
 }
-BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state")
+BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state", "sync")
 CUDA_PEERS = {
     "lookup": ("cupy",),
     "models": ("transformers",),
@@ -58,6 +59,7 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
 def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
+    from restride._bench import sync
     from restride._bench.gpu import (
         cuda_collectives,
         cuda_devices,
@@ -70,13 +72,19 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
 
     homes = {
         "nccl": cuda_collectives,
+        "ipc": cuda_collectives,
         "devices": cuda_devices,
         "lookup": cuda_lookup,
         "sparse": cuda_sparse,
         "state": cuda_state,
         "quantized": cuda_quantized,
     }
-    return {name: getattr(homes.get(name, cuda_moves), name) for name in suites}
+    return {
+        name: partial(sync.measure_on, "cuda")
+        if name == "sync"
+        else getattr(homes.get(name, cuda_moves), name)
+        for name in suites
+    }
 
 
 def _find_suite(name: str) -> Any:

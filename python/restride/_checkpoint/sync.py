@@ -28,11 +28,17 @@ class FollowedState:
     def add_to(self, live: _internal.LiveState, op: str) -> list[Any]:
         """Gives the PyTorch tensors among them that the state might not hold itself."""
         if not isinstance(self.state, Mapping):
-            raise TypeError(f"{op}: the state has type {type(self.state).__name__}; it must be a dict")
+            raise TypeError(
+                f"{op}: the state has type {type(self.state).__name__}; it must be a dict"
+            )
         for name, value in self.state.items():
             live.add(str(name), value)
         # So that no new one gets the identity of an old one.
-        self._kept = [value for value in self.state.values() if not hasattr(value, "data_ptr") or isinstance(value, _core.Tensor)]
+        self._kept = [
+            value
+            for value in self.state.values()
+            if not hasattr(value, "data_ptr") or isinstance(value, _core.Tensor)
+        ]
         return []
 
     def collect(self, op: str) -> _internal.LiveState:
@@ -101,7 +107,13 @@ class WeightSender(_Endpoint):
         self._open(FollowedState(state, False), address, receivers, token, group, "")
 
     def _open(
-        self, state: FollowedState, address: StrPath, receivers: int, token: str | bytes | None, group: _core.Group | None, config: str
+        self,
+        state: FollowedState,
+        address: StrPath,
+        receivers: int,
+        token: str | bytes | None,
+        group: _core.Group | None,
+        config: str,
     ) -> None:
         op = "WeightSender"
         if not isinstance(receivers, int):
@@ -117,11 +129,15 @@ class WeightSender(_Endpoint):
         version. The tensors may then be written again. After a TimeoutError it is still usable."""
         seconds, version, self.delivered = math.inf if timeout is None else timeout, 0, 0
         try:
-            version, self.delivered, failures = self._core.send(seconds, lambda: self._state.refresh("send"))
+            version, self.delivered, failures = self._core.send(
+                seconds, lambda: self._state.refresh("send")
+            )
         finally:
             self._state.after_call(has_failed=version == 0)
         for failure in failures:
-            logging.getLogger("restride").warning("send: version %d missed one: %s", version, failure)
+            logging.getLogger("restride").warning(
+                "send: version %d missed one: %s", version, failure
+            )
         return version
 
 
@@ -159,7 +175,15 @@ class WeightReceiver(_Endpoint):
         source = _internal.SourceOptions(select or "", folder, False)
         self._state = self._follow(state, True)
         self._core = _internal.Receiver(
-            self._state.collect(op), venue, source, layout or "full", rank or 0, rules, invert, format, quantize
+            self._state.collect(op),
+            venue,
+            source,
+            layout or "full",
+            rank or 0,
+            rules,
+            invert,
+            format,
+            quantize,
         )
         self._closer = weakref.finalize(self, _close, self._core, venue)
         self._state.after_call(has_failed=False)

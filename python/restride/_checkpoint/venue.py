@@ -30,7 +30,7 @@ class Venue:
         if not isinstance(token, str | bytes | None):
             raise TypeError(f"{op}: the token has type {type(token).__name__}; it must be a string")
         self.address, self.host = os.fspath(address), ""
-        self.token = token.encode() if isinstance(token, str) else token or None
+        self.token = (token.encode() if isinstance(token, str) else token) or None
         self._op, self._sends, self._store, self._looked_at = op, sends, None, 0.0
         found = HOST_AND_PORT.fullmatch(address) if isinstance(address, str) else None
         if found is None:
@@ -75,10 +75,18 @@ class Venue:
                 store = self._join_store()
             except (OSError, RuntimeError):
                 why = f"cannot listen at {self.address}, and no store serves there"
-                raise OSError(refusal.errno, f"{self._op}: {why}: {os.strerror(refusal.errno or 0)}") from None
+                raise OSError(
+                    refusal.errno, f"{self._op}: {why}: {os.strerror(refusal.errno or 0)}"
+                ) from None
         else:
             store = dist.TCPStore(
-                self.host, self._port, None, True, PATIENCE, False, master_listen_fd=listener.detach()
+                self.host,
+                self._port,
+                None,
+                True,
+                PATIENCE,
+                False,
+                master_listen_fd=listener.detach(),
             )
         store.set(KEY, self.sign("directory " + text) + text)
         self._store = store

@@ -117,7 +117,7 @@ void check_same_parts(const Json& before, const Json& now) {
     const Json own = part(all, i);
     return own.is_null() ? "no more tensors"
                          : fmt::format("{} as {} {}", quote(own[0].get<std::string>()), own[1][0].get<std::string>(),
-                                       to_string(as_dims(own[1][1]).value()));
+                                       to_string(Dims(own[1][1].get<std::vector<int64_t>>())));
   };
   fail("the state had {}, and now has {}; after a change of names, dtypes or sharding, make a new sender",
        describe(before), describe(now));

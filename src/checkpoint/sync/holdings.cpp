@@ -159,8 +159,21 @@ void Offer::close() {
   open_offers().by_name.erase(name);
 }
 
-void Offer::settle() const {
+void Offer::settle() try {
   for (const std::shared_ptr<runtime::NativeEvent>& event : events) event->synchronize();
+} catch (const Error&) {
+  note_fault(std::current_exception());
+  throw;
+}
+
+void Offer::note_fault(std::exception_ptr fault) {
+  const std::scoped_lock lock(fault_mutex_);
+  if (!fault_) fault_ = std::move(fault);
+}
+
+void Offer::throw_fault() {
+  const std::scoped_lock lock(fault_mutex_);
+  if (fault_) std::rethrow_exception(fault_);
 }
 
 }  // namespace restride::checkpoint::weight_sync

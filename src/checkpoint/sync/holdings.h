@@ -69,7 +69,10 @@ class Offer {
   std::shared_lock<std::shared_mutex> hold();
   void close();
   /// Waits for the work that the trainer had enqueued.
-  void settle() const;
+  void settle();
+  /// For a fault of the trainer's own that a receiver's thread has met. `send` throws it.
+  void note_fault(std::exception_ptr fault);
+  void throw_fault();
 
   int64_t version = 0;
   std::string name;
@@ -79,6 +82,8 @@ class Offer {
  private:
   std::shared_mutex mutex_;
   bool is_open_ = true;
+  std::mutex fault_mutex_;
+  std::exception_ptr fault_;
 };
 
 }  // namespace restride::checkpoint::weight_sync

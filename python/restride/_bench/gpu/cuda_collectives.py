@@ -152,3 +152,39 @@ def nccl(settings: Settings) -> Iterator[Row]:
     for size in (2, 4):
         with tempfile.TemporaryDirectory() as folder:
             yield from rs.spawn(partial(_measure, f"{folder}/store", settings.quick), size, 120)[0]
+
+
+def _measure_on_one_gpu(quick: bool, g: rs.Group) -> list[Row]:
+    torch.cuda.set_device(0)
+    count = 1024 if quick else 16 * MIB
+    values = (torch.arange(count, device="cuda") % 7).float()
+    x, out, twice = values + g.rank, torch.empty_like(values), torch.empty(2 * count, device="cuda")
+    calls: dict[str, tuple[Work, Any, Any]] = {
+        "all_reduce": (partial(g.all_reduce, x, out=out), out, 2 * values + 1),
+        "all_gather": (partial(g.all_gather, x, out=twice), twice, torch.cat([values, values + 1])),
+        "send": (partial(g.recv, out, 0), out, values)
+        if g.rank
+        else (partial(g.send, x, 1), x, values),
+    }
+
+    def timer(work: Work) -> float:
+        torch.cuda.synchronize()
+        g.barrier()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return float(g.all_reduce(np.array(time.perf_counter() - start), "max"))
+
+    rows = []
+    for name, (work, result, expected) in calls.items():
+        timer(work)
+        if not torch.equal(result, expected) or "CUDA IPC" not in g.transports:
+            raise rs.Error(f"bench: {name} over {g.transports} differs from the reference")
+        timings = race({"restride": work, "copy": partial(out.copy_, x)}, 3 if quick else 21, timer)
+        rows.append(Row(f"2 ranks, {name}, 64 MiB", timings, None))
+    return rows
+
+
+def ipc(settings: Settings) -> Iterator[Row]:
+    """Two ranks that share a GPU openly, which NCCL refuses."""
+    yield from rs.spawn(partial(_measure_on_one_gpu, settings.quick), 2, 120)[0]

@@ -29,9 +29,17 @@ class _TorchState(sync.FollowedState):
         if self.is_written:
             used, self._copies = _state.add_destinations(live, tensors)
             self._written = used
-            self._opened = [(self.state, opened)] if is_alone else [(self.state[key], own) for key, own in opened.items()]
+            self._opened = (
+                [(self.state, opened)]
+                if is_alone
+                else [(self.state[key], own) for key, own in opened.items()]
+            )
             return used
-        return [local for name, parts in tensors.items() for local in _state.add_sources(live, name, parts)]
+        return [
+            local
+            for name, parts in tensors.items()
+            for local in _state.add_sources(live, name, parts)
+        ]
 
     def after_receiving(self) -> None:
         for local, filled in self._copies:

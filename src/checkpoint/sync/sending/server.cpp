@@ -75,7 +75,7 @@ void Server::attend(const std::shared_ptr<Client>& client) {
   }
   client->talk.link.hang_up();
   lock.lock();
-  if (race) race_ = race;
+  if (race && client->offer) client->offer->note_fault(race);
   if (!is_lost) latest_failure_ = failure;
   client->failure = failure;
   client->offer.reset();
@@ -199,7 +199,7 @@ Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& m
     runtime::interrupt_check.load()();
     lock.lock();
   }
-  if (race_) std::rethrow_exception(std::exchange(race_, {}));
+  offer->throw_fault();
   Delivery delivery{.version = offer->version};
   delivery.failures.resize(wanted.size() - std::min(wanted.size(), chosen.size()), "a receiver has ended or left");
   for (const std::shared_ptr<Client>& client : chosen) {

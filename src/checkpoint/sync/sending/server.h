@@ -62,8 +62,6 @@ class Server : public std::enable_shared_from_this<Server> {
   std::optional<int64_t> wanted_;
   std::vector<std::string> chosen_;
   std::string latest_failure_;
-  /// The trainer's own fault, which the checker has found on one of our threads.
-  std::exception_ptr race_;
 };
 
 }  // namespace restride::checkpoint::weight_sync
