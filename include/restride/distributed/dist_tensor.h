@@ -24,7 +24,8 @@ class DistTensor;
 struct RedistributeOptions {
   /// The result's mesh. By default that of `out`, or else the source's.
   std::optional<Mesh> mesh{};
-  /// Has the result's shape, dtype, mesh and placements. It may share memory with the source.
+  /// Has the result's shape, mesh and placements, and values are cast to its dtype. It may share
+  /// memory with the source.
   const DistTensor* out = nullptr;
 };
 

@@ -159,7 +159,7 @@ void bind_checkpoints(nb::module_& module, nb::module_& internal) {
   bind_plugins(module, internal);
   bind_live_state(internal);
   bind_weight_sync(internal);
-  bind_fingerprint(internal);
+  bind_state_watch(internal);
 }
 
 }  // namespace restride::python

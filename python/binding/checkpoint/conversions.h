@@ -45,6 +45,6 @@ inline checkpoint::TensorPart make_part(const Dims& sizes, nb::handle start, con
 void bind_plugins(nb::module_& module, nb::module_& internal);
 void bind_live_state(nb::module_& internal);
 void bind_weight_sync(nb::module_& internal);
-void bind_fingerprint(nb::module_& internal);
+void bind_state_watch(nb::module_& internal);
 
 }  // namespace restride::python

@@ -18,7 +18,7 @@ void allow_interrupts(int64_t /*done_bytes*/, int64_t /*total_bytes*/) {
 }
 
 /// A sync keeps its views between calls, and so must not keep PyTorch's memory, which a trainer may
-/// want to free. The caller checks the fingerprint before each use.
+/// want to free. The caller asks a StateWatch before each use.
 Tensor borrow(std::string_view op, nb::handle object) {
   Tensor view = to_tensor(op, object, Use::kKeep);
   if (!is_torch(object) || view.device().type == DeviceType::kSim) return view;

@@ -59,6 +59,7 @@ class Case:
     def config(self) -> dict[str, Any]:
         kind = {"model_type": "mixtral", "num_local_experts": self.experts} if self.experts else {}
         heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": self.hidden}
+        heads |= {"num_hidden_layers": self.layers, "vocab_size": 128}
         return {"model_type": "llama", **heads, **kind}
 
 
@@ -202,7 +203,7 @@ class _Rank:
         if is_plain and self.device == "cuda":
             contenders["kept handles"] = self.kept_handles(model, own)
         timings = race(contenders, rounds, self.seconds)
-        if is_plain and self.device == "cpu":
+        if is_plain and self.device == "cpu" and case.dtype == torch.float32:
             timings |= race({"broadcast": partial(self.broadcast, model, own)}, 2, self.seconds)
         ends[0].close()
         self.g.barrier()

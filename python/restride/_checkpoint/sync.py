@@ -1,9 +1,11 @@
 """rs.WeightSender and rs.WeightReceiver, on which PyTorch's build."""
 
+import contextlib
+import gc
 import logging
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from restride import _core, _internal
@@ -14,6 +16,18 @@ from restride._checkpoint.venue import Venue
 Self = TypeVar("Self", bound="_Endpoint")
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """For many tensors, the garbage collector would take longer than all the rest."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class FollowedState:
     """Collects a state's tensors again only when they have moved."""
 
@@ -21,8 +35,8 @@ class FollowedState:
 
     def __init__(self, state: Any, is_written: bool) -> None:
         self.state, self.is_written = state, is_written
-        self._print: int | None = None
-        self._kept: list[Any] = []
+        self.watch: _internal.StateWatch | None = None
+        # Tensors that were made for the current call, and must last for it.
         self.made: list[Any] = []
 
     def add_to(self, live: _internal.LiveState, op: str) -> list[Any]:
@@ -33,33 +47,27 @@ class FollowedState:
             )
         for name, value in self.state.items():
             live.add(str(name), value)
-        # So that no new one gets the identity of an old one.
-        self._kept = [
-            value
-            for value in self.state.values()
-            if not hasattr(value, "data_ptr") or isinstance(value, _core.Tensor)
-        ]
         return []
 
     def collect(self, op: str) -> _internal.LiveState:
-        self._print, live = None, _internal.LiveState(op)
-        used = self.add_to(live, op)
-        self._print = _internal.fingerprint(self.state, self.module_type, used)
-        # Tensors that were made for this call must last for it.
-        self.made = used if self._print is None else []
+        self.watch, live = None, _internal.LiveState(op)
+        with _no_collections():
+            used = self.add_to(live, op)
+        self.watch = _internal.StateWatch(self.state, self.module_type, used)
+        self.made = [] if self.watch.is_complete else used
         return live
 
     def refresh(self, op: str) -> _internal.LiveState | None:
-        now = _internal.fingerprint(self.state, self.module_type, [])
-        return None if now is not None and now == self._print else self.collect(op)
+        return self.collect(op) if self.watch is None or self.watch.has_changed() else None
 
     def after_receiving(self) -> None:
-        pass
+        if self.watch is not None:
+            self.watch.increment_versions()
 
     def after_call(self, has_failed: bool) -> None:
         self.made = []
         if has_failed:
-            self._print = None  # the core may have refused what was collected
+            self.watch = None  # the core may have refused what was collected
 
 
 def _close(core: Any, venue: Venue) -> None:

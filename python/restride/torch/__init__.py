@@ -4,6 +4,7 @@ Importing this registers the torch.distributed backend "restride", and torch.ops
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 # First, because under `restride check` it imports the modules below as it ends.
@@ -92,13 +93,19 @@ def save(
     return _save.save(state, path, async_op, process_group, no_dist)
 
 
-def redistribute(dtensor: Any, placements: Any, mesh: Any = None) -> Any:
-    """The DTensor under other placements, on its own DeviceMesh or another, as one exchange.
+def redistribute(dtensor: Any, placements: Any = None, mesh: Any = None, *, out: Any = None) -> Any:
+    """A DTensor under other placements, on its own DeviceMesh or another, as one exchange.
 
-    All ranks of both meshes call it. It is differentiable, and works under any backend.
+    All ranks of both meshes call it, under any backend. With `out`, which then says the placements
+    and the mesh, values are cast to its dtype. A state dict goes in one exchange too, with
+    `placements` for all its DTensors or by name. One DTensor without `out` is differentiable.
     """
     from restride.torch.distributed import _dtensor
 
+    if isinstance(dtensor, Mapping):
+        return _dtensor.redistribute_state(dtensor, placements, mesh, out)
+    if out is not None:
+        return _dtensor.redistribute_state({"out": dtensor}, placements, mesh, {"out": out})["out"]
     return _dtensor.redistribute(dtensor, placements, mesh)
 
 

@@ -130,6 +130,7 @@ struct PitchedCopy {
   X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream)                      \
   X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)       \
   X(stream_context, cuStreamGetCtx, Handle stream, Handle* context)                                \
+  X(query_stream, cuStreamQuery, Handle stream) \
   X(wait_event, cuStreamWaitEvent, Handle stream, Handle event, unsigned flags)                    \
   X(create_event, cuEventCreate, Handle* event, unsigned flags)                                    \
   X(record_event, cuEventRecord, Handle event, Handle stream)                                      \

@@ -159,6 +159,11 @@ std::shared_ptr<runtime::Storage> CudaIpc::import_memory(int device, std::span<c
   return storage;
 }
 
+bool CudaIpc::is_idle(int device, runtime::Queue& queue) {
+  const OnGpu on(gpu_of(device));
+  return driver_.query_stream(native_stream(queue)) == kSuccess;
+}
+
 std::unique_ptr<runtime::InterprocessEvent> CudaIpc::make_event(int device) {
   constexpr std::string_view kAction = "create an interprocess event";
   const OnGpu on(gpu_of(device));

@@ -19,6 +19,7 @@ class CudaIpc final : public runtime::Interprocess {
   std::shared_ptr<runtime::Storage> import_memory(int device, std::span<const int64_t> sizes_bytes,
                                                   FunctionRef<runtime::MemoryHandle()> next) override;
 
+  bool is_idle(int device, runtime::Queue& queue) override;
   std::unique_ptr<runtime::InterprocessEvent> make_event(int device) override;
   std::unique_ptr<runtime::InterprocessEvent> open_event(int device, const std::string& handle) override;
 

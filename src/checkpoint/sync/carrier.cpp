@@ -141,7 +141,7 @@ struct Negotiation {
 
   Conversation& talk;
   const Venue& venue;
-  BlockingStreams& streams;
+  OwnStreams& streams;
   const Kind& kind;
   int64_t slot_bytes;
   Device device;
@@ -153,7 +153,7 @@ struct Negotiation {
 
 }  // namespace
 
-Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, BlockingStreams& streams) {
+Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, OwnStreams& streams) {
   const bool is_on_gpus = wish.from.type == DeviceType::kCuda && wish.to.type == DeviceType::kCuda;
   std::string failure;
   for (const Kind& kind : kKinds) {
@@ -169,7 +169,7 @@ Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& 
 }
 
 std::optional<Carrier> grant_carrier(Conversation& talk, const Venue& venue, const Message& request,
-                                     std::span<const Tensor> parts, BlockingStreams& streams) {
+                                     std::span<const Tensor> parts, OwnStreams& streams) {
   const Kind& kind = kKinds.at(request.to_count(member(request.body, "kind"), kKinds.size()));
   const int64_t slot_bytes = request.count("slot_bytes");
   const Device device = kind.is_for_gpus ? Device{DeviceType::kCuda, static_cast<int>(request.count("device"))} : Device();
@@ -180,7 +180,7 @@ std::optional<Carrier> grant_carrier(Conversation& talk, const Venue& venue, con
   return Negotiation{talk, venue, streams, kind, slot_bytes, device, /*is_sender=*/true}.run();
 }
 
-Tensor SlotAccess::on(Device device, const Tensor& slot, const Carrier& carrier, BlockingStreams& streams) {
+Tensor SlotAccess::on(Device device, const Tensor& slot, const Carrier& carrier, OwnStreams& streams) {
   if (slot.device() == device) return slot;
   const std::pair key(device.type, device.index);
   if (!buffers_.contains(key)) buffers_.emplace(key, streams.allocate(carrier.slot_bytes(), device));

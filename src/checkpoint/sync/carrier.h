@@ -36,15 +36,15 @@ struct CarrierWish {
 };
 
 /// The receiver asks for the fastest carrier that works. `talk` and `streams` outlive it.
-Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, BlockingStreams& streams);
+Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, OwnStreams& streams);
 /// The sender's side of one such request. Nothing if that kind does not work.
 std::optional<Carrier> grant_carrier(Conversation& talk, const Venue& venue, const Message& request,
-                                     std::span<const Tensor> parts, BlockingStreams& streams);
+                                     std::span<const Tensor> parts, OwnStreams& streams);
 
 /// Where a device's plans pack or unpack: in the slot if that is on it, and else in a buffer.
 class SlotAccess {
  public:
-  Tensor on(Device device, const Tensor& slot, const Carrier& carrier, BlockingStreams& streams);
+  Tensor on(Device device, const Tensor& slot, const Carrier& carrier, OwnStreams& streams);
 
  private:
   std::map<std::pair<DeviceType, int>, Tensor> buffers_;

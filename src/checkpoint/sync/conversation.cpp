@@ -11,8 +11,6 @@
 namespace restride::checkpoint::weight_sync {
 namespace {
 
-constexpr Seconds kSpinning{2e-4};
-
 bool is_unix_socket(const Descriptor& socket) {
   sockaddr_storage own{};
   socklen_t size = sizeof(own);
@@ -108,9 +106,12 @@ std::optional<Message> Conversation::listen(Seconds most) {
   return message;
 }
 
+void Conversation::spin(Seconds most) {
+  for (distributed::Backoff backoff(most); backoff.waited() < most && !link.check();) sched_yield();
+}
+
 Message Conversation::next() {
-  // An answer mostly comes sooner than a sleeping thread would wake.
-  for (distributed::Backoff backoff(Seconds(0)); backoff.waited() < kSpinning && !link.check();) sched_yield();
+  spin(kSpinForPeer / 4);
   while (true) {
     if (std::optional<Message> message = listen(distributed::kPollPeriod)) return std::move(*message);
   }

@@ -39,6 +39,10 @@ std::string encode_message(std::string_view kind, Json body);
 /// In a catch block: throws the same again, with `op` before its message.
 [[noreturn]] void rethrow_within(std::string_view op);
 
+/// How long a thread spins for the other side to come, and for a GPU to finish its reads.
+inline constexpr Seconds kSpinForPeer{1e-3};
+inline constexpr Seconds kSpinForGpu{5e-3};
+
 /// A timeout is for the other side to come. The transfer then has as long again, and this at least.
 inline constexpr Seconds kLeastTransferTime{60};
 /// How long a peer may be silent in a call with this timeout.
@@ -54,6 +58,8 @@ class Conversation {
   }
   /// Nothing if none has come in that time. The peer's own failure is thrown as an Error.
   std::optional<Message> listen(Seconds most);
+  /// Passes up to that time without sleeping, or less if a message comes. A wake-up takes 100 us.
+  void spin(Seconds most);
   Message next();
   Message expect(std::string_view kind);
   /// Polls, for as long as the peer lives.

@@ -49,6 +49,11 @@ OpenOffers& open_offers() {
 
 runtime::Interprocess* interprocess_of(Device device) { return runtime::Runtime::of(device)->backend().interprocess(); }
 
+bool is_known_idle(const Stream& stream) {
+  runtime::Interprocess* const ipc = interprocess_of(stream.device());
+  return ipc != nullptr && ipc->is_idle(stream.device().index, stream.state()->queue);
+}
+
 LocalParts::LocalParts(std::vector<Tensor> given) : tensors(std::move(given)) {
   for (const Tensor& tensor : tensors) {
     const runtime::Storage& storage = *tensor.storage();

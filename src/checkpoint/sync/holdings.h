@@ -17,6 +17,9 @@ runtime::Interprocess* interprocess_of(Device device);
 /// Gives the state anew, or nothing if its tensors are where they were.
 using Refresh = FunctionRef<std::optional<LiveState>()>;
 
+/// False where that cannot be told cheaply.
+bool is_known_idle(const Stream& stream);
+
 /// A process's own tensors, and the streams on which it works with them.
 class LocalParts {
  public:

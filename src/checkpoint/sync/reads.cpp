@@ -140,7 +140,7 @@ void MoveBatch::add_fill(const Tensor& to, const ElementBytes& value) {
 }
 
 void MoveBatch::add_largest(const Tensor& to, const Tensor& values) {
-  OnDevice& own = on(to.device());
+  OnDevice& own = on(values.device());
   Layout place = to.layout();
   while (place.ndim() < values.ndim()) place = place.unsqueeze(-1);
   FloatFormula formula;
@@ -151,34 +151,40 @@ void MoveBatch::add_largest(const Tensor& to, const Tensor& values) {
 
 Plans MoveBatch::compile(std::string_view op, std::optional<plan::Context> context) && {
   Plans plans;
-  for (auto& [device, own] : by_device_) plans.emplace_back(op, plan::Plan(std::move(own.moves), context), std::move(own.tensors));
+  for (auto& [device, own] : by_device_) plans.emplace_back(op, Device{device.first, device.second}, plan::Plan(std::move(own.moves), context), std::move(own.tensors));
   return plans;
 }
 
-void BlockingStreams::run(std::span<const runtime::HeldPlan> plans) {
-  std::vector<std::shared_ptr<runtime::NativeEvent>> ends;
-  std::exception_ptr failure;
-  try {
-    for (const runtime::HeldPlan& plan : plans) {
-      runtime::Queue& queue = queue_on(plan.device());
-      plan.enqueue(queue);
-      ends.push_back(queue.record(/*timed=*/false));
-    }
-  } catch (...) {
-    failure = std::current_exception();
+void OwnStreams::enqueue(std::span<const runtime::HeldPlan> plans) {
+  for (const runtime::HeldPlan& plan : plans) {
+    runtime::Queue& queue = queue_on(plan.device());
+    if (plan.device() != Device()) busy_.insert(&queue);
+    plan.enqueue(queue);
   }
-  for (const std::shared_ptr<runtime::NativeEvent>& end : ends) end->synchronize();
-  if (failure) std::rethrow_exception(failure);
 }
 
-void BlockingStreams::copy(const Tensor& to, const Tensor& from) {
+void OwnStreams::wait() {
+  for (runtime::Queue* queue : std::exchange(busy_, {})) queue->record(/*timed=*/false)->synchronize();
+}
+
+void OwnStreams::run(std::span<const runtime::HeldPlan> plans) {
+  try {
+    enqueue(plans);
+  } catch (...) {
+    wait();
+    throw;
+  }
+  wait();
+}
+
+void OwnStreams::copy(const Tensor& to, const Tensor& from) {
   const StreamGuard on_source(streams_.on(from.device()));
   const StreamGuard on_target(streams_.on(to.device()));
   restride::copy(to, from);
   for (const Tensor* tensor : {&to, &from}) queue_on(tensor->device()).record(/*timed=*/false)->synchronize();
 }
 
-Tensor BlockingStreams::allocate(int64_t size_bytes, Device device) {
+Tensor OwnStreams::allocate(int64_t size_bytes, Device device) {
   const StreamGuard guard(streams_.on(device));
   return empty({size_bytes}, DType::kUInt8, device);
 }

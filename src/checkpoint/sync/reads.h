@@ -4,6 +4,7 @@
 // the part turns it into a move.
 
 #include <map>
+#include <set>
 
 #include "checkpoint/sync/conversation.h"
 #include "core/box.h"
@@ -60,7 +61,8 @@ class MoveBatch {
   /// `values` is the box of the read, on the device of `to`.
   void add(Read::Form form, const Tensor& to, const Tensor& values);
   void add_fill(const Tensor& to, const ElementBytes& value);
-  /// `to` has the first dimensions of `values`, and gets the largest magnitude along the others.
+  /// `to` has the first dimensions of `values`, and gets the largest magnitude along the others. It may
+  /// be in pinned memory.
   void add_largest(const Tensor& to, const Tensor& values);
 
   Plans compile(std::string_view op, std::optional<plan::Context> context = std::nullopt) &&;
@@ -81,9 +83,13 @@ class MoveBatch {
   std::map<std::tuple<Read::Form, DType, DType>, plan::Expr> quantizers_;
 };
 
-/// Streams of one thread's own. Each call returns when its work is done.
-class BlockingStreams {
+/// Streams of one thread's own, one for each device.
+class OwnStreams {
  public:
+  void enqueue(std::span<const runtime::HeldPlan> plans);
+  /// For all that has been enqueued.
+  void wait();
+  /// These two wait, and the first also if it throws.
   void run(std::span<const runtime::HeldPlan> plans);
   void copy(const Tensor& to, const Tensor& from);
   Tensor allocate(int64_t size_bytes, Device device);
@@ -91,6 +97,7 @@ class BlockingStreams {
 
  private:
   distributed::GroupStreams streams_;
+  std::set<runtime::Queue*> busy_;
 };
 
 }  // namespace restride::checkpoint::weight_sync

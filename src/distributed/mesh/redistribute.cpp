@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/numbers/dtype_traits.h"
 #include "core/text.h"
 #include "distributed/mesh/group_redistribution.h"
 #include "distributed/mesh/state.h"
@@ -16,6 +17,8 @@ namespace {
 
 using Access = distributed::DistTensorAccess;
 
+bool is_partial(const Placement& placement) { return std::holds_alternative<Partial>(placement); }
+
 /// Allocates the result of a redistribution, or checks the one given.
 DistTensor make_target(std::string_view op, const DistTensor& from, const Placements& placements,
                        const RedistributeOptions& options) {
@@ -25,14 +28,17 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
                  "{}: the meshes must both be over devices, or over one group; pick its ranks with "
                  "Mesh(group, ranks=...)",
                  op);
-  plan::Sharding sharding(op, from.shape(), from.dtype(), mesh.shape(), placements);
+  const DType dtype = out != nullptr ? out->dtype() : from.dtype();
+  plan::Sharding sharding(op, from.shape(), dtype, mesh.shape(), placements);
   if (out != nullptr) {
+    RESTRIDE_CHECK(dtype == from.dtype() || (is_floating(dtype) && is_floating(from.dtype())) || std::ranges::none_of(placements, is_partial),
+                   "{}: out is {} and Partial, and the source is {}; only floats can be cast before they are reduced", op, to_string(dtype), to_string(from.dtype()));
     RESTRIDE_CHECK(
-        out->shape() == from.shape() && out->dtype() == from.dtype() && out->mesh() == mesh &&
+        out->shape() == from.shape() && out->mesh() == mesh &&
             out->placements() == sharding.placements(),
         "{}: out is {} {} as {} on mesh {}; it must match the result, {} {} as {} on mesh {}", op,
         to_string(out->dtype()), to_string(out->shape()), to_string(out->placements()),
-        to_string(out->mesh().shape()), to_string(from.dtype()), to_string(from.shape()),
+        to_string(out->mesh().shape()), to_string(dtype), to_string(from.shape()),
         to_string(sharding.placements()), to_string(mesh.shape()));
     return *out;
   }
@@ -74,7 +80,6 @@ std::shared_ptr<const runtime::BoundPlan> bind_one_plan(
 bool has_tiny_pieces(const distributed::Change& change) {
   constexpr int64_t kMoveBytes = 2 * kKiB;
   constexpr int64_t kFewestPieces = 4096;
-  const auto is_partial = [](const Placement& p) { return std::holds_alternative<Partial>(p); };
   if (change.from.mesh().size() * change.to.mesh().size() < kFewestPieces ||
       std::ranges::any_of(change.from.placements(), is_partial) ||
       std::ranges::any_of(change.to.placements(), is_partial)) {

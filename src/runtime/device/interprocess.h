@@ -58,6 +58,8 @@ class Interprocess {
   virtual std::shared_ptr<Storage> import_memory(int device, std::span<const int64_t> sizes_bytes,
                                                  FunctionRef<MemoryHandle()> next) = 0;
 
+  /// Unlike an event, asking this does not take a shared device from the process that is using it.
+  virtual bool is_idle(int device, Queue& queue) = 0;
   virtual std::unique_ptr<InterprocessEvent> make_event(int device) = 0;
   virtual std::unique_ptr<InterprocessEvent> open_event(int device, const std::string& handle) = 0;
 

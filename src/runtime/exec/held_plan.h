@@ -9,21 +9,22 @@
 
 namespace restride::runtime {
 
-/// For a caller that vouches for what the executor would check or hold at each run: the tensors are
-/// on one device and do not overlap, and it keeps their memory in place until it has waited.
+/// For a caller that vouches for what the executor would check or hold at each run: the device reaches
+/// the tensors, they do not overlap, and it keeps their memory in place until it has waited.
 class HeldPlan {
  public:
   /// `op` is a literal.
-  HeldPlan(std::string_view op, plan::Plan plan, std::vector<Tensor> tensors);
+  HeldPlan(std::string_view op, Device device, plan::Plan plan, std::vector<Tensor> tensors);
   HeldPlan(HeldPlan&&) = default;
   HeldPlan& operator=(HeldPlan&&) = default;
   ~HeldPlan() = default;
 
-  Device device() const { return tensors_[0].device(); }
+  Device device() const { return device_; }
   void enqueue(Queue& queue) const;
 
  private:
   std::string_view op_;
+  Device device_;
   std::vector<Tensor> tensors_;
   std::vector<const Tensor*> pointers_;
   std::vector<std::byte*> addresses_;

@@ -28,7 +28,6 @@ class _TorchState(sync.FollowedState):
             raise ValueError(f"{op}: the state has no tensors")
         if self.is_written:
             used, self._copies = _state.add_destinations(live, tensors)
-            self._written = used
             self._opened = (
                 [(self.state, opened)]
                 if is_alone
@@ -48,7 +47,7 @@ class _TorchState(sync.FollowedState):
         for owner, values in self._opened if self.made else ():
             if _state.is_stateful(owner):
                 owner.load_state_dict(values)
-        torch._C._increment_version(self._written)
+        super().after_receiving()
 
 
 def _config_of(state: Any) -> str:

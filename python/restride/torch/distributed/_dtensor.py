@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,19 +64,36 @@ def _meshes(source: Any, target: Any) -> list[rs.Mesh]:
     return meshes
 
 
-def _exchange(local: Any, spec: Any, mesh: Any, placements: Sequence[Any]) -> Any:
-    is_source = spec.mesh.get_coordinate() is not None
-    if not is_source and mesh.get_coordinate() is None:
-        return local
-    ours = _meshes(spec.mesh, mesh)
-    own = local.detach().resolve_conj().resolve_neg() if is_source else None
+def _adopt(local: Any, spec: Any, mesh: rs.Mesh) -> rs.DistTensor:
+    own = None if spec.mesh.get_coordinate() is None else local.detach().resolve_conj().resolve_neg()
     # A rank that has nothing gets its result on the current device.
     with rs.device(local.device if local.is_cuda else None):
-        tensor = rs.from_local(own, ours[0], map(_placement, spec.placements), spec.shape)
-    result = tensor.redistribute(map(_placement, placements), ours[1]).local()
-    if result is None:
-        return torch.empty(0, dtype=local.dtype, device=mesh.device_type)
-    return (result if is_source else torch.from_dlpack(result)).to(mesh.device_type)
+        return rs.from_local(own, mesh, map(_placement, spec.placements), spec.shape)
+
+
+def _local_of(result: rs.DistTensor, dtype: Any, mesh: Any) -> Any:
+    local = result.local()
+    if local is None:
+        return torch.empty(0, dtype=dtype, device=mesh.device_type)
+    return (local if isinstance(local, torch.Tensor) else torch.from_dlpack(local)).to(mesh.device_type)
+
+
+def _is_outside(*meshes: Any) -> bool:
+    return all(mesh.get_coordinate() is None for mesh in meshes)
+
+
+def _exchange(local: Any, spec: Any, mesh: Any, placements: Sequence[Any]) -> Any:
+    if _is_outside(spec.mesh, mesh):
+        return local
+    ours = _meshes(spec.mesh, mesh)
+    result = _adopt(local, spec, ours[0]).redistribute(map(_placement, placements), ours[1])
+    return _local_of(result, local.dtype, mesh)
+
+
+def _like(tensor: Any, local: Any, mesh: Any, placements: tuple[Any, ...]) -> Any:
+    stride = torch.empty(tensor.shape, device="meta").stride()
+    spec = DTensorSpec(mesh, placements, TensorMeta(tensor.shape, stride, tensor.dtype))
+    return DTensor(local, spec, requires_grad=tensor.requires_grad)
 
 
 def _waited(local: Any) -> Any:
@@ -87,12 +104,10 @@ class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, tensor: Any, mesh: Any, placements: tuple[Any, ...]) -> Any:
         spec = ctx.spec = tensor._spec
-        local, stride = _waited(tensor._local_tensor), tensor.stride()
+        local = _waited(tensor._local_tensor)
         if mesh != spec.mesh or placements != spec.placements:
-            local = _exchange(local, spec, mesh, placements)
-            stride = torch.empty(tensor.shape, device="meta").stride()
-        target = DTensorSpec(mesh, placements, TensorMeta(tensor.shape, stride, tensor.dtype))
-        return DTensor(local, target, requires_grad=tensor.requires_grad)
+            return _like(tensor, _exchange(local, spec, mesh, placements), mesh, placements)
+        return DTensor(local, spec, requires_grad=tensor.requires_grad)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, None, None]:
@@ -117,9 +132,12 @@ def _wrapped(placement: Any, ndim: int) -> Any:
     return _StridedShard(placement.dim % ndim, split_factor=placement.split_factor)
 
 
-def redistribute(tensor: Any, placements: Sequence[Any], mesh: Any) -> Any:
+def _checked(tensor: Any, placements: Any, mesh: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+    """The tensor in placements that restride has, and the mesh and placements that it is to get."""
     if not isinstance(tensor, DTensor):
         raise TypeError(f"redistribute: got a {type(tensor).__name__}; it must be a DTensor")
+    if placements is None:
+        raise TypeError("redistribute: give placements, or out")
     mesh = tensor.device_mesh if mesh is None else mesh
     wanted = tuple(_wrapped(placement, tensor.ndim) for placement in placements)
     if len(wanted) != mesh.ndim:
@@ -139,7 +157,64 @@ def redistribute(tensor: Any, placements: Sequence[Any], mesh: Any) -> Any:
         known = [Replicate()] * len(known)
     if tuple(known) != tensor.placements:
         tensor = tensor.redistribute(placements=known)
-    return _Redistribute.apply(tensor, mesh, wanted)
+    return tensor, mesh, wanted
+
+
+def redistribute(tensor: Any, placements: Sequence[Any], mesh: Any) -> Any:
+    return _Redistribute.apply(*_checked(tensor, placements, mesh))
+
+
+def _checked_entry(name: str, tensor: Any, placements: Any, mesh: Any, out: Any) -> Any:
+    own = placements.get(name) if isinstance(placements, Mapping) else placements
+    try:
+        if out is None:
+            return _checked(tensor.detach(), own, mesh)
+        if not isinstance(out, DTensor) or _has_own_order(out._spec) or out.shape != tensor.shape:
+            raise ValueError(f"redistribute: out must be a DTensor of shape {tuple(tensor.shape)}")
+        checked = _checked(tensor.detach(), own or out.placements, mesh or out.device_mesh)
+        if checked[1:] != (out.device_mesh, out.placements):
+            raise ValueError(f"redistribute: out is {out.placements} on {out.device_mesh}, and not as asked")
+        return checked
+    except (TypeError, ValueError, IndexError) as error:
+        raise type(error)(f"{error} (for {name!r})") from None
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def redistribute_state(state: Mapping[str, Any], placements: Any, mesh: Any, out: Any) -> Any:
+    """Values that are no DTensors stay as they are, or are copied into `out`."""
+    for what, others in (("out", out), ("the placements", placements)):
+        if isinstance(others, Mapping) and (unknown := others.keys() - state.keys()):
+            raise ValueError(f"redistribute: {min(unknown)!r} in {what} names no tensor")
+    if out is not None and (absent := state.keys() - out.keys()):
+        raise ValueError(f"redistribute: tensor {min(absent)!r} is missing from out")
+    by_meshes: dict[tuple[Any, Any], dict[str, Any]] = {}
+    result, plain = dict(state) if out is None else out, []
+    for name, value in state.items():
+        target = None if out is None else out[name]
+        if isinstance(value, DTensor):
+            tensor, to, wanted = _checked_entry(name, value, placements, mesh, target)
+            by_meshes.setdefault((tensor.device_mesh, to), {})[name] = tensor, wanted
+        elif isinstance(target, torch.Tensor):
+            if isinstance(target, DTensor) or getattr(value, "shape", None) != target.shape:
+                raise ValueError(f"redistribute: {name!r} is no DTensor; out needs a plain tensor like it")
+            plain.append((target, value))
+    for (source, to), tensors in by_meshes.items():
+        if _is_outside(source, to):
+            result |= {} if out else {k: _like(x, x._local_tensor, to, own) for k, (x, own) in tensors.items()}
+            continue
+        ours = _meshes(source, to)
+        sources = {k: _adopt(_waited(x._local_tensor), x._spec, ours[0]) for k, (x, _) in tensors.items()}
+        wanted_by_name = {k: list(map(_placement, own)) for k, (_, own) in tensors.items()}
+        targets = out and {k: _adopt(out[k]._local_tensor, out[k]._spec, ours[1]) for k in tensors}
+        results = rs.redistribute_all(sources, wanted_by_name, out=targets, mesh=ours[1])
+        for name, (tensor, wanted) in tensors.items():
+            if out is None:
+                result[name] = _like(tensor, _local_of(results[name], tensor.dtype, to), to, wanted)
+            else:
+                torch.autograd.graph.increment_version(out[name])
+    for target, value in plain:
+        target.copy_(value)
+    return result
 
 
 def _is_plain(spec: Any) -> bool:

@@ -38,7 +38,7 @@ std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> task
 }  // namespace
 
 Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources, const Venue& venue,
-           BlockingStreams& streams)
+           OwnStreams& streams)
     : waves_(waves), sources_(sources), streams_(streams), bound_(waves.size()), is_mapped_(sources.size()), is_carried_(sources.size()) {
   std::vector<std::vector<const Task*>> by_source(sources.size());
   for (const Wave& wave : waves) {
@@ -135,7 +135,7 @@ void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
       for (const Source& source : sources_) {
         if (source.own_offer) held.push_back(source.own_offer->hold());
       }
-      streams_.run(wave.moves);
+      held.empty() ? streams_.enqueue(wave.moves) : streams_.run(wave.moves);
     }
     runtime::parallel_for(std::ssize(wave.copies), 1, [&](runtime::RangeSource& ranges) {
       for (Interval range = ranges.next(); !range.empty(); range = ranges.next()) {
@@ -150,7 +150,7 @@ void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
       if (turn / sources_.size() >= wave.chunks[rank].size()) continue;
       take_chunk(sources_[rank], wave.chunks[rank][turn / sources_.size()]);
     }
-    for (const Plans& stage : waves_[number].afterwards) streams_.run(stage);
+    for (const Plans& stage : waves_[number].afterwards) streams_.enqueue(stage);
   }
 }
 

@@ -12,9 +12,10 @@ class Pull {
  public:
   /// While a version is on offer. The arguments outlive it.
   Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources, const Venue& venue,
-       BlockingStreams& streams);
+       OwnStreams& streams);
 
   /// `first_source` staggers the receivers. It calls `before_writing` once, before it changes the state.
+  /// The caller waits for the streams.
   void run(size_t first_source, FunctionRef<void()> before_writing);
   /// "CUDA IPC, Gloo".
   std::string transports() const;
@@ -45,7 +46,7 @@ class Pull {
 
   std::span<const Wave> waves_;
   std::span<Source> sources_;
-  BlockingStreams& streams_;
+  OwnStreams& streams_;
   std::vector<BoundWave> bound_;
   /// By source.
   std::vector<bool> is_mapped_;

@@ -8,6 +8,7 @@
 #include "checkpoint/transfer/boxes.h"
 #include "core/numbers/dtype_traits.h"
 #include "plan/move/cover.h"
+#include "runtime/memory/pinned.h"
 
 namespace restride::checkpoint::weight_sync {
 namespace {
@@ -26,7 +27,7 @@ Tensor view_of(const Tensor& tensor, const Box& held, const Box& wanted) {
 
 class PullPlanner {
  public:
-  PullPlanner(const SenderCatalog& sender, const Catalog& mapped, BlockingStreams& streams)
+  PullPlanner(const SenderCatalog& sender, const Catalog& mapped, OwnStreams& streams)
       : sender_(sender), mapped_(mapped), streams_(streams), waves_(1) {}
 
   void fill(const std::string& name, const Box& box, const Tensor& out) {
@@ -153,7 +154,7 @@ class PullPlanner {
 
   const SenderCatalog& sender_;
   const Catalog& mapped_;
-  BlockingStreams& streams_;
+  OwnStreams& streams_;
   const std::string* name_ = nullptr;
   std::deque<Draft> waves_;
   std::map<std::vector<const plan::Region*>, plan::Cover> covers_;
@@ -164,7 +165,7 @@ class PullPlanner {
 }  // namespace
 
 std::vector<Wave> plan_pull(const SenderCatalog& sender, const Catalog& mapped, const Catalog& state,
-                            BlockingStreams& streams) {
+                            OwnStreams& streams) {
   PullPlanner planner(sender, mapped, streams);
   for (const auto& [name, tensor] : state.tensors) {
     for (const StoredShard& shard : tensor.pieces) {
@@ -178,7 +179,7 @@ std::vector<Wave> plan_pull(const SenderCatalog& sender, const Catalog& mapped, 
   return planner.finish();
 }
 
-RangeCheck::RangeCheck(const Catalog& mapped, const Catalog& state, BlockingStreams& streams) {
+RangeCheck::RangeCheck(const Catalog& mapped, const Catalog& state, OwnStreams& streams) {
   for (const auto& [name, tensor] : state.tensors) {
     const CatalogTensor& from = mapped.tensors.at(name);
     const bool is_scale = std::ranges::any_of(from.pieces, [&](const StoredShard& shard) {
@@ -198,11 +199,14 @@ RangeCheck::RangeCheck(const Catalog& mapped, const Catalog& state, BlockingStre
   const auto rows_of = [](const Tensor& tensor) { return tensor.numel() > 64 * kKiB && tensor.ndim() > 1 ? tensor.numel() / tensor.shape().back() : 0; };
   std::array<MoveBatch, 2> batches;
   for (auto& [key, own] : by_device_) {
-    int64_t count = std::ssize(own.watched);
+    int64_t count = 0;
     for (const Watched& one : own.watched) count += rows_of(one.tensor);
-    const Tensor all = streams.allocate(4 * count, {key.first, key.second});
-    own.largest = view_in(all, 0, {std::ssize(own.watched)}, DType::kFloat32);
-    for (int64_t i = 0, used = std::ssize(own.watched); i < std::ssize(own.watched); ++i) {
+    Device device{key.first, key.second};
+    const Tensor all = streams.allocate(4 * count, device);
+    const Layout each = Layout::contiguous({std::ssize(own.watched)});
+    own.largest = device == Device() ? empty(each.shape(), DType::kFloat32)
+        : Tensor(runtime::allocate_staging(*runtime::Runtime::of(device), 4 * each.numel()), each, DType::kFloat32);
+    for (int64_t i = 0, used = 0; i < std::ssize(own.watched); ++i) {
       Tensor values = own.watched[i].tensor;
       if (const int64_t rows = rows_of(values); rows > 0) {
         Dims shape = values.shape();
@@ -216,11 +220,13 @@ RangeCheck::RangeCheck(const Catalog& mapped, const Catalog& state, BlockingStre
   for (size_t i = 0; i < batches.size(); ++i) stages_[i] = std::move(batches[i]).compile("receive");
 }
 
-void RangeCheck::run(BlockingStreams& streams) const {
-  for (const Plans& stage : stages_) streams.run(stage);
+void RangeCheck::enqueue(OwnStreams& streams) const {
+  for (const Plans& stage : stages_) streams.enqueue(stage);
+}
+
+void RangeCheck::judge() const {
   for (const auto& [key, own] : by_device_) {
-    std::vector<float> largest(own.watched.size());
-    streams.copy(Tensor::wrap(largest.data(), own.largest->shape(), DType::kFloat32), *own.largest);
+    const std::span largest(static_cast<const float*>(own.largest->data_ptr()), own.watched.size());
     for (size_t i = 0; i < largest.size(); ++i) {
       const Watched& one = own.watched[i];
       RESTRIDE_CHECK(!one.is_scale || std::isfinite(largest[i]),

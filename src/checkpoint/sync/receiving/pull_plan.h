@@ -17,15 +17,17 @@ struct Wave {
 
 /// `mapped` is a mapping's catalog of `sender`, and `state` has been matched with it.
 std::vector<Wave> plan_pull(const SenderCatalog& sender, const Catalog& mapped, const Catalog& state,
-                            BlockingStreams& streams);
+                            OwnStreams& streams);
 
 /// Finds what `load` refuses: a weight that no scale can stand for, and a value beyond float16.
 class RangeCheck {
  public:
-  RangeCheck(const Catalog& mapped, const Catalog& state, BlockingStreams& streams);
+  RangeCheck(const Catalog& mapped, const Catalog& state, OwnStreams& streams);
 
-  /// After the state has been filled. Throws ValueError.
-  void run(BlockingStreams& streams) const;
+  /// After the work that fills the state.
+  void enqueue(OwnStreams& streams) const;
+  /// Once that is done. Throws ValueError.
+  void judge() const;
 
  private:
   struct Watched {

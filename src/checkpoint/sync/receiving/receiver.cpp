@@ -137,7 +137,9 @@ int64_t Receiver::receive(std::optional<Seconds> timeout, Refresh refresh) try {
   check_open();
   if (std::optional<LiveState> state = refresh()) adopt(std::move(*state));
   // Now, so that the trainer does not wait for the server's work.
-  for (const Stream& stream : parts_->current_streams()) stream.synchronize();
+  for (const Stream& stream : parts_->current_streams()) {
+    if (!is_known_idle(stream)) stream.synchronize();
+  }
   distributed::Backoff backoff(Seconds(0));
   while (true) {
     const std::optional<Seconds> left = timeout ? std::optional(*timeout - backoff.waited()) : std::nullopt;

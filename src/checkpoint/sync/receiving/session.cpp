@@ -51,6 +51,7 @@ bool Session::await_offer(std::optional<Seconds> timeout, Seconds patience) {
   for (const Source& source : sources_) source.talk->link.set_patience(std::nullopt);
   first.say("ready");
   distributed::Backoff backoff(Seconds(0));
+  first.spin(std::min(timeout.value_or(kSpinForPeer), kSpinForPeer));
   std::optional<Message> offer;
   while (!offer && (!timeout || backoff.waited() < *timeout)) {
     offer = first.listen(timeout ? std::clamp(*timeout - backoff.waited(), Seconds(0), distributed::kPollPeriod) : distributed::kPollPeriod);
@@ -78,13 +79,23 @@ int64_t Session::take(bool& is_mixed) {
     for (size_t rank = 0; rank < sources_.size(); ++rank) sources_[rank].locate_parts(sender_.num_parts[rank]);
     pull_.emplace(waves_, sender_, sources_, venue_, streams_);
   }
-  pull_->run(spread_, [&] {
+  const auto before_writing = [&] {
     // After a stall, the offer may be long gone. The state then keeps the version that it has.
     for (const Source& source : sources_) {
       if (source.talk->link.has_hung_up()) source.talk->check();
     }
     is_mixed = true;
-  });
+  };
+  try {
+    pull_->run(spread_, before_writing);
+    range_check_->enqueue(streams_);
+    // It wakes the threads that will answer.
+    for (const Source& source : sources_) source.talk->link.beat();
+  } catch (...) {
+    streams_.wait();
+    throw;
+  }
+  streams_.wait();
   // A rank says "whole" only if its trainer cannot have written since the offer.
   for (const Source& source : sources_) source.talk->say("done");
   for (Source& source : sources_) {
@@ -92,7 +103,7 @@ int64_t Session::take(bool& is_mixed) {
     source.own_offer.reset();
   }
   is_mixed = false;
-  range_check_->run(streams_);
+  range_check_->judge();
   return sources_[0].version;
 }
 

@@ -33,7 +33,7 @@ class Session {
 
   const Venue& venue_;
   uint64_t spread_;
-  BlockingStreams streams_;
+  OwnStreams streams_;
   std::vector<Source> sources_;
   SenderCatalog sender_;
   std::vector<Wave> waves_;

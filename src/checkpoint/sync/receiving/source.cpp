@@ -167,6 +167,7 @@ void Source::read_memory(const Tensor& to, const Tensor& from) const {
 }
 
 void Source::settle() {
+  if (offer_.has("events") && offer_.list("events").empty()) return;
   if (!events_) {
     events_.emplace();
     const Device device{DeviceType::kCuda, mappings_.empty() ? 0 : mappings_.begin()->first.second};

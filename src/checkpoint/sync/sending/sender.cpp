@@ -88,6 +88,7 @@ std::vector<std::string> Sender::await_receivers(Seconds timeout) {
 Json Sender::record_events(Offer& offer) {
   const std::vector<Stream> streams = holdings_->parts.current_streams();
   Json handles = Json::array();
+  if (std::ranges::all_of(streams, is_known_idle)) return handles;
   bool has_all = true;
   for (const Stream& stream : streams) {
     runtime::Queue& queue = stream.state()->queue;

@@ -24,7 +24,8 @@ class Sender {
   /// The same on all ranks.
   std::vector<std::string> await_receivers(Seconds timeout);
   Delivery deliver(std::span<const std::string> ids, Seconds timeout);
-  /// Marks the end of the trainer's work so far. Gives the handles of events for other processes.
+  /// Marks the end of the trainer's work so far. Gives the handles of the events that other
+  /// processes must wait for, or null if they must ask.
   Json record_events(Offer& offer);
 
   ForkDetector fork_;

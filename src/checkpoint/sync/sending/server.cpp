@@ -13,6 +13,14 @@ namespace {
 /// Connections that have not shown the token yet. Further ones wait in the kernel.
 constexpr int64_t kMostStrangers = 64;
 
+void spin_until(std::unique_lock<std::mutex>& lock, Seconds most, FunctionRef<bool()> is_done) {
+  for (distributed::Backoff backoff(most); !is_done() && backoff.waited() < most;) {
+    lock.unlock();
+    sched_yield();
+    lock.lock();
+  }
+}
+
 }  // namespace
 
 Server::Server(Venue venue, Coordinator& ranks, bool spans_hosts, std::string catalog)
@@ -96,10 +104,14 @@ void Server::converse(Client& client) {
   Service service(client.talk, venue_);
   while (true) {
     const std::optional<Message> message = client.talk.listen(distributed::Link::kBeatPeriod);
-    if (!message || change_state(client, *message)) continue;
+    if (message && change_state(client, *message)) continue;
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Offer> offer = client.offer;
     lock.unlock();
+    if (!message) {
+      if (offer && !offer->holdings->runs.empty()) client.talk.spin(kSpinForGpu);
+      continue;
+    }
     if (!offer) message->refuse(member(message->body, "is"));
     if (!message->is("done")) {
       service.answer(*message, *offer);
@@ -145,6 +157,7 @@ std::optional<std::vector<std::string>> Server::choose(int64_t count, Seconds ti
   chosen_.clear();
   wanted_ = count;
   try_choosing();
+  spin_until(lock, std::min(timeout, kSpinForPeer), [&] { return !wanted_; });
   while (wanted_ && backoff.waited() < timeout) {
     if (changed_.wait_for(lock, std::min(timeout, distributed::kPollPeriod), [&] { return !wanted_; })) break;
     lock.unlock();
@@ -191,9 +204,10 @@ Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& m
   }
   const Seconds limit = std::max(timeout, kLeastTransferTime);
   distributed::Backoff backoff(limit);
+  const auto is_over = [&] { return std::ranges::none_of(chosen, [](const auto& own) { return own->offer != nullptr; }); };
   lock.lock();
-  while (backoff.waited() < limit &&
-         !changed_.wait_for(lock, distributed::Link::kBeatPeriod, [&] { return std::ranges::none_of(chosen, [](const auto& own) { return own->offer != nullptr; }); })) {
+  if (!offer->holdings->runs.empty()) spin_until(lock, kSpinForGpu, is_over);
+  while (backoff.waited() < limit && !changed_.wait_for(lock, distributed::Link::kBeatPeriod, is_over)) {
     lock.unlock();
     for (const std::shared_ptr<Client>& client : chosen) client->talk.link.beat();
     runtime::interrupt_check.load()();

@@ -27,7 +27,7 @@ class Service {
 
   Conversation& talk_;
   const Venue& venue_;
-  BlockingStreams streams_;
+  OwnStreams streams_;
   std::optional<Carrier> carrier_;
   SlotAccess access_;
   std::vector<Chunk> chunks_;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "binding/runtime/arguments.h"
+#include "binding/runtime/interop/torch/torch_fields.h"
 #include "binding/runtime/interop/torch/torch_storage.h"
 #include "core/system/process_wide.h"
 #include "core/system/shared_library.h"
@@ -30,20 +31,6 @@ struct StableAbi {
 
 const StableAbi& abi() {
   return process_wide([] { return StableAbi(); });
-}
-
-/// What the attribute `_cdata` gives, at a tenth of its cost. The Python object has that pointer
-/// among its first words, and the first tensor shows in which.
-void* implementation_of(nb::handle tensor) {
-  constexpr size_t kWords = sizeof(PyObject) / sizeof(void*) + 2;
-  static size_t position = 0;  // the GIL guards it
-  const std::span words(reinterpret_cast<void* const*>(tensor.ptr()), kWords);
-  if (position == 0) {
-    const auto found = std::ranges::find(words, PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));
-    if (found == words.end()) fail<Error>("this PyTorch lays out its tensors in an unknown way");
-    position = found - words.begin();
-  }
-  return words[position];
 }
 
 nb::handle held(const std::shared_ptr<void>& object) {
