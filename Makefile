@@ -80,7 +80,7 @@ test-long-python: develop .venv/.test .venv/.loaders $(FOR_CHECKPOINTS)
 # Every model type, real trainers' and quantizers' checkpoints, a real S3 server, and ranks that die.
 test-long-checkpoints: develop .venv/.test .venv/.loaders $(FOR_CHECKPOINTS)
 	$(PYTEST) -m long $(patsubst %,tests/python/test_%.py,models training_checkpoints stores \
-	  reshard_together live_state bad_pickles)
+	  reshard_together live_state bad_pickles weight_sync weight_sync_faults)
 	$(PYTEST) -m long --dist loadfile $(patsubst %,tests/python/test_%.py,quantized consumers loaders)
 
 # The checker on more ranks and faults, and on the trainers' libraries.

@@ -29,7 +29,12 @@ class Shard:
         if len(files) != dist.get_world_size():
             sys.exit(f"{folder} has {len(files)} shards; start that many ranks")
         stored = load_file(files[dist.get_rank()])
-        self.weights = {name.removeprefix("transformer."): w for name, w in stored.items()}
+        # Old checkpoints also hold the causal mask.
+        self.weights = {
+            name.removeprefix("transformer."): weight
+            for name, weight in stored.items()
+            if not name.endswith(".attn.bias")
+        }
 
     def norm(self, x: Any, name: str) -> Any:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]

@@ -38,7 +38,8 @@ void bind_errors(nb::module_& module) {
   static PyObject* const kPeerLostError =
       add_error(module, "PeerLostError", kError, "A rank of the group has ended or left.");
   static PyObject* const kTimeoutError =
-      add_error(module, "TimeoutError", nb::make_tuple(nb::handle(kError), nb::handle(PyExc_TimeoutError)).ptr(),
+      add_error(module, "TimeoutError",
+                nb::make_tuple(nb::handle(kError), nb::handle(PyExc_TimeoutError)).ptr(),
                 "Another process has not made its call within the timeout.");
   nb::register_exception_translator([](const std::exception_ptr& pointer, void* /*payload*/) {
     try {

@@ -46,11 +46,13 @@ void read_stepped(OpenCheckpoint& source, const std::string& name, const Dims& s
 
 }  // namespace
 
-std::string describe_absent(const Path& source, const Catalog& catalog, const std::string& name, bool searches) {
+std::string describe_absent(const Path& source, const Catalog& catalog, const std::string& name,
+                            bool searches) {
   std::string hint;
   for (const auto& [other, ignored] : catalog.tensors) {
     if (!searches || !hint.empty()) break;
-    if (other.ends_with("." + name) || name.ends_with("." + other)) hint = "; it has " + quote(other);
+    if (other.ends_with("." + name) || name.ends_with("." + other))
+      hint = "; it has " + quote(other);
   }
   if (catalog.items.contains(name)) hint = " as a tensor";
   if (catalog.tensors.contains(name)) hint = ", except as a tensor";
@@ -61,12 +63,14 @@ std::string describe_absent(const Path& source, const Catalog& catalog, const st
 }
 
 const CatalogTensor& OpenCheckpoint::tensor(std::string_view op, const std::string& name) const {
-  RESTRIDE_CHECK(weights.catalog.tensors.contains(name), "{}: {}", op, describe_absent(path, weights.catalog, name));
+  RESTRIDE_CHECK(weights.catalog.tensors.contains(name), "{}: {}", op,
+                 describe_absent(path, weights.catalog, name));
   return weights.catalog.tensors.at(name);
 }
 
 const CatalogItem& OpenCheckpoint::item(std::string_view op, const std::string& name) const {
-  RESTRIDE_CHECK(weights.catalog.items.contains(name), "{}: {}", op, describe_absent(path, weights.catalog, name));
+  RESTRIDE_CHECK(weights.catalog.items.contains(name), "{}: {}", op,
+                 describe_absent(path, weights.catalog, name));
   return weights.catalog.items.at(name);
 }
 

@@ -68,7 +68,8 @@ Coordinator::Round Coordinator::outcome(const Tensor& result) const {
 void Coordinator::heartbeat() {
   if (!group_ || (round_ && !round_->is_completed())) return;
   if (round_ && end_round().failed_rank) throw FailedElsewhere("another rank has failed");
-  round_ = group_->async().all_reduce(vote(/*is_working=*/true, /*has_failed=*/false), ReduceOp::kMax);
+  round_ =
+      group_->async().all_reduce(vote(/*is_working=*/true, /*has_failed=*/false), ReduceOp::kMax);
 }
 
 void Coordinator::step(FunctionRef<void()> work) {
@@ -103,7 +104,8 @@ void Coordinator::step_together(FunctionRef<void()> work) {
   try {
     if (round_) end_round();
     while (round.is_anyone_working) {
-      round = outcome(group_->all_reduce(vote(/*is_working=*/false, failure != nullptr), ReduceOp::kMax));
+      round = outcome(
+          group_->all_reduce(vote(/*is_working=*/false, failure != nullptr), ReduceOp::kMax));
     }
   } catch (const PeerLostError&) {
     if (failure) std::rethrow_exception(failure);

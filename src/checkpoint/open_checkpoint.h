@@ -24,6 +24,7 @@ struct OpenCheckpoint {
 /// Fills a live catalog of some of the source's tensors. The caller holds the source's mutex.
 void fill_from(const Catalog& source, Catalog& target, const ProgressFn& progress);
 /// "'source' lacks 'name'", with any reason that is known, or with `searches` a name like it.
-std::string describe_absent(const Path& source, const Catalog& catalog, const std::string& name, bool searches = true);
+std::string describe_absent(const Path& source, const Catalog& catalog, const std::string& name,
+                            bool searches = true);
 
 }  // namespace restride::checkpoint

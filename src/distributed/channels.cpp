@@ -34,7 +34,8 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
 
   /// Whether such a message can be enqueued with no wait by the host.
   bool is_ready_for(Device device) const {
-    return num_deferred_ == 0 && transport_ && !blocks_host_ && device != Device() && device == carrier_for(device);
+    return num_deferred_ == 0 && transport_ && !blocks_host_ && device != Device() &&
+           device == carrier_for(device);
   }
 
   /// Enqueues it now, or else on the channel's thread. The result says when that is done.
@@ -174,7 +175,8 @@ class Channels::Channel : public std::enable_shared_from_this<Channel> {
       if (!swap(nccl != nullptr, "").second) nccl.reset();
     }
     transport_ = nccl;
-    const bool is_near = device.type == DeviceType::kCuda && communicator_.peers().member_of(peer_) >= 0;
+    const bool is_near =
+        device.type == DeviceType::kCuda && communicator_.peers().member_of(peer_) >= 0;
     if (!nccl && swap(is_near, "").second && is_near) {
       transport_ = connect_ipc_channel(device, is_send_, std::bind_front(&Channel::swap, this));
       blocks_host_ = transport_ != nullptr;

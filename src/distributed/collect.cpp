@@ -80,7 +80,8 @@ std::shared_ptr<const PreparedCall> prepared(Communicator& communicator, const C
   const runtime::PlanKey& key = key_of(call, device, endangered);
   if (auto found = communicator.cache().find(key)) return found;
 
-  CollectivePlan plan = plan_collective(call, communicator.peers(), device.has_value(), communicator.has_native_collectives(device));
+  CollectivePlan plan = plan_collective(call, communicator.peers(), device.has_value(),
+                                        communicator.has_native_collectives(device));
   Signature signature{{call.describe()}};
   if (call.has_own_shapes()) signature.add_shapes(plan.exchange, communicator.peers().size());
   const size_t num_tensors = call.inputs.size() + call.outputs.size() + (plan.new_result ? 1 : 0);

@@ -338,9 +338,11 @@ std::string Collective::describe() const {
                                                  : text;
 }
 
-CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device, bool may_be_native) {
-  return call.kind == Kind::kBarrier ? CollectivePlan()
-                                     : CollectivePlanner(call, peers, is_on_device).plan(may_be_native);
+CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device,
+                               bool may_be_native) {
+  return call.kind == Kind::kBarrier
+             ? CollectivePlan()
+             : CollectivePlanner(call, peers, is_on_device).plan(may_be_native);
 }
 
 std::vector<plan::Part> split_input(const Collective& call, int size) {

@@ -61,7 +61,8 @@ struct CollectivePlan {
 };
 
 /// Validates. With lists, which inputs are endangered is left to the caller.
-CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device, bool may_be_native);
+CollectivePlan plan_collective(const Collective& call, const Peers& peers, bool is_on_device,
+                               bool may_be_native);
 
 /// The input's pieces in a scatter or an all_to_all that is not of lists. Validates.
 std::vector<plan::Part> split_input(const Collective& call, int size);

@@ -130,8 +130,8 @@ void Communicator::connect_gpu(std::string_view op, Device device) {
     try {
       failure = first_failure([&] {
         transport = connect_nccl({runtime::Runtime::of(device), device.index, id, peers_.rank(),
-                             peers_.size(),
-                             /*is_pair=*/false, wait});
+                                  peers_.size(),
+                                  /*is_pair=*/false, wait});
       });
     } catch (...) {
       peers_.abandon(op);
@@ -145,7 +145,8 @@ void Communicator::connect_gpu(std::string_view op, Device device) {
   if (transport) watchdog_.guard(transport);
   const std::scoped_lock state(mutex_);
   has_tried_gpu_ = true;
-  gpu_note_ = transport ? ", " + transport->name() : fmt::format(", GPUs through the host ({})", failure);
+  gpu_note_ =
+      transport ? ", " + transport->name() : fmt::format(", GPUs through the host ({})", failure);
   if (!transport) return;
   gpu_ = device;
   gpu_transport_ = std::move(transport);

@@ -79,7 +79,7 @@ void Signature::add_shapes(const plan::Exchange& exchange, int size) {
   sends.resize(size);
   expects.resize(size);
   for (const plan::Phase& phase : exchange) {
-    for (const auto& [peer, part] : phase.sends) {
+    for (const auto& [peer, part, dtype] : phase.sends) {
       for (const int reader : phase.is_shared ? phase.peers : std::vector{peer}) {
         if (product(part.shape) > 0) sends[reader] += to_string(part.shape);
       }

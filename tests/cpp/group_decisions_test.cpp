@@ -108,6 +108,22 @@ TEST(GroupDecisions, OneCopyOfAnAllReduceLeavesEachHost) {
   EXPECT_NEAR(static_cast<double>(traffic.network_bytes), 2 * 4 * (3 << 16), 4096);
 }
 
+TEST(GroupDecisions, ACopyThatCastsTravelsInTheNarrowerDtype) {
+  for (const auto& dtypes :
+       {std::pair(DType::kFloat64, DType::kFloat16), {DType::kFloat16, DType::kFloat64}}) {
+    Carried traffic;
+    const auto gather = [&](const Group& g) {
+      const Mesh mesh(g);
+      const Dims shape = {2 << 16};
+      const DistTensor out = from_local({zeros(shape, dtypes.second)}, mesh, {Replicate()}, shape);
+      from_local({zeros({1 << 16}, dtypes.first)}, mesh, {Shard{0}}, shape)
+          .redistribute({Replicate()}, {.out = &out});
+    };
+    run_ranks({"", {0, 1}, false, {}}, gather, &traffic);
+    EXPECT_NEAR(static_cast<double>(traffic.network_bytes), 2 * (2 << 16), 4096);
+  }
+}
+
 TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
   run_ranks({"", {0, 0, 0}}, [](const Group& g) {
     if (!g.communicator()->peers().has_single_copy())
@@ -130,7 +146,8 @@ std::string device_steps(int ranks, const Collective& call) {
   std::string text;
   run_ranks({"", std::vector(ranks, 0), false, {}}, [&](const Group& g) {
     if (g.rank() != 0) return;
-    CollectivePlan plan = plan_collective(call, g.communicator()->peers(), /*is_on_device=*/true, /*may_be_native=*/true);
+    CollectivePlan plan = plan_collective(call, g.communicator()->peers(), /*is_on_device=*/true,
+                                          /*may_be_native=*/true);
     const Schedule schedule = schedule_exchange(plan.exchange, {2, plan.endangered, /*place=*/0});
     constexpr std::array kNames = {"plan ", "transfer ", "native "};
     for (const Step& step : schedule.steps) text += kNames.at(step.action.index());

@@ -256,6 +256,7 @@ void run_generated_change(const Group& g, uint64_t seed) {
   NamedPlacements wanted;
   NamedTensors expected;
   NamedTensors outs;
+  const bool casts = all.one_in(3);
   for (int64_t i = all.below(4); i >= 0; --i) {
     const std::string name = std::to_string(i);
     const Dims shape = all.shape(1);
@@ -265,10 +266,13 @@ void run_generated_change(const Group& g, uint64_t seed) {
     Placements to = wanted[name] = all.placements(target.shape(), shape, dtype, true);
     const DistTensor twin = distribute(all.values(shape, dtype), local_twin(source, false), from);
     if (target != source) to.resize(3, Replicate());
-    const DistTensor& result =
-        expected
-            .emplace(name, twin.redistribute(to, {.mesh = local_twin(target, target != source)}))
-            .first->second;
+    DistTensor result = twin.redistribute(to, {.mesh = local_twin(target, target != source)});
+    const auto is_partial = [](const Placement& p) { return std::holds_alternative<Partial>(p); };
+    if (casts && std::ranges::none_of(to, is_partial)) {
+      result = distribute(zeros(shape, all.dtype()), result.mesh(), to);
+      twin.redistribute(to, {.out = &result});
+    }
+    expected.emplace(name, result);
     const auto own_part = [&](const DistTensor& whole, const Mesh& mesh, bool has_values) {
       if (!mesh.own_rank()) return std::vector<Tensor>();
       const Tensor& local = whole.local(*mesh.own_rank());
@@ -279,7 +283,7 @@ void run_generated_change(const Group& g, uint64_t seed) {
     outs.emplace(name, from_local(own_part(result, target, false), target, wanted[name], shape));
   }
   const NamedTensors results =
-      redistribute_all(tensors, wanted, {target, own.one_in(2) ? &outs : nullptr});
+      redistribute_all(tensors, wanted, {target, casts || own.one_in(2) ? &outs : nullptr});
   for (const auto& [name, result] : results) {
     SCOPED_TRACE(to_string(tensors.at(name).placements()) + " to " + to_string(wanted[name]));
     ASSERT_EQ(result.local().size(), target.own_rank() ? 1 : 0);

@@ -156,8 +156,30 @@ def check_redistribute(g, device):
         same(partial.redistribute([rs.Shard(dim)]).local(), pieces(total, dim, g.size)[g.rank])
 
 
+def check_redistribute_casts(g, device):
+    mesh, x = rs.Mesh(g), held_by(0, 2 * g.size, 100)
+    rows = rs.distribute(rs.asarray(x, device), mesh, [rs.Shard(0)])
+    partial = rs.from_local(rs.asarray(held_by(g.rank, *x.shape), device), mesh, [rs.Partial()])
+    total = sum(held_by(rank, *x.shape) for rank in range(g.size))
+    for (source, whole), dtype, placement in itertools.product(
+        [(rows, x), (partial, total)], [np.float16, np.int64], [rs.Shard(1), rs.Replicate()]
+    ):
+        out = rs.distribute(rs.zeros(x.shape, dtype, device), mesh, [placement])
+        with np.errstate(over="ignore"):
+            expected = whole.astype(dtype)
+        if placement == rs.Shard(1):
+            expected = pieces(expected, 1, g.size)[g.rank]
+        same(source.redistribute([placement], out=out).local(), expected)
+
+
 def check_everything(g, device="cpu"):
-    for check in (check_reductions, check_copies, check_background, check_redistribute):
+    for check in (
+        check_reductions,
+        check_copies,
+        check_background,
+        check_redistribute,
+        check_redistribute_casts,
+    ):
         check(g, device)
     return g.transports
 

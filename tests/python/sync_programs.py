@@ -206,7 +206,7 @@ def train_on_sim(me, address):
         rs.synchronize(second)
         with rs.Stream(second):
             for version in (1, 2, 3):
-                programs.slowly_fill(x, version)
+                slowly_fill(x, version)
                 assert sender.send(30) == version
             x.fill_(-1)
             rs.synchronize(second)

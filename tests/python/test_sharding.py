@@ -221,6 +221,43 @@ def test_a_whole_model_is_one_plan_that_can_run_again():
     assert rs.redistribute_all({}, {}) == {}
 
 
+@settings(max_examples=60)
+@given(st.sampled_from([torch.bfloat16, torch.float64, torch.int16]), st.data())
+def test_values_are_cast_to_the_dtype_of_out(devices, dtype, data):
+    x = iota(30, 13)
+    mesh, placements = data.draw(shardings(x.shape))
+    new_mesh, new_placements = data.draw(shardings(x.shape))
+    source = rs.distribute(x, rs.Mesh(devices[: mesh.size], mesh.shape), placements)
+    new_mesh = rs.Mesh(devices[::-1][: new_mesh.size], new_mesh.shape)
+    out = rs.distribute(torch.zeros(x.shape, dtype=dtype), new_mesh, new_placements)
+    rs.plan_redistribute({"x": source}, {"x": new_placements}, out={"x": out}).run()
+    for ours, theirs in zip(out.local(), torch_locals(x, new_mesh, new_placements), strict=True):
+        assert_same_bits(ours, theirs.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32])
+@pytest.mark.parametrize("placement", [rs.Replicate(), rs.Shard(1)])
+def test_a_reduction_is_cast_after_its_last_term(devices, dtype, placement):
+    parts = [iota(300, 33) / 4 + 0.3 * rank for rank in range(4)]
+    mesh = rs.Mesh(devices[:4])
+    source = rs.from_local(list(map(put, parts, devices)), mesh, [rs.Partial()])
+    out = rs.distribute(np.zeros((300, 33), dtype), mesh, [placement])
+    assert_same_bits(source.redistribute([placement], out=out).full(), sum(parts).astype(dtype))
+
+
+def test_only_floats_are_cast_before_they_are_reduced():
+    source = rs.distribute(iota(4, 6), mesh_of(2), [rs.Shard(0)])
+    wide, whole = (
+        rs.from_local([np.zeros((4, 6), dtype) for _ in range(2)], mesh_of(2), [rs.Partial("max")])
+        for dtype in (np.float64, np.int32)
+    )
+    assert_same_bits(
+        source.redistribute(wide.placements, out=wide).full(), iota(4, 6, dtype=np.float64)
+    )
+    with pytest.raises(ValueError, match="out is int32 and Partial, and the source is float32"):
+        source.redistribute(whole.placements, out=whole)
+
+
 def _shared_outputs(d):
     same = rs.from_local([iota(4, 6)] * 2, d.mesh, [rs.Replicate()])
     d.redistribute([rs.Replicate()], out=same)

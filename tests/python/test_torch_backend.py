@@ -1,9 +1,10 @@
-"""PyTorch on the restride backend, and the tensor-parallel example."""
+"""PyTorch on the restride backend, and the examples that torchrun starts."""
 
 import json
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -98,3 +99,15 @@ def test_gpt2_runs_tensor_parallel_from_a_resharded_checkpoint(tmp_path):
     assert "logits match" in torchrun(
         2, ROOT / "examples/gpt2_tensor_parallel.py", shards, tmp_path
     )
+
+
+@pytest.mark.long
+def test_a_tensor_parallel_server_learns_from_an_fsdp2_trainer(tmp_path):
+    script, model = ROOT / "examples/gpt2_weight_sync.py", "distilbert/distilgpt2"
+    shards = reshard(model, tmp_path / "tp2", "tp=2")
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(torchrun, 2, script, "train", model, tmp_path / "weights")
+        lines = torchrun(2, script, "serve", shards, tmp_path / "weights").splitlines()
+        training.result()
+    assert [line.split()[1] for line in lines] == ["1", "2", "3", "4"]
+    assert ["touch each byte once" in line for line in lines[::3]] == [False, True]

@@ -349,6 +349,42 @@ def check_changing_meshes():
     same(rst.redistribute(result, [Replicate(), Shard(0)], square).full_tensor(), of(0, 5, 4))
 
 
+def check_a_state_dict_changes_placements_and_meshes():
+    wholes = {"w": of(0, 5, 7), "codes": of(1, 6, 3, dtype="int64")}
+    state = {k: dtensor_of(x, line, [Shard(0)]) for k, x in wholes.items()} | {"step": 3}
+    for wanted in (
+        [Shard(1), Replicate()],
+        {"w": [Shard(1)] * 2, "codes": [Replicate(), Shard(0)]},
+    ):
+        result = rst.redistribute(state, wanted, square)
+        assert list(result) == list(state) and result["step"] == 3
+        for name, whole in wholes.items():
+            own = wanted[name] if isinstance(wanted, dict) else wanted
+            assert result[name].placements == tuple(own)
+            same(result[name].to_local(), part_of(whole, square, own))
+    with pytest.raises(TypeError, match=r"give placements, or out \(for 'codes'\)"):
+        rst.redistribute(state, {"w": [Replicate()]})
+
+
+def check_out_gives_the_placements_the_mesh_and_the_dtype():
+    trainers, server = DeviceMesh(device, [0, 1, 2]), DeviceMesh(device, [3])
+    whole = of(0, 50, 7)
+    state = {"w": distribute_tensor(whole, trainers, [Shard(0)]), "mask": of(1, 3)}
+    blank = torch.zeros_like(whole, dtype=torch.bfloat16)
+    out = {"w": distribute_tensor(blank.clone(), server, [Shard(1)]), "mask": of(0, 3).double()}
+    assert rst.redistribute(state, out=out) is out
+    same(out["w"].to_local(), whole.bfloat16() if rank == 3 else blank.new_empty(0))
+    same(out["mask"], of(1, 3).double())
+
+    columns = dtensor_of(blank, square, [Shard(1), Replicate()])
+    assert rst.redistribute(dtensor_of(whole, line, [Partial()]), out=columns) is columns
+    same(columns.to_local(), part_of(whole.bfloat16(), square, columns.placements))
+    with pytest.raises(ValueError, match="'mask' is missing from out"):
+        rst.redistribute(state, out={"w": out["w"]})
+    with pytest.raises(ValueError, match="not as asked"):
+        rst.redistribute(columns, [Replicate()] * 2, out=columns)
+
+
 def check_accelerated_dtensor_makes_no_collective_of_its_own():
     def collectives():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -33,11 +33,16 @@ void add_live(LiveState& self, const std::string& name, nb::handle tensor, nb::h
   const std::string op = fmt::format("{}: tensor {}", self.op, quote(name));
   if (nb::isinstance<PyDistTensor>(tensor)) {
     const auto& own = nb::cast<const PyDistTensor&>(tensor);
-    RESTRIDE_CHECK(!own.has_changed(), "{}: its memory has changed since from_local adopted it; call from_local again", op);
+    RESTRIDE_CHECK(!own.has_changed(),
+                   "{}: its memory has changed since from_local adopted it; call from_local again",
+                   op);
     return self.add(name, own.tensor);
   }
-  const Tensor local = is_one_of(self.op, {"load", "save"})
-      ? to_held_tensor(op, tensor, self.op == "load" ? Use::kWrite : Use::kRead, /*is_held=*/true) : borrow(op, tensor);
+  const Tensor local =
+      is_one_of(self.op, {"load", "save"})
+          ? to_held_tensor(op, tensor, self.op == "load" ? Use::kWrite : Use::kRead,
+                           /*is_held=*/true)
+          : borrow(op, tensor);
   if (shape.is_none()) return self.add_plain(name, local);
   self.add(name, local, to_dims(op, "shape", shape), make_part(local.shape(), start, cuts));
 }

@@ -16,8 +16,8 @@ namespace {
 /// else by its identity.
 class StateWatch {
  public:
-  /// `used` are the PyTorch tensors that were collected. One that the state does not hold was made for
-  /// that call, and so is new each time.
+  /// `used` are the PyTorch tensors that were collected. One that the state does not hold was made
+  /// for that call, and so is new each time.
   StateWatch(nb::handle state, nb::handle module_type, const nb::list& used) {
     add(state, module_type, 0);
     std::unordered_set<const void*> storages;
@@ -31,8 +31,11 @@ class StateWatch {
   bool is_complete() const { return is_complete_; }
 
   bool has_changed() const {
-    const auto is_rebound = [](const Member& own) { return !own.module.attr(own.name).is(own.value); };
-    if (!is_complete_ || std::ranges::any_of(members_, is_rebound) || std::ranges::any_of(containers_, &Container::has_changed) ||
+    const auto is_rebound = [](const Member& own) {
+      return !own.module.attr(own.name).is(own.value);
+    };
+    if (!is_complete_ || std::ranges::any_of(members_, is_rebound) ||
+        std::ranges::any_of(containers_, &Container::has_changed) ||
         std::ranges::any_of(others_, has_lost_memory)) {
       return true;
     }
@@ -57,7 +60,8 @@ class StateWatch {
     bool has_changed() const {
       size_t count = 0;
       const bool is_same = for_each_entry(object, [&](PyObject* key, PyObject* value) {
-        return count < entries.size() && entries[count].first.ptr() == key && entries[count++].second == value;
+        return count < entries.size() && entries[count].first.ptr() == key &&
+               entries[count++].second == value;
       });
       return !is_same || count != entries.size();
     }
@@ -77,7 +81,8 @@ class StateWatch {
   static bool for_each_entry(nb::handle container, const Visit& visit) {
     if (PyList_Check(container.ptr())) {
       const auto list = nb::borrow<nb::list>(container);
-      return std::all_of(list.begin(), list.end(), [&](nb::handle value) { return visit(nullptr, value.ptr()); });
+      return std::all_of(list.begin(), list.end(),
+                         [&](nb::handle value) { return visit(nullptr, value.ptr()); });
     }
     PyObject* key = nullptr;
     PyObject* value = nullptr;
@@ -88,7 +93,8 @@ class StateWatch {
   }
 
   static bool has_lost_memory(const nb::object& value) {
-    if (nb::isinstance<PyDistTensor>(value)) return nb::cast<const PyDistTensor&>(value).has_changed();
+    if (nb::isinstance<PyDistTensor>(value))
+      return nb::cast<const PyDistTensor&>(value).has_changed();
     return nb::isinstance<Tensor>(value) && !nb::cast<const Tensor&>(value).storage()->is_intact();
   }
 
@@ -123,13 +129,15 @@ class StateWatch {
       });
     } else if (!module_type.is_none() && nb::isinstance(value, module_type)) {
       for (const char* name : {"_parameters", "_buffers", "_modules"}) {
-        members_.push_back({nb::borrow(value), own(PyUnicode_InternFromString(name)), value.attr(name)});
+        members_.push_back(
+            {nb::borrow(value), own(PyUnicode_InternFromString(name)), value.attr(name)});
         add(value.attr(name), module_type, depth + 1);
       }
     } else {
       others_.push_back(nb::borrow(value));
       // Another kind of mapping, or an object that makes its state dict, may change unseen.
-      is_complete_ = is_complete_ && !nb::hasattr(value, "keys") && !nb::hasattr(value, "state_dict");
+      is_complete_ =
+          is_complete_ && !nb::hasattr(value, "keys") && !nb::hasattr(value, "state_dict");
     }
   }
 
@@ -145,10 +153,11 @@ class StateWatch {
 void bind_state_watch(nb::module_& internal) {
   using nb::literals::operator""_a;
   nb::class_<StateWatch>(internal, "StateWatch")
-      .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "state"_a, "module_type"_a.none(), "used"_a)
+      .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "state"_a, "module_type"_a.none(),
+           "used"_a)
       .def_prop_ro("is_complete", &StateWatch::is_complete)
       .def("has_changed", &StateWatch::has_changed)
-.def("increment_versions", &StateWatch::increment_versions);
+      .def("increment_versions", &StateWatch::increment_versions);
 }
 
 }  // namespace restride::python

@@ -11,12 +11,15 @@
 namespace restride::python {
 
 inline bool is_intact(const DistTensor& tensor) {
-  return std::ranges::all_of(tensor.local(), [](const Tensor& own) { return own.storage()->is_intact(); });
+  return std::ranges::all_of(tensor.local(),
+                             [](const Tensor& own) { return own.storage()->is_intact(); });
 }
 
 /// A DistTensor, and the kind of tensor that it hands out.
 struct PyDistTensor {
-  bool has_changed() const { return !is_intact(tensor) || std::ranges::any_of(followed, &Followed::has_changed); }
+  bool has_changed() const {
+    return !is_intact(tensor) || std::ranges::any_of(followed, &Followed::has_changed);
+  }
 
   DistTensor tensor;
   Origin origin;

@@ -106,31 +106,37 @@ struct PitchedCopy {
     const void* pointer)                                                                           \
   X(pool_access, cuMemPoolGetAccess, unsigned* access, Handle pool,                                \
     const MemoryLocation* location)                                                                \
-  X(export_memory, cuIpcGetMemHandle, IpcHandle* handle, void* memory) \
-  X(open_memory, cuIpcOpenMemHandle_v2, void** memory, IpcHandle handle, unsigned flags) \
-  X(close_memory, cuIpcCloseMemHandle, void* memory) \
-  X(retain_page, cuMemRetainAllocationHandle, Handle* page, void* address) \
-  X(release_page, cuMemRelease, Handle page) \
-  X(export_page, cuMemExportToShareableHandle, void* file, Handle page, unsigned type, unsigned long long flags) \
-  X(import_page, cuMemImportFromShareableHandle, Handle* page, intptr_t file, unsigned type) \
-  X(reserve_addresses, cuMemAddressReserve, void** first, size_t bytes, size_t alignment, void* hint, unsigned long long flags) \
-  X(free_addresses, cuMemAddressFree, void* first, size_t bytes) \
-  X(map_page, cuMemMap, void* address, size_t bytes, size_t offset, Handle page, unsigned long long flags) \
-  X(unmap_page, cuMemUnmap, void* address, size_t bytes) \
-  X(set_access, cuMemSetAccess, void* first, size_t bytes, const MemoryAccess* access, size_t count) \
-  X(register_host, cuMemHostRegister_v2, void* memory, size_t bytes, unsigned flags) \
-  X(unregister_host, cuMemHostUnregister, void* memory) \
+  X(export_memory, cuIpcGetMemHandle, IpcHandle* handle, void* memory)                             \
+  X(open_memory, cuIpcOpenMemHandle_v2, void** memory, IpcHandle handle, unsigned flags)           \
+  X(close_memory, cuIpcCloseMemHandle, void* memory)                                               \
+  X(retain_page, cuMemRetainAllocationHandle, Handle* page, void* address)                         \
+  X(release_page, cuMemRelease, Handle page)                                                       \
+  X(export_page, cuMemExportToShareableHandle, void* file, Handle page, unsigned type,             \
+    unsigned long long flags)                                                                      \
+  X(import_page, cuMemImportFromShareableHandle, Handle* page, intptr_t file, unsigned type)       \
+  X(reserve_addresses, cuMemAddressReserve, void** first, size_t bytes, size_t alignment,          \
+    void* hint, unsigned long long flags)                                                          \
+  X(free_addresses, cuMemAddressFree, void* first, size_t bytes)                                   \
+  X(map_page, cuMemMap, void* address, size_t bytes, size_t offset, Handle page,                   \
+    unsigned long long flags)                                                                      \
+  X(unmap_page, cuMemUnmap, void* address, size_t bytes)                                           \
+  X(set_access, cuMemSetAccess, void* first, size_t bytes, const MemoryAccess* access,             \
+    size_t count)                                                                                  \
+  X(register_host, cuMemHostRegister_v2, void* memory, size_t bytes, unsigned flags)               \
+  X(unregister_host, cuMemHostUnregister, void* memory)                                            \
   X(device_address, cuMemHostGetDevicePointer_v2, void** on_device, void* on_host, unsigned flags) \
-  X(wait_value, cuStreamWaitValue64_v2, Handle stream, void* address, uint64_t value, unsigned flags) \
-  X(write_value, cuStreamWriteValue32_v2, Handle stream, void* address, uint32_t value, unsigned flags) \
-  X(export_event, cuIpcGetEventHandle, IpcHandle* handle, Handle event) \
-  X(open_event, cuIpcOpenEventHandle, Handle* event, IpcHandle handle) \
-  X(destroy_event, cuEventDestroy_v2, Handle event) \
+  X(wait_value, cuStreamWaitValue64_v2, Handle stream, void* address, uint64_t value,              \
+    unsigned flags)                                                                                \
+  X(write_value, cuStreamWriteValue32_v2, Handle stream, void* address, uint32_t value,            \
+    unsigned flags)                                                                                \
+  X(export_event, cuIpcGetEventHandle, IpcHandle* handle, Handle event)                            \
+  X(open_event, cuIpcOpenEventHandle, Handle* event, IpcHandle handle)                             \
+  X(destroy_event, cuEventDestroy_v2, Handle event)                                                \
   X(copy, cuMemcpyAsync, void* to, const void* from, size_t bytes, Handle stream)                  \
   X(copy_pitched, cuMemcpy2DAsync_v2, const PitchedCopy* copy, Handle stream)                      \
   X(create_stream, cuStreamCreateWithPriority, Handle* stream, unsigned flags, int priority)       \
   X(stream_context, cuStreamGetCtx, Handle stream, Handle* context)                                \
-  X(query_stream, cuStreamQuery, Handle stream) \
+  X(query_stream, cuStreamQuery, Handle stream)                                                    \
   X(wait_event, cuStreamWaitEvent, Handle stream, Handle event, unsigned flags)                    \
   X(create_event, cuEventCreate, Handle* event, unsigned flags)                                    \
   X(record_event, cuEventRecord, Handle event, Handle stream)                                      \

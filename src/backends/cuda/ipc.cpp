@@ -26,14 +26,15 @@ IpcHandle handle_from_text(const std::string& text) {
 /// Calls `release` in the GPU's context when the result goes, unless that is in a forked child.
 template <class Release>
 std::shared_ptr<void> on_release(Gpu& gpu, Release release) {
-  return {&gpu, [release, fork = ForkDetector()](Gpu* own) {
-            if (fork.has_forked()) return;
-            try {
-              const OnGpu on(*own);
-              release();
-            } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): it went with the context
-            }
-          }};
+  return {
+      &gpu, [release, fork = ForkDetector()](Gpu* own) {
+        if (fork.has_forked()) return;
+        try {
+          const OnGpu on(*own);
+          release();
+        } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): it went with the context
+        }
+      }};
 }
 
 class CudaIpcEvent final : public runtime::InterprocessEvent {
@@ -48,7 +49,8 @@ class CudaIpcEvent final : public runtime::InterprocessEvent {
 
   void record(runtime::Queue& queue) override {
     const OnGpu on(gpu_);
-    gpu_.driver().check(gpu_.driver().record_event(event_, native_stream(queue)), "record an event");
+    gpu_.driver().check(gpu_.driver().record_event(event_, native_stream(queue)),
+                        "record an event");
   }
 
   bool query() override {
@@ -102,7 +104,8 @@ std::optional<runtime::Allocation> CudaIpc::find_allocation(int device, const st
   };
   constexpr std::byte* kNoAddress = nullptr;
   if (ask(kIpcCapableAttribute, 0U) != 0) {
-    return runtime::Allocation{ask(kBufferIdAttribute, uint64_t{0}), ask(kRangeStartAttribute, kNoAddress),
+    return runtime::Allocation{ask(kBufferIdAttribute, uint64_t{0}),
+                               ask(kRangeStartAttribute, kNoAddress),
                                ask(kRangeSizeAttribute, int64_t{0})};
   }
   // A pool, which cudaMallocAsync uses, has handles of yet another kind.
@@ -110,7 +113,8 @@ std::optional<runtime::Allocation> CudaIpc::find_allocation(int device, const st
       (ask(kHandleTypesAttribute, uint64_t{0}) & kFileHandleType) == 0) {
     return std::nullopt;
   }
-  return runtime::Allocation{ask(kBlockIdAttribute, uint64_t{0}), ask(kMappingStartAttribute, kNoAddress),
+  return runtime::Allocation{ask(kBlockIdAttribute, uint64_t{0}),
+                             ask(kMappingStartAttribute, kNoAddress),
                              ask(kMappingSizeAttribute, int64_t{0}), /*is_page=*/true};
 }
 
@@ -141,19 +145,21 @@ runtime::MemoryHandle CudaIpc::export_memory(int device, const runtime::Allocati
   return {.file = Descriptor(file)};
 }
 
-std::shared_ptr<runtime::Storage> CudaIpc::import_memory(int device, std::span<const int64_t> sizes_bytes,
-                                                         FunctionRef<runtime::MemoryHandle()> next) {
+std::shared_ptr<runtime::Storage> CudaIpc::import_memory(
+    int device, std::span<const int64_t> sizes_bytes, FunctionRef<runtime::MemoryHandle()> next) {
   runtime::MemoryHandle handle = next();
   Gpu& gpu = gpu_of(device);
   const OnGpu on(gpu);
-  auto storage = std::make_shared<runtime::Storage>(runtime::Storage{
-      .size_bytes = std::reduce(sizes_bytes.begin(), sizes_bytes.end()), .device = {DeviceType::kCuda, device}});
+  auto storage = std::make_shared<runtime::Storage>(
+      runtime::Storage{.size_bytes = std::reduce(sizes_bytes.begin(), sizes_bytes.end()),
+                       .device = {DeviceType::kCuda, device}});
   if (handle.file) {
     import_pages(gpu, sizes_bytes, std::move(handle), next, *storage);
     return storage;
   }
   void* memory = nullptr;
-  driver_.check(driver_.open_memory(&memory, handle_from_text(handle.bytes), kLazyPeerAccess), kOpenMemory);
+  driver_.check(driver_.open_memory(&memory, handle_from_text(handle.bytes), kLazyPeerAccess),
+                kOpenMemory);
   storage->data = static_cast<std::byte*>(memory);
   storage->owner = on_release(gpu, [this, memory] { driver_.close_memory(memory); });
   return storage;
@@ -176,16 +182,19 @@ std::unique_ptr<runtime::InterprocessEvent> CudaIpc::make_event(int device) {
   return made;
 }
 
-std::unique_ptr<runtime::InterprocessEvent> CudaIpc::open_event(int device, const std::string& handle) {
+std::unique_ptr<runtime::InterprocessEvent> CudaIpc::open_event(int device,
+                                                                const std::string& handle) {
   const OnGpu on(gpu_of(device));
   Handle event = nullptr;
-  driver_.check(driver_.open_event(&event, handle_from_text(handle)), "open another process's event");
+  driver_.check(driver_.open_event(&event, handle_from_text(handle)),
+                "open another process's event");
   return std::make_unique<CudaIpcEvent>(gpu_of(device), event, handle_from_text(handle));
 }
 
 std::shared_ptr<void> CudaIpc::register_flags(int device, std::span<std::byte> pages) {
   const OnGpu on(gpu_of(device));
-  driver_.check(driver_.register_host(pages.data(), pages.size(), kPortableAndMapped), "pin shared memory");
+  driver_.check(driver_.register_host(pages.data(), pages.size(), kPortableAndMapped),
+                "pin shared memory");
   return on_release(gpu_of(device), [this, pages] { driver_.unregister_host(pages.data()); });
 }
 
@@ -196,7 +205,8 @@ void* CudaIpc::on_device(runtime::StreamFlag& flag) const {
 }
 
 void CudaIpc::set_flag(runtime::Queue& queue, runtime::StreamFlag& flag) {
-  driver_.check(driver_.write_value(native_stream(queue), on_device(flag), 1, 0), "signal another process");
+  driver_.check(driver_.write_value(native_stream(queue), on_device(flag), 1, 0),
+                "signal another process");
 }
 
 void CudaIpc::take_flag(runtime::Queue& queue, runtime::StreamFlag& flag) {
@@ -207,7 +217,8 @@ void CudaIpc::take_flag(runtime::Queue& queue, runtime::StreamFlag& flag) {
   driver_.check(driver_.write_value(native_stream(queue), address, 0, 0), kAction);
 }
 
-void CudaIpc::copy(runtime::Queue& queue, std::byte* to, const std::byte* from, int64_t size_bytes) {
+void CudaIpc::copy(runtime::Queue& queue, std::byte* to, const std::byte* from,
+                   int64_t size_bytes) {
   driver_.check(driver_.copy(to, from, size_bytes, native_stream(queue)), "start a copy");
 }
 

@@ -18,7 +18,9 @@ void LiveState::add(const std::string& name, const Tensor& local, const Dims& sh
 
 void LiveState::add(const std::string& name, const DistTensor& tensor) {
   for (const Placement& placement : tensor.placements()) {
-    RESTRIDE_CHECK(!std::holds_alternative<Partial>(placement), "{}: tensor {} is {}; redistribute it first", op, quote(name), to_string(placement));
+    RESTRIDE_CHECK(!std::holds_alternative<Partial>(placement),
+                   "{}: tensor {} is {}; redistribute it first", op, quote(name),
+                   to_string(placement));
   }
   const plan::Sharding& sharding = distributed::DistTensorAccess::sharding(tensor);
   for (int64_t rank = tensor.mesh().own_rank().value_or(0); const Tensor& local : tensor.local()) {
@@ -26,7 +28,8 @@ void LiveState::add(const std::string& name, const DistTensor& tensor) {
   }
 }
 
-void LiveState::add_region(const std::string& name, const Tensor& local, const Dims& shape, plan::Region region) {
+void LiveState::add_region(const std::string& name, const Tensor& local, const Dims& shape,
+                           plan::Region region) {
   CatalogTensor& tensor =
       catalog.tensors.try_emplace(name, CatalogTensor{local.dtype(), shape, {}}).first->second;
   RESTRIDE_CHECK(tensor.dtype == local.dtype(), "{}: tensor {} has parts of {} and of {}", op,

@@ -27,7 +27,8 @@ struct LiveState {
   std::map<std::string, std::vector<std::string>> ties;
 
  private:
-  void add_region(const std::string& name, const Tensor& local, const Dims& shape, plan::Region region);
+  void add_region(const std::string& name, const Tensor& local, const Dims& shape,
+                  plan::Region region);
 };
 
 }  // namespace restride::checkpoint

@@ -31,8 +31,7 @@ void check_writable(const std::string& name, const Tensor& local) {
   bool repeats = false;
   for (int d = 0; d < local.ndim(); ++d) repeats |= local.strides()[d] == 0 && local.shape()[d] > 1;
   RESTRIDE_CHECK(!local.read_only() && (!repeats || local.numel() == 0),
-                 "tensor {} is read-only or expanded; it must have memory of its own",
-                 quote(name));
+                 "tensor {} is read-only or expanded; it must have memory of its own", quote(name));
 }
 
 void check_cast(const std::string& name, DType from, DType to, bool is_quantized) {
@@ -68,15 +67,18 @@ MappingOptions mapping_options(std::string_view op, const RankOfLayout& where) {
 void match_state(LiveState& state, const Mapping& mapping, const ModelConfig& config, int64_t rank,
                  const Path& source) {
   const Catalog& mapped = mapping.catalog();
-  const std::string of_rank = fmt::format("rank {} of {}", rank, to_string(mapping.partition.layout));
+  const std::string of_rank =
+      fmt::format("rank {} of {}", rank, to_string(mapping.partition.layout));
   const bool is_quantized = find_quantized(mapped, config).has_value();
   choose_among_ties(state, mapping, rank);
   Catalog& target = state.catalog;
-  const auto match = [&](const std::string& name, CatalogTensor& tensor, const CatalogTensor& stored) {
+  const auto match = [&](const std::string& name, CatalogTensor& tensor,
+                         const CatalogTensor& stored) {
     Dims expected = stored.shape;
     if (state.plain.contains(name)) {
       std::optional<plan::Region> region = mapping.partition.region_of(name, expected, rank);
-      RESTRIDE_CHECK(region, "{} does not hold tensor {}; leave it out of the state", of_rank, quote(name));
+      RESTRIDE_CHECK(region, "{} does not hold tensor {}; leave it out of the state", of_rank,
+                     quote(name));
       expected = plan::local_shape(*region);
       tensor.pieces[0].region = target.intern(std::move(*region));
     }

@@ -2,7 +2,8 @@
 
 namespace restride::checkpoint {
 
-ModelConfig::ModelConfig(const Path& path) : ModelConfig(path, path_exists(path) ? read_json_text(path) : "") {}
+ModelConfig::ModelConfig(const Path& path)
+    : ModelConfig(path, path_exists(path) ? read_json_text(path) : "") {}
 
 ModelConfig::ModelConfig(Path path, std::string_view text) : path_(std::move(path)) {
   // A file with no object in it describes no model. It is copied like any other.

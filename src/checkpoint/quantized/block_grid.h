@@ -45,7 +45,8 @@ class BlockGrid {
       std::set<int64_t> edges = {first, last};
       for (const Box& box : boxes) {
         for (const int64_t edge : {box.start[d], box.start[d] + box.shape[d]}) {
-          edges.insert({std::clamp(edge / block_[d], first, last), std::clamp(ceil_div(edge, block_[d]), first, last)});
+          edges.insert({std::clamp(edge / block_[d], first, last),
+                        std::clamp(ceil_div(edge, block_[d]), first, last)});
         }
       }
       for (const Box& outer : std::exchange(cells, {})) {

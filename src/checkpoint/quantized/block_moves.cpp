@@ -46,7 +46,8 @@ void visit_runs(int dim, const Box& box, const Dims& block, const BlockViews& vi
 
 int FloatFormula::fp8_factor(int most) {
   const int bounded = apply(Pointwise::kMaximum, most, number(kLeastMagnitude));
-  const int factor = apply(Pointwise::kMul, apply(Pointwise::kDiv, number(1), bounded), number(kLargestCode));
+  const int factor =
+      apply(Pointwise::kMul, apply(Pointwise::kDiv, number(1), bounded), number(kLargestCode));
   return if_zero(most, number(1), factor);
 }
 

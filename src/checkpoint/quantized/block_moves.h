@@ -15,7 +15,9 @@ namespace restride::checkpoint {
 /// A formula in float32.
 class FloatFormula {
  public:
-  int load(int source, DType dtype) { return builder_.cast(builder_.load(source, dtype), DType::kFloat32); }
+  int load(int source, DType dtype) {
+    return builder_.cast(builder_.load(source, dtype), DType::kFloat32);
+  }
   int load(int source, const Tensor& tensor) { return load(source, tensor.dtype()); }
   int number(double value) {
     return builder_.constant(encode_element(DType::kFloat32, value), DType::kFloat32);

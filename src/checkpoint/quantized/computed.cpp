@@ -29,7 +29,8 @@ CatalogTensor add_computed(Catalog& catalog, Computed computed, const CatalogTen
   return tensor;
 }
 
-ComputedView::ComputedView(DType dtype, const Dims& shape, const StoredShard& shard, const Layout& view)
+ComputedView::ComputedView(DType dtype, const Dims& shape, const StoredShard& shard,
+                           const Layout& view)
     : box{unravel(shard.offset_bytes / itemsize(dtype) + view.offset(), shape),
           Dims::filled(shape.size(), 1)},
       dims(Dims::filled(view.ndim(), -1)),

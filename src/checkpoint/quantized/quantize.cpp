@@ -15,7 +15,10 @@ namespace {
 class Quantizer {
  public:
   Quantizer(const EncodedWeight& recipe, FetchBox fetch)
-      : recipe_(recipe), fetch_(fetch), blocks_(recipe.input.shape), grid_(blocks_.blocks_of(Box::whole(recipe.input.shape)).shape) {}
+      : recipe_(recipe),
+        fetch_(fetch),
+        blocks_(recipe.input.shape),
+        grid_(blocks_.blocks_of(Box::whole(recipe.input.shape)).shape) {}
 
   void write_codes(const Box& box, const Tensor& out) const {
     for_each_tile(blocks_.blocks_of(box), out.device(), [&](const Box& blocks) {
@@ -86,9 +89,11 @@ class Quantizer {
     const plan::Formula whole = formula.finish(
         formula.apply(Pointwise::kMul, formula.load(0, values), formula.load(1, factors)),
         codes.dtype());
-    for_each_block_run(box, blocks_.block(), {{codes, values}, {factors}}, [&](const BlockViews& run) {
-      run_formula(whole, run.fine[0].shape(), std::array{run.fine[0], run.fine[1], run.coarse[0]});
-    });
+    for_each_block_run(box, blocks_.block(), {{codes, values}, {factors}},
+                       [&](const BlockViews& run) {
+                         run_formula(whole, run.fine[0].shape(),
+                                     std::array{run.fine[0], run.fine[1], run.coarse[0]});
+                       });
   }
 
   /// The largest magnitude in each column of each row of blocks, which reads the tile in order.
@@ -124,7 +129,8 @@ class Quantizer {
     block.back() = kFp8Block;
     const Tensor columns = fold_columns(values, of_columns.shape);
     FloatFormula across;
-    const plan::Formula whole = across.finish(across.fp8_factor(across.largest(across.load(0, columns))), DType::kFloat32);
+    const plan::Formula whole =
+        across.finish(across.fp8_factor(across.largest(across.load(0, columns))), DType::kFloat32);
     Tensor factors = empty(blocks, DType::kFloat32, values.device());
     for_each_block_run(of_columns, block, {{columns}, {factors}}, [&](const BlockViews& run) {
       run_formula(whole, run.fine[0].shape(), std::array{run.coarse[0], run.fine[0]},

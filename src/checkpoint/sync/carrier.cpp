@@ -53,7 +53,9 @@ struct Negotiation {
     return std::nullopt;
   }
 
-  void say(const std::string& bytes, const Descriptor& file = {}) { talk.say("bytes", {{"bytes", bytes_json(bytes)}}, file); }
+  void say(const std::string& bytes, const Descriptor& file = {}) {
+    talk.say("bytes", {{"bytes", bytes_json(bytes)}}, file);
+  }
 
   runtime::MemoryHandle await_bytes() {
     std::optional<Message> message = verdict ? std::nullopt : hear();
@@ -63,11 +65,14 @@ struct Negotiation {
 
   int64_t total_bytes() const { return kind.num_slots * slot_bytes; }
   Carrier make(std::shared_ptr<runtime::Storage> memory) const {
-    return {std::string(kind.name), {std::move(memory), Layout::contiguous({total_bytes()}), DType::kUInt8}, kind.num_slots};
+    return {std::string(kind.name),
+            {std::move(memory), Layout::contiguous({total_bytes()}), DType::kUInt8},
+            kind.num_slots};
   }
 
   Carrier share_host_memory() {
-    const Descriptor file = is_sender ? distributed::create_shared_pages(total_bytes()) : await_bytes().file;
+    const Descriptor file =
+        is_sender ? distributed::create_shared_pages(total_bytes()) : await_bytes().file;
     if (is_sender) say("", file);
     return make(distributed::map_shared_pages(file, total_bytes()));
   }
@@ -77,8 +82,9 @@ struct Negotiation {
     runtime::Interprocess& ipc = *interprocess_of(device);
     const int64_t size_bytes = total_bytes();
     const std::shared_ptr<runtime::Storage> memory =
-        is_sender ? runtime->backend().allocate(device.index, size_bytes)
-                  : ipc.import_memory(device.index, {&size_bytes, 1}, [&] { return await_bytes(); });
+        is_sender
+            ? runtime->backend().allocate(device.index, size_bytes)
+            : ipc.import_memory(device.index, {&size_bytes, 1}, [&] { return await_bytes(); });
     memory->runtime_id = runtime->id();
     if (is_sender) say(ipc.export_memory(device.index, {.data = memory->data}).bytes);
     return make(memory);
@@ -91,22 +97,26 @@ struct Negotiation {
     say(id);
     if (std::string theirs = await_bytes().bytes; !is_sender) id = std::move(theirs);
     const auto connecting = std::make_shared<Negotiation*>(this);
-    const auto wait = [&talk = talk, weak = std::weak_ptr(connecting)](FunctionRef<bool()> is_done) {
+    const auto wait = [&talk = talk,
+                       weak = std::weak_ptr(connecting)](FunctionRef<bool()> is_done) {
       talk.wait_until([&] {
         if (const auto own = weak.lock()) (*own)->give_up_with_peer();
         return is_done();
       });
     };
-    const auto nccl = distributed::connect_nccl({runtime::Runtime::of(device), device.index, id, is_sender ? 0 : 1, 2, /*is_pair=*/true, wait});
-    carrier.move = [nccl, wait, sends = is_sender, &queue = streams.queue_on(device)](const Tensor& bytes) {
+    const auto nccl = distributed::connect_nccl({runtime::Runtime::of(device), device.index, id,
+                                                 is_sender ? 0 : 1, 2, /*is_pair=*/true, wait});
+    carrier.move = [nccl, wait, sends = is_sender,
+                    &queue = streams.queue_on(device)](const Tensor& bytes) {
       const runtime::DeviceTransport::Buffer buffer{0, bytes};
       try {
-        nccl->transfer("weight sync", {&buffer, sends ? 1U : 0U}, {&buffer, sends ? 0U : 1U}, queue);
+        nccl->transfer("weight sync", {&buffer, sends ? 1U : 0U}, {&buffer, sends ? 0U : 1U},
+                       queue);
         const std::shared_ptr<runtime::NativeEvent> end = queue.record(/*timed=*/false);
         wait([&] {
- nccl->check();
- return end->query();
- });
+          nccl->check();
+          return end->query();
+        });
         nccl->check();
       } catch (...) {
         nccl->abort();
@@ -124,8 +134,10 @@ struct Negotiation {
   Carrier connect_transport() {
     if (!venue.connect) throw DeviceError("there is no transport between hosts");
     Carrier carrier{std::string(kind.name), streams.allocate(total_bytes(), Device())};
-    const Venue::Wire wire{[this](const std::string& bytes) { say(bytes); }, [this] { return await_bytes().bytes; }};
-    const std::shared_ptr<Transport> transport = venue.connect(is_sender ? 0 : 1, own_end_of(talk.link.socket()).host, wire);
+    const Venue::Wire wire{[this](const std::string& bytes) { say(bytes); },
+                           [this] { return await_bytes().bytes; }};
+    const std::shared_ptr<Transport> transport =
+        venue.connect(is_sender ? 0 : 1, own_end_of(talk.link.socket()).host, wire);
     carrier.move = [transport, &talk = talk, sends = is_sender](const Tensor& bytes) {
       std::vector<std::unique_ptr<Transport::Request>> requests;
       for (int64_t at = 0; at < bytes.numel(); at += distributed::kMaxMessageBytes) {
@@ -153,14 +165,19 @@ struct Negotiation {
 
 }  // namespace
 
-Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, OwnStreams& streams) {
+Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish,
+                     OwnStreams& streams) {
   const bool is_on_gpus = wish.from.type == DeviceType::kCuda && wish.to.type == DeviceType::kCuda;
   std::string failure;
   for (const Kind& kind : kKinds) {
     if (kind.is_local != talk.is_local || (kind.is_for_gpus && !is_on_gpus)) continue;
     const bool is_for_cache = kind.is_local && wish.from == Device() && wish.to == Device();
-    const int64_t slot_bytes = round_up(std::clamp(wish.total_bytes / (is_for_cache ? 2048 : 8), kLeastSlotBytes, kind.most_slot_bytes), 64 * kKiB);
-    talk.say("carrier", {{"kind", &kind - kKinds.data()}, {"slot_bytes", slot_bytes}, {"device", wish.from.index}});
+    const int64_t slot_bytes = round_up(std::clamp(wish.total_bytes / (is_for_cache ? 2048 : 8),
+                                                   kLeastSlotBytes, kind.most_slot_bytes),
+                                        64 * kKiB);
+    talk.say(
+        "carrier",
+        {{"kind", &kind - kKinds.data()}, {"slot_bytes", slot_bytes}, {"device", wish.from.index}});
     Negotiation negotiation{talk, venue, streams, kind, slot_bytes, wish.to, /*is_sender=*/false};
     if (std::optional<Carrier> carrier = negotiation.run()) return std::move(*carrier);
     failure = negotiation.failure;
@@ -172,18 +189,23 @@ std::optional<Carrier> grant_carrier(Conversation& talk, const Venue& venue, con
                                      std::span<const Tensor> parts, OwnStreams& streams) {
   const Kind& kind = kKinds.at(request.to_count(member(request.body, "kind"), kKinds.size()));
   const int64_t slot_bytes = request.count("slot_bytes");
-  const Device device = kind.is_for_gpus ? Device{DeviceType::kCuda, static_cast<int>(request.count("device"))} : Device();
-  if (kind.is_local != talk.is_local || slot_bytes < kLeastSlotBytes || slot_bytes > kind.most_slot_bytes ||
-      slot_bytes % kChunkAlignment != 0 || (kind.is_for_gpus && std::ranges::find(parts, device, &Tensor::device) == parts.end())) {
+  const Device device = kind.is_for_gpus
+                            ? Device{DeviceType::kCuda, static_cast<int>(request.count("device"))}
+                            : Device();
+  if (kind.is_local != talk.is_local || slot_bytes < kLeastSlotBytes ||
+      slot_bytes > kind.most_slot_bytes || slot_bytes % kChunkAlignment != 0 ||
+      (kind.is_for_gpus && std::ranges::find(parts, device, &Tensor::device) == parts.end())) {
     request.refuse(request.body);
   }
   return Negotiation{talk, venue, streams, kind, slot_bytes, device, /*is_sender=*/true}.run();
 }
 
-Tensor SlotAccess::on(Device device, const Tensor& slot, const Carrier& carrier, OwnStreams& streams) {
+Tensor SlotAccess::on(Device device, const Tensor& slot, const Carrier& carrier,
+                      OwnStreams& streams) {
   if (slot.device() == device) return slot;
   const std::pair key(device.type, device.index);
-  if (!buffers_.contains(key)) buffers_.emplace(key, streams.allocate(carrier.slot_bytes(), device));
+  if (!buffers_.contains(key))
+    buffers_.emplace(key, streams.allocate(carrier.slot_bytes(), device));
   return buffers_.at(key).slice(0, 0, slot.numel());
 }
 

@@ -36,7 +36,8 @@ struct CarrierWish {
 };
 
 /// The receiver asks for the fastest carrier that works. `talk` and `streams` outlive it.
-Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish, OwnStreams& streams);
+Carrier open_carrier(Conversation& talk, const Venue& venue, const CarrierWish& wish,
+                     OwnStreams& streams);
 /// The sender's side of one such request. Nothing if that kind does not work.
 std::optional<Carrier> grant_carrier(Conversation& talk, const Venue& venue, const Message& request,
                                      std::span<const Tensor> parts, OwnStreams& streams);

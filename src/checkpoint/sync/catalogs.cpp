@@ -43,14 +43,16 @@ PartKind read_kind(const Message& message, const Json& described, Catalog& catal
   const Json::array_t& fields = message.to_list(described, 3);
   const DType dtype = message.to_dtype(fields[0]);
   const Dims shape = message.to_dims(fields[1]);
-  if (try_numel(shape).value_or(INT64_MAX) > kMostTensorBytes / itemsize(dtype)) message.refuse(fields[1]);
+  if (try_numel(shape).value_or(INT64_MAX) > kMostTensorBytes / itemsize(dtype))
+    message.refuse(fields[1]);
   plan::Region region;
   for (const Json& entry : message.to_list(fields[2], shape.size())) {
     const Json::array_t& edges = message.to_list(entry, entry.size() / 2 * 2);
     const int64_t limit = shape[static_cast<int>(region.size())] + 1;
     plan::IndexSet& indices = region.emplace_back();
     for (int64_t i = 0, reached = 0; i < std::ssize(edges); i += 2) {
-      const Interval range{message.to_count(edges[i], limit), message.to_count(edges[i + 1], limit)};
+      const Interval range{message.to_count(edges[i], limit),
+                           message.to_count(edges[i + 1], limit)};
       if (range.begin < reached || range.end <= range.begin) message.refuse(entry);
       indices.append(range);
       reached = range.end;
@@ -60,7 +62,8 @@ PartKind read_kind(const Message& message, const Json& described, Catalog& catal
 }
 
 /// Gives the number of its parts.
-int64_t add_rank(const Message& message, int64_t rank, Catalog& catalog, std::map<std::string, Holders>& holders) {
+int64_t add_rank(const Message& message, int64_t rank, Catalog& catalog,
+                 std::map<std::string, Holders>& holders) {
   std::vector<PartKind> kinds;
   for (const Json& kind : message.list("kinds")) kinds.push_back(read_kind(message, kind, catalog));
   const Json::array_t& names = message.list("names");
@@ -68,12 +71,14 @@ int64_t add_rank(const Message& message, int64_t rank, Catalog& catalog, std::ma
   for (int64_t part = 0; part < std::ssize(names); ++part) {
     const std::string& name = message.to_text(names[part]);
     const PartKind& kind = kinds[message.to_count(kind_of[part], std::ssize(kinds))];
-    const CatalogTensor& tensor = catalog.tensors.try_emplace(name, CatalogTensor{kind.dtype, kind.shape, {}}).first->second;
+    const CatalogTensor& tensor =
+        catalog.tensors.try_emplace(name, CatalogTensor{kind.dtype, kind.shape, {}}).first->second;
     Holders& own = holders[name];
     RESTRIDE_CHECK(tensor.dtype == kind.dtype && tensor.shape == kind.shape,
-                   "the sender's tensor {} is {} {} on rank {} and {} {} on rank {}; a plain tensor is the same on all ranks",
-                   quote(name), to_string(tensor.dtype), to_string(tensor.shape), own.begin()->second[0].rank,
-                   to_string(kind.dtype), to_string(kind.shape), rank);
+                   "the sender's tensor {} is {} {} on rank {} and {} {} on rank {}; a plain "
+                   "tensor is the same on all ranks",
+                   quote(name), to_string(tensor.dtype), to_string(tensor.shape),
+                   own.begin()->second[0].rank, to_string(kind.dtype), to_string(kind.shape), rank);
     own[kind.region].push_back({rank, part});
   }
   return std::ssize(names);
@@ -84,7 +89,9 @@ std::string flaw_of(const CatalogTensor& tensor) {
   if (product(tensor.shape) == 0) return "";
   const plan::Cover cover = plan::find_cover(tensor.shape, tensor.regions());
   if (cover.gap) return fmt::format("no rank holds {}", to_string(plan::to_region(*cover.gap)));
-  return cover.too_fragmented ? fmt::format("its shards cut it into more than {} boxes", plan::Cover::kMaxCells) : "";
+  return cover.too_fragmented
+             ? fmt::format("its shards cut it into more than {} boxes", plan::Cover::kMaxCells)
+             : "";
 }
 
 }  // namespace
@@ -96,31 +103,41 @@ Json describe_parts(const Catalog& state) {
   Json::array_t kind_of(state.live.size());
   for (const auto& [name, tensor] : state.tensors) {
     for (const StoredShard& shard : tensor.pieces) {
-      const auto [entry, is_new] =
-          numbers.try_emplace({tensor.dtype, shard.region, {tensor.shape.begin(), tensor.shape.end()}}, kinds.size());
-      if (is_new) kinds.push_back({to_string(tensor.dtype), to_json(tensor.shape), region_json(*shard.region)});
+      const auto [entry, is_new] = numbers.try_emplace(
+          {tensor.dtype, shard.region, {tensor.shape.begin(), tensor.shape.end()}}, kinds.size());
+      if (is_new)
+        kinds.push_back(
+            {to_string(tensor.dtype), to_json(tensor.shape), region_json(*shard.region)});
       names[shard.file] = name;
       kind_of[shard.file] = entry->second;
     }
   }
-  return {{"kinds", std::move(kinds)}, {"names", std::move(names)}, {"kind_of", std::move(kind_of)}};
+  return {
+      {"kinds", std::move(kinds)}, {"names", std::move(names)}, {"kind_of", std::move(kind_of)}};
 }
 
 void check_same_parts(const Json& before, const Json& now) {
   if (before == now) return;
   const auto part = [](const Json& all, size_t i) {
-    return i < all["names"].size() ? Json::array({all["names"][i], all["kinds"][all["kind_of"][i].get<size_t>()]}) : Json();
+    return i < all["names"].size()
+               ? Json::array({all["names"][i], all["kinds"][all["kind_of"][i].get<size_t>()]})
+               : Json();
   };
   size_t i = 0;
-  while (i < std::max(before["names"].size(), now["names"].size()) && part(before, i) == part(now, i)) ++i;
+  while (i < std::max(before["names"].size(), now["names"].size()) &&
+         part(before, i) == part(now, i))
+    ++i;
   const auto describe = [&](const Json& all) {
     const Json own = part(all, i);
     return own.is_null() ? "no more tensors"
-                         : fmt::format("{} as {} {}", quote(own[0].get<std::string>()), own[1][0].get<std::string>(),
+                         : fmt::format("{} as {} {}", quote(own[0].get<std::string>()),
+                                       own[1][0].get<std::string>(),
                                        to_string(Dims(own[1][1].get<std::vector<int64_t>>())));
   };
-  fail("the state had {}, and now has {}; after a change of names, dtypes or sharding, make a new sender",
-       describe(before), describe(now));
+  fail(
+      "the state had {}, and now has {}; after a change of names, dtypes or sharding, make a new "
+      "sender",
+      describe(before), describe(now));
 }
 
 SenderCatalog merge_catalogs(std::span<const Message> described, const std::vector<bool>& is_near,
@@ -138,7 +155,8 @@ SenderCatalog merge_catalogs(std::span<const Message> described, const std::vect
     ++spread;
     for (const auto& [region, replicas] : own) {
       std::vector<Holder> near;
-      std::ranges::copy_if(replicas, std::back_inserter(near), [&](Holder one) { return is_near[one.rank]; });
+      std::ranges::copy_if(replicas, std::back_inserter(near),
+                           [&](Holder one) { return is_near[one.rank]; });
       const std::vector<Holder>& choices = near.empty() ? replicas : near;
       const Holder chosen = choices[(spread + tensor.pieces.size()) % choices.size()];
       const Dims shape = plan::local_shape(*region);

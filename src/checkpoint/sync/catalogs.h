@@ -30,8 +30,9 @@ struct SenderCatalog {
   std::vector<std::unordered_map<int64_t, Dims>> shapes;
 };
 
-/// Of several replicas it takes one on this host, and else goes round them from `spread` on, so that
-/// all of them serve. Refuses ranks that disagree, and lists tensors that are not whole as left out.
+/// Of several replicas it takes one on this host, and else goes round them from `spread` on, so
+/// that all of them serve. Refuses ranks that disagree, and lists tensors that are not whole as
+/// left out.
 SenderCatalog merge_catalogs(std::span<const Message> described, const std::vector<bool>& is_near,
                              uint64_t spread, const Path& address);
 

@@ -14,7 +14,8 @@ namespace {
 bool is_unix_socket(const Descriptor& socket) {
   sockaddr_storage own{};
   socklen_t size = sizeof(own);
-  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &size) == 0 && own.ss_family == AF_UNIX;
+  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &size) == 0 &&
+         own.ss_family == AF_UNIX;
 }
 
 }  // namespace
@@ -67,7 +68,8 @@ std::string encode_message(std::string_view kind, Json body) {
 void rethrow_within(std::string_view op) {
   const auto named = [op](const std::exception& error) {
     const std::string_view text = error.what();
-    return text.starts_with(fmt::format("{}: ", op)) ? std::string(text) : fmt::format("{}: {}", op, text);
+    return text.starts_with(fmt::format("{}: ", op)) ? std::string(text)
+                                                     : fmt::format("{}: {}", op, text);
   };
   try {
     throw;
@@ -101,8 +103,10 @@ std::optional<Message> Conversation::listen(Seconds most) {
     if (is_interruptible_ && most.count() > 0) runtime::interrupt_check.load()();
     return std::nullopt;
   }
-  Message message{parse_json(frame->text, link.peer(), "its message"), std::move(frame->file), link.peer()};
-  if (message.is("failed")) fail<Error>("{} has failed: {}", link.peer(), escape(message.text("why")));
+  Message message{parse_json(frame->text, link.peer(), "its message"), std::move(frame->file),
+                  link.peer()};
+  if (message.is("failed"))
+    fail<Error>("{} has failed: {}", link.peer(), escape(message.text("why")));
   return message;
 }
 
@@ -113,7 +117,8 @@ void Conversation::spin(Seconds most) {
 Message Conversation::next() {
   spin(kSpinForPeer / 4);
   while (true) {
-    if (std::optional<Message> message = listen(distributed::kPollPeriod)) return std::move(*message);
+    if (std::optional<Message> message = listen(distributed::kPollPeriod))
+      return std::move(*message);
   }
 }
 

@@ -23,7 +23,8 @@ struct Message {
   /// From 0 on, and below `limit`.
   int64_t to_count(const Json& value, int64_t limit = INT64_MAX) const;
   /// Of this length, if there is one.
-  const Json::array_t& to_list(const Json& value, std::optional<size_t> length = std::nullopt) const;
+  const Json::array_t& to_list(const Json& value,
+                               std::optional<size_t> length = std::nullopt) const;
   Dims to_dims(const Json& value) const;
   DType to_dtype(const Json& value) const;
   [[noreturn]] void refuse(const Json& value) const;

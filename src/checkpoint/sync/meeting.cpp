@@ -32,13 +32,17 @@ Path path_of_rank(const Venue& venue, int64_t rank) {
   return rank == 0 ? venue.address : fmt::format("{}.{}", venue.address, rank);
 }
 
-std::string local_name(const std::string& job, int64_t rank) { return fmt::format("weights {} {}", job, rank); }
+std::string local_name(const std::string& job, int64_t rank) {
+  return fmt::format("weights {} {}", job, rank);
+}
 
-Descriptor connect_to_rank(const Venue& venue, const Directory& directory, int64_t rank, Seconds patience) {
+Descriptor connect_to_rank(const Venue& venue, const Directory& directory, int64_t rank,
+                           Seconds patience) {
   if (venue.host.empty()) return connect_to_path(path_of_rank(venue, rank));
   if (rank >= std::ssize(directory.ranks)) return {};
   Descriptor near;
-  if (venue.takes_shortcuts) near = distributed::try_connect(local_name(directory.job, rank), SOCK_STREAM);
+  if (venue.takes_shortcuts)
+    near = distributed::try_connect(local_name(directory.job, rank), SOCK_STREAM);
   return near ? std::move(near) : connect_to(directory.ranks[rank], patience);
 }
 
@@ -53,11 +57,14 @@ std::shared_ptr<void> remover_of(const Path& path) {
           }};
 }
 
-std::string proof_text(const std::string& job, int64_t rank, const std::string& senders, const std::string& receivers) {
+std::string proof_text(const std::string& job, int64_t rank, const std::string& senders,
+                       const std::string& receivers) {
   return Json::array({job, rank, senders, receivers}).dump();
 }
 
-std::string sign(const Venue& venue, const std::string& text) { return venue.sign ? venue.sign(text) : ""; }
+std::string sign(const Venue& venue, const std::string& text) {
+  return venue.sign ? venue.sign(text) : "";
+}
 
 /// Its time does not tell how much of a guess was right.
 bool is_same_secret(const std::string& given, const std::string& right) {
@@ -80,17 +87,22 @@ Message expect_within(Conversation& talk, std::string_view kind, Seconds most) {
 }  // namespace
 
 Listeners::Listeners(const Venue& venue, Coordinator& ranks, bool spans_hosts)
-    : venue_(venue), rank_(ranks.rank()), size_(ranks.size()), job_(ranks.broadcast(distributed::random_name())) {
+    : venue_(venue),
+      rank_(ranks.rank()),
+      size_(ranks.size()),
+      job_(ranks.broadcast(distributed::random_name())) {
   const std::string first = ranks.broadcast(venue.address);
   ranks.step([&] {
-    RESTRIDE_CHECK(first == venue.address, "rank 0 has the address {} and rank {} has {}; all need the same",
-                   quote(first), rank_, quote(venue.address));
+    RESTRIDE_CHECK(first == venue.address,
+                   "rank 0 has the address {} and rank {} has {}; all need the same", quote(first),
+                   rank_, quote(venue.address));
     if (!venue.host.empty()) {
       sockets_.emplace_back(listen_towards(venue.host));
       sockets_.emplace_back(distributed::listen_as(local_name(job_, rank_), SOCK_STREAM));
       return;
     }
-    RESTRIDE_CHECK(!spans_hosts, "the ranks are on several hosts, and {} is a path on one; give host:port",
+    RESTRIDE_CHECK(!spans_hosts,
+                   "the ranks are on several hosts, and {} is a path on one; give host:port",
                    quote(venue.address));
     const Path path = std::filesystem::absolute(path_of_rank(venue, rank_));
     sockets_.emplace_back(listen_at_path(path));
@@ -105,7 +117,8 @@ void Listeners::publish_ports(Coordinator& ranks) {
   ranks.step_on_root([&] {
     if (const std::optional<Directory> earlier = look_up(venue_)) {
       RESTRIDE_CHECK(!distributed::try_connect(local_name(earlier->job, 0), SOCK_STREAM),
-                     "another sender listens at {}; close it, or name another port", quote(venue_.address));
+                     "another sender listens at {}; close it, or name another port",
+                     quote(venue_.address));
     }
     Json endpoints = Json::array();
     for (const std::string& text : all) endpoints.push_back(Json::parse(text));
@@ -115,7 +128,8 @@ void Listeners::publish_ports(Coordinator& ranks) {
 
 Descriptor Listeners::accept() {
   std::vector<pollfd> requests;
-  for (const distributed::PrivateSocket& socket : sockets_) requests.push_back({socket.get(), POLLIN, 0});
+  for (const distributed::PrivateSocket& socket : sockets_)
+    requests.push_back({socket.get(), POLLIN, 0});
   if (poll(requests.data(), requests.size(), 250) <= 0) return {};
   for (const distributed::PrivateSocket& socket : sockets_) {
     if (Descriptor connection = accept_from(socket.descriptor())) return connection;
@@ -131,7 +145,11 @@ void Listeners::close() {
 
 std::string Listeners::admit(Conversation& talk) const {
   const std::string challenge = distributed::random_name();
-  talk.say("challenge", {{"protocol", kProtocol}, {"job", job_}, {"rank", rank_}, {"size", size_}, {"text", challenge}});
+  talk.say("challenge", {{"protocol", kProtocol},
+                         {"job", job_},
+                         {"rank", rank_},
+                         {"size", size_},
+                         {"text", challenge}});
   const Message hello = expect_within(talk, "hello", patience_within(std::nullopt));
   const std::string both = proof_text(job_, rank_, challenge, hello.text("text"));
   if (!is_same_secret(hello.text("proof"), sign(venue_, "receiver " + both))) {
@@ -143,7 +161,8 @@ std::string Listeners::admit(Conversation& talk) const {
   return hello.text("id");
 }
 
-std::vector<std::shared_ptr<Conversation>> join_sender(const Venue& venue, const std::string& id, Seconds patience) {
+std::vector<std::shared_ptr<Conversation>> join_sender(const Venue& venue, const std::string& id,
+                                                       Seconds patience) {
   Directory directory;
   if (!venue.host.empty()) {
     std::optional<Directory> found = look_up(venue);
@@ -154,22 +173,26 @@ std::vector<std::shared_ptr<Conversation>> join_sender(const Venue& venue, const
   for (int64_t rank = 0, size = 1; rank < size; ++rank) {
     Descriptor socket = connect_to_rank(venue, directory, rank, patience);
     if (!socket) return {};
-    Conversation& talk = *all.emplace_back(
-        std::make_shared<Conversation>(std::move(socket), fmt::format("rank {} of the sender", rank), true));
+    Conversation& talk = *all.emplace_back(std::make_shared<Conversation>(
+        std::move(socket), fmt::format("rank {} of the sender", rank), true));
     talk.link.set_patience(patience);
     const Message challenge = talk.expect("challenge");
-    RESTRIDE_CHECK(challenge.count("protocol") == kProtocol,
-                   "the sender at {} runs another version of restride; install the same on both sides",
-                   quote(venue.address));
+    RESTRIDE_CHECK(
+        challenge.count("protocol") == kProtocol,
+        "the sender at {} runs another version of restride; install the same on both sides",
+        quote(venue.address));
     if (directory.job.empty()) directory.job = challenge.text("job");
-    if (challenge.text("job") != directory.job || challenge.count("rank") != rank) return {};  // it has restarted
+    if (challenge.text("job") != directory.job || challenge.count("rank") != rank)
+      return {};  // it has restarted
     size = challenge.to_count(member(challenge.body, "size"), distributed::kMaxGroupRanks + 1);
     const std::string own = distributed::random_name();
     const std::string both = proof_text(directory.job, rank, challenge.text("text"), own);
     talk.say("hello", {{"id", id}, {"text", own}, {"proof", sign(venue, "receiver " + both)}});
     const Message answer = talk.next();
-    if (!answer.is("welcome") || !is_same_secret(answer.text("proof"), sign(venue, "sender " + both))) {
-      throw OSError(EACCES, fmt::format("the sender at {} has another token", quote(venue.address)));
+    if (!answer.is("welcome") ||
+        !is_same_secret(answer.text("proof"), sign(venue, "sender " + both))) {
+      throw OSError(EACCES,
+                    fmt::format("the sender at {} has another token", quote(venue.address)));
     }
     talk.link.allow_frames_of(kMaxJsonBytes);
   }

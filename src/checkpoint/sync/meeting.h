@@ -30,7 +30,8 @@ struct Venue {
   std::function<void(const std::string&)> publish{};
   std::function<std::optional<std::string>()> look_up{};
   /// A transport between two ranks, which uses the interface with that address.
-  std::function<std::shared_ptr<Transport>(int64_t rank, const std::string& own_host, const Wire&)> connect{};
+  std::function<std::shared_ptr<Transport>(int64_t rank, const std::string& own_host, const Wire&)>
+      connect{};
   /// Without it, ranks on this host are treated as those on others are.
   bool takes_shortcuts = true;
 };
@@ -61,6 +62,7 @@ class Listeners {
 };
 
 /// One for each rank of the sender, in order. None if it is not there.
-std::vector<std::shared_ptr<Conversation>> join_sender(const Venue& venue, const std::string& id, Seconds patience);
+std::vector<std::shared_ptr<Conversation>> join_sender(const Venue& venue, const std::string& id,
+                                                       Seconds patience);
 
 }  // namespace restride::checkpoint::weight_sync

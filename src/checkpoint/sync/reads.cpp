@@ -46,7 +46,9 @@ Layout Read::within(const Layout& layout) const {
   return {shape, strides, layout.offset() + dot(start, layout.strides())};
 }
 
-Dims Read::result_shape() const { return form == Form::kScales ? grid_of(shape, unit_of(*this)) : shape; }
+Dims Read::result_shape() const {
+  return form == Form::kScales ? grid_of(shape, unit_of(*this)) : shape;
+}
 
 void Task::split(int64_t most_bytes, FunctionRef<void(Task)> visit) const {
   if (bytes_in_transit() <= most_bytes) return visit(*this);
@@ -59,7 +61,8 @@ void Task::split(int64_t most_bytes, FunctionRef<void(Task)> visit) const {
     Task task = *this;
     for (int d = 0; d < unit.size(); ++d) {
       task.read.shape[d] = units.shape[d] * unit[d];
-      if (read.dims[d] >= 0) task.read.start[static_cast<int>(read.dims[d])] += units.start[d] * unit[d];
+      if (read.dims[d] >= 0)
+        task.read.start[static_cast<int>(read.dims[d])] += units.start[d] * unit[d];
       const int64_t step = gives_scales ? 1 : unit[d];
       task.to = task.to.slice(d, units.start[d] * step, (units.start[d] + units.shape[d]) * step);
     }
@@ -70,28 +73,32 @@ void Task::split(int64_t most_bytes, FunctionRef<void(Task)> visit) const {
 Json describe_read(const Read& read, DType result_dtype) {
   Dims dims = read.dims;
   for (int64_t& dim : dims) ++dim;
-  return {read.part, to_json(read.start), to_json(read.shape), to_json(dims), static_cast<int>(read.form),
-          to_string(result_dtype)};
+  return {read.part,     to_json(read.start),         to_json(read.shape),
+          to_json(dims), static_cast<int>(read.form), to_string(result_dtype)};
 }
 
-std::pair<Read, DType> parse_read(const Message& message, const Json& described, std::span<const Tensor> parts) {
+std::pair<Read, DType> parse_read(const Message& message, const Json& described,
+                                  std::span<const Tensor> parts) {
   const Json::array_t& fields = message.to_list(described, 6);
-  Read read{message.to_count(fields[0], std::ssize(parts)), message.to_dims(fields[1]), message.to_dims(fields[2]),
-            message.to_dims(fields[3]), static_cast<Read::Form>(message.to_count(fields[4], 3))};
+  Read read{message.to_count(fields[0], std::ssize(parts)), message.to_dims(fields[1]),
+            message.to_dims(fields[2]), message.to_dims(fields[3]),
+            static_cast<Read::Form>(message.to_count(fields[4], 3))};
   const Tensor& part = parts[read.part];
   bool fits = read.start.size() == part.ndim() && read.dims.size() == read.shape.size();
   Dims extents = Dims::filled(part.ndim(), 1);
   for (int d = 0; fits && d < read.shape.size(); ++d) {
     const int64_t dim = --read.dims[d];
     fits = read.shape[d] > 0 && dim < part.ndim() &&
-           (read.shape[d] == 1 || (dim >= 0 && std::exchange(extents[static_cast<int>(dim)], read.shape[d]) == 1));
+           (read.shape[d] == 1 ||
+            (dim >= 0 && std::exchange(extents[static_cast<int>(dim)], read.shape[d]) == 1));
   }
-  for (int d = 0; fits && d < part.ndim(); ++d) fits = extents[d] <= part.shape()[d] - read.start[d];
+  for (int d = 0; fits && d < part.ndim(); ++d)
+    fits = extents[d] <= part.shape()[d] - read.start[d];
   if (fits && read.form != Read::Form::kValues) {
     const auto is_blocks = [&](int64_t size) { return size < kFp8Block || size % kFp8Block == 0; };
     const int ndim = read.shape.size();
-    fits = 2 <= ndim && ndim <= kMaxDims - 2 && is_floating(part.dtype()) && is_blocks(read.shape[ndim - 2]) &&
-           is_blocks(read.shape.back());
+    fits = 2 <= ndim && ndim <= kMaxDims - 2 && is_floating(part.dtype()) &&
+           is_blocks(read.shape[ndim - 2]) && is_blocks(read.shape.back());
   }
   if (!fits) message.refuse(described);
   return {read, message.to_dtype(fields[5])};
@@ -106,7 +113,8 @@ Tensor view_in(const Tensor& bytes, int64_t offset_bytes, const Dims& shape, DTy
 plan::Operand MoveBatch::OnDevice::operand(const Tensor& tensor, const Layout& layout) {
   const std::shared_ptr<runtime::Storage>& storage = tensor.storage();
   const auto [entry, is_new] = buffers.try_emplace(storage.get(), static_cast<int>(tensors.size()));
-  if (is_new) tensors.emplace_back(storage, Layout::contiguous({storage->size_bytes}), DType::kUInt8);
+  if (is_new)
+    tensors.emplace_back(storage, Layout::contiguous({storage->size_bytes}), DType::kUInt8);
   plan::Operand result = plan::Operand::of(entry->second, tensor.dtype(), layout);
   result.offset_bytes = layout.offset() * itemsize(tensor.dtype());
   return result;
@@ -118,20 +126,27 @@ const plan::Expr& MoveBatch::quantizer(Read::Form form, DType from, DType to) {
   FloatFormula formula;
   const int value = formula.load(0, from);
   const int factor = formula.fp8_factor(formula.largest(formula.apply(Pointwise::kAbs, value)));
-  const int result = form == Read::Form::kCodes ? formula.apply(Pointwise::kMul, value, factor)
-                                                : formula.apply(Pointwise::kDiv, formula.number(1), factor);
+  const int result = form == Read::Form::kCodes
+                         ? formula.apply(Pointwise::kMul, value, factor)
+                         : formula.apply(Pointwise::kDiv, formula.number(1), factor);
   return entry->second = plan::Expr::compute(formula.finish(result, to), /*reduced_dims=*/2);
 }
 
 void MoveBatch::add(Read::Form form, const Tensor& to, const Tensor& values) {
   OnDevice& own = on(to.device());
   if (form == Read::Form::kValues) {
-    own.moves.push_back({to.shape(), own.operand(to, to.layout()), {own.operand(values, values.layout())}, {}});
+    own.moves.push_back(
+        {to.shape(), own.operand(to, to.layout()), {own.operand(values, values.layout())}, {}});
     return;
   }
   const Layout from = by_blocks(values.layout());
-  const Layout place = form == Read::Form::kCodes ? by_blocks(to.layout()) : to.layout().unsqueeze(-1).unsqueeze(-1).expand(from.shape());
-  own.moves.push_back({from.shape(), own.operand(to, place), {own.operand(values, from)}, quantizer(form, values.dtype(), to.dtype())});
+  const Layout place = form == Read::Form::kCodes
+                           ? by_blocks(to.layout())
+                           : to.layout().unsqueeze(-1).unsqueeze(-1).expand(from.shape());
+  own.moves.push_back({from.shape(),
+                       own.operand(to, place),
+                       {own.operand(values, from)},
+                       quantizer(form, values.dtype(), to.dtype())});
 }
 
 void MoveBatch::add_fill(const Tensor& to, const ElementBytes& value) {
@@ -145,13 +160,18 @@ void MoveBatch::add_largest(const Tensor& to, const Tensor& values) {
   while (place.ndim() < values.ndim()) place = place.unsqueeze(-1);
   FloatFormula formula;
   const int most = formula.largest(formula.apply(Pointwise::kAbs, formula.load(0, values)));
-  own.moves.push_back({values.shape(), own.operand(to, place.expand(values.shape())), {own.operand(values, values.layout())},
-                       plan::Expr::compute(formula.finish(most, to.dtype()), values.ndim() - to.ndim())});
+  own.moves.push_back(
+      {values.shape(),
+       own.operand(to, place.expand(values.shape())),
+       {own.operand(values, values.layout())},
+       plan::Expr::compute(formula.finish(most, to.dtype()), values.ndim() - to.ndim())});
 }
 
 Plans MoveBatch::compile(std::string_view op, std::optional<plan::Context> context) && {
   Plans plans;
-  for (auto& [device, own] : by_device_) plans.emplace_back(op, Device{device.first, device.second}, plan::Plan(std::move(own.moves), context), std::move(own.tensors));
+  for (auto& [device, own] : by_device_)
+    plans.emplace_back(op, Device{device.first, device.second},
+                       plan::Plan(std::move(own.moves), context), std::move(own.tensors));
   return plans;
 }
 
@@ -164,7 +184,8 @@ void OwnStreams::enqueue(std::span<const runtime::HeldPlan> plans) {
 }
 
 void OwnStreams::wait() {
-  for (runtime::Queue* queue : std::exchange(busy_, {})) queue->record(/*timed=*/false)->synchronize();
+  for (runtime::Queue* queue : std::exchange(busy_, {}))
+    queue->record(/*timed=*/false)->synchronize();
 }
 
 void OwnStreams::run(std::span<const runtime::HeldPlan> plans) {
@@ -181,7 +202,8 @@ void OwnStreams::copy(const Tensor& to, const Tensor& from) {
   const StreamGuard on_source(streams_.on(from.device()));
   const StreamGuard on_target(streams_.on(to.device()));
   restride::copy(to, from);
-  for (const Tensor* tensor : {&to, &from}) queue_on(tensor->device()).record(/*timed=*/false)->synchronize();
+  for (const Tensor* tensor : {&to, &from})
+    queue_on(tensor->device()).record(/*timed=*/false)->synchronize();
 }
 
 Tensor OwnStreams::allocate(int64_t size_bytes, Device device) {

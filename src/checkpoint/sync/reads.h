@@ -39,7 +39,11 @@ struct Task {
   Tensor to;
 
   /// The narrower of the two.
-  DType dtype_in_transit() const { return itemsize(to.dtype()) < itemsize(part_dtype) || read.form != Read::Form::kValues ? to.dtype() : part_dtype; }
+  DType dtype_in_transit() const {
+    return itemsize(to.dtype()) < itemsize(part_dtype) || read.form != Read::Form::kValues
+               ? to.dtype()
+               : part_dtype;
+  }
   int64_t bytes_in_transit() const { return to.numel() * itemsize(dtype_in_transit()); }
   /// Into tasks of at most so many bytes in transit, or of one block.
   void split(int64_t most_bytes, FunctionRef<void(Task)> visit) const;
@@ -47,9 +51,12 @@ struct Task {
 
 Json describe_read(const Read& read, DType result_dtype);
 /// Refuses one that leaves its part.
-std::pair<Read, DType> parse_read(const Message& message, const Json& described, std::span<const Tensor> parts);
+std::pair<Read, DType> parse_read(const Message& message, const Json& described,
+                                  std::span<const Tensor> parts);
 
-inline Tensor with_layout(const Tensor& tensor, const Layout& layout) { return {tensor.storage(), layout, tensor.dtype()}; }
+inline Tensor with_layout(const Tensor& tensor, const Layout& layout) {
+  return {tensor.storage(), layout, tensor.dtype()};
+}
 /// A row-major view of some of a byte tensor's memory.
 Tensor view_in(const Tensor& bytes, int64_t offset_bytes, const Dims& shape, DType dtype);
 
@@ -61,8 +68,8 @@ class MoveBatch {
   /// `values` is the box of the read, on the device of `to`.
   void add(Read::Form form, const Tensor& to, const Tensor& values);
   void add_fill(const Tensor& to, const ElementBytes& value);
-  /// `to` has the first dimensions of `values`, and gets the largest magnitude along the others. It may
-  /// be in pinned memory.
+  /// `to` has the first dimensions of `values`, and gets the largest magnitude along the others. It
+  /// may be in pinned memory.
   void add_largest(const Tensor& to, const Tensor& values);
 
   Plans compile(std::string_view op, std::optional<plan::Context> context = std::nullopt) &&;

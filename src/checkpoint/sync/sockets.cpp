@@ -24,13 +24,15 @@ Descriptor open_stream_socket(int family) {
 /// A socket's address has room for 107 bytes, so it names the folder by a descriptor.
 struct SocketFile {
   explicit SocketFile(const Path& path)
-      : folder(open(path.has_parent_path() ? path.parent_path().c_str() : ".", O_PATH | O_DIRECTORY | O_CLOEXEC)) {
+      : folder(open(path.has_parent_path() ? path.parent_path().c_str() : ".",
+                    O_PATH | O_DIRECTORY | O_CLOEXEC)) {
     constexpr size_t kMostNameBytes = 80;
     const std::string name = path.filename();
     RESTRIDE_CHECK(!name.empty() && name.size() <= kMostNameBytes,
-                   "the address {} ends in a name of {} bytes; it must have from 1 to {}", quote(path.native()),
-                   name.size(), kMostNameBytes);
-    fmt::format("/proc/self/fd/{}/{}", folder.get(), name).copy(address.sun_path, sizeof(address.sun_path) - 1);
+                   "the address {} ends in a name of {} bytes; it must have from 1 to {}",
+                   quote(path.native()), name.size(), kMostNameBytes);
+    fmt::format("/proc/self/fd/{}/{}", folder.get(), name)
+        .copy(address.sun_path, sizeof(address.sun_path) - 1);
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
@@ -45,7 +47,8 @@ AddressList resolve(const Endpoint& endpoint) {
   wanted.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   wanted.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  RESTRIDE_CHECK(getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &wanted, &found) == 0,
+  RESTRIDE_CHECK(getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &wanted,
+                             &found) == 0,
                  "{} is no address of a host", quote(endpoint.host));
   return {found, freeaddrinfo};
 }
@@ -68,9 +71,11 @@ Descriptor listen_at_path(const Path& path) {
   const SocketFile file(path);
   if (!file.folder) cannot(fmt::format("listen at {}", quote(path.native())));
   if (struct stat found{}; lstat(path.c_str(), &found) == 0) {
-    RESTRIDE_CHECK(S_ISSOCK(found.st_mode), "the address {} is a file or a folder; name a path that is free",
+    RESTRIDE_CHECK(S_ISSOCK(found.st_mode),
+                   "the address {} is a file or a folder; name a path that is free",
                    quote(path.native()));
-    RESTRIDE_CHECK(!connect_to_path(path), "another sender listens at {}; close it, or name another path",
+    RESTRIDE_CHECK(!connect_to_path(path),
+                   "another sender listens at {}; close it, or name another path",
                    quote(path.native()));
     unlink(path.c_str());
   }
@@ -105,9 +110,11 @@ Descriptor listen_towards(const std::string& host) {
     // Connecting a datagram socket sends nothing, and picks the interface.
     const Descriptor probe(socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     is_bound = connect(probe.get(), resolve({host, 1})->ai_addr, address->ai_addrlen) == 0 &&
-               bind(listener.get(), resolve({own_end_of(probe).host, 0})->ai_addr, address->ai_addrlen) == 0;
+               bind(listener.get(), resolve({own_end_of(probe).host, 0})->ai_addr,
+                    address->ai_addrlen) == 0;
   }
-  if (!is_bound || listen(listener.get(), SOMAXCONN) != 0) cannot(fmt::format("reach {}", quote(host)));
+  if (!is_bound || listen(listener.get(), SOMAXCONN) != 0)
+    cannot(fmt::format("reach {}", quote(host)));
   return listener;
 }
 
@@ -131,8 +138,8 @@ Endpoint own_end_of(const Descriptor& socket) {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
   if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &size) != 0 ||
-      getnameinfo(reinterpret_cast<sockaddr*>(&own), size, host.data(), host.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+      getnameinfo(reinterpret_cast<sockaddr*>(&own), size, host.data(), host.size(), port.data(),
+                  port.size(), NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
     cannot("find a socket's address");
   }
   return {host.data(), parse_int(port.data()).value_or(0)};
@@ -141,9 +148,11 @@ Endpoint own_end_of(const Descriptor& socket) {
 Descriptor accept_from(const Descriptor& listener) {
   sockaddr_storage peer{};
   socklen_t size = sizeof(peer);
-  Descriptor connection(accept4(listener.get(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  Descriptor connection(accept4(listener.get(), reinterpret_cast<sockaddr*>(&peer), &size,
+                                SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!connection) return {};
-  if (peer.ss_family == AF_UNIX) return distributed::is_same_user(connection) ? std::move(connection) : Descriptor();
+  if (peer.ss_family == AF_UNIX)
+    return distributed::is_same_user(connection) ? std::move(connection) : Descriptor();
   tune_tcp(connection);
   return connection;
 }

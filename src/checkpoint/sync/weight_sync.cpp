@@ -29,19 +29,25 @@ std::optional<checkpoint::LiveState> unchanged() { return std::nullopt; }
 
 }  // namespace
 
-WeightSender::WeightSender(const ModelState& state, const Path& address, const SenderOptions& options)
+WeightSender::WeightSender(const ModelState& state, const Path& address,
+                           const SenderOptions& options)
     : sender_(std::make_shared<checkpoint::weight_sync::Sender>(
-          [&] { return live_state_of("WeightSender", state); }, checkpoint::weight_sync::Venue{address},
-          options.receivers, "", options.group ? options.group : group_of(state))) {}
+          [&] { return live_state_of("WeightSender", state); },
+          checkpoint::weight_sync::Venue{address}, options.receivers, "",
+          options.group ? options.group : group_of(state))) {}
 
-Delivery WeightSender::send(Seconds timeout) const { return sender_->send(timeout, [] { return unchanged(); }); }
+Delivery WeightSender::send(Seconds timeout) const {
+  return sender_->send(timeout, [] { return unchanged(); });
+}
 
 void WeightSender::close() const { sender_->close(); }
 
-WeightReceiver::WeightReceiver(const ModelState& state, const Path& address, const ReceiverOptions& options)
+WeightReceiver::WeightReceiver(const ModelState& state, const Path& address,
+                               const ReceiverOptions& options)
     : receiver_(checkpoint::weight_sync::Receiver::open(
           live_state_of("WeightReceiver", state), {address},
-          {options.layout, options.rank, options.rules, options.invert, options.format, options.quantize},
+          {options.layout, options.rank, options.rules, options.invert, options.format,
+           options.quantize},
           {options.select, options.config})) {}
 
 int64_t WeightReceiver::receive(std::optional<Seconds> timeout) const {

@@ -71,8 +71,7 @@ void spawn(const std::function<void(const Group&)>& function, int64_t count, Sec
   std::fflush(nullptr);
   for (int64_t rank = 0; rank < count; ++rank) {
     std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0)
-      cannot("make a pipe to a rank");
+    if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) cannot("make a pipe to a rank");
     children[rank].report = Descriptor(ends[0]);
     const Descriptor report(ends[1]);
     children[rank].pid = fork();

@@ -21,7 +21,8 @@ bool is_whole_group(const Mesh& mesh) {
 
 std::string line_for(const Change& change) {
   const DType dtype = change.to.dtype();
-  const std::string cast = dtype == change.from.dtype() ? "" : fmt::format("{} as ", to_string(dtype));
+  const std::string cast =
+      dtype == change.from.dtype() ? "" : fmt::format("{} as ", to_string(dtype));
   return fmt::format("{}{}{} {} from {} on {} to {}{} on {}", change.name,
                      change.name.empty() ? "" : ", ", to_string(change.from.dtype()),
                      to_string(change.from.shape()), to_string(change.from.placements()),
@@ -78,8 +79,8 @@ void GroupRedistribution::run() {
 /// Lets the transport use a collective of its own, if the change is one.
 bool GroupRedistribution::run_as_collective() {
   const auto& [from, to, name] = changes_[0];
-  if (changes_.size() > 1 || from.dtype() != to.dtype() || from.mesh() != to.mesh() || from.mesh().ndim() > 1 ||
-      !is_whole_group(from.mesh())) {
+  if (changes_.size() > 1 || from.dtype() != to.dtype() || from.mesh() != to.mesh() ||
+      from.mesh().ndim() > 1 || !is_whole_group(from.mesh())) {
     return false;
   }
   const auto even_dim = [&](const Placement& placement) -> std::optional<int64_t> {

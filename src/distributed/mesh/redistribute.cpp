@@ -31,8 +31,11 @@ DistTensor make_target(std::string_view op, const DistTensor& from, const Placem
   const DType dtype = out != nullptr ? out->dtype() : from.dtype();
   plan::Sharding sharding(op, from.shape(), dtype, mesh.shape(), placements);
   if (out != nullptr) {
-    RESTRIDE_CHECK(dtype == from.dtype() || (is_floating(dtype) && is_floating(from.dtype())) || std::ranges::none_of(placements, is_partial),
-                   "{}: out is {} and Partial, and the source is {}; only floats can be cast before they are reduced", op, to_string(dtype), to_string(from.dtype()));
+    RESTRIDE_CHECK(dtype == from.dtype() || (is_floating(dtype) && is_floating(from.dtype())) ||
+                       std::ranges::none_of(placements, is_partial),
+                   "{}: out is {} and Partial, and the source is {}; only floats can be cast "
+                   "before they are reduced",
+                   op, to_string(dtype), to_string(from.dtype()));
     RESTRIDE_CHECK(
         out->shape() == from.shape() && out->mesh() == mesh &&
             out->placements() == sharding.placements(),

@@ -77,11 +77,13 @@ void Link::set_patience(std::optional<Seconds> patience) {
 
 void Link::send(std::string_view text, const Descriptor& file) {
   const FrameHeader header{static_cast<uint32_t>(text.size()), file ? 1U : 0U};
-  const std::string bytes = std::string(reinterpret_cast<const char*>(&header), sizeof(header)).append(text);
+  const std::string bytes =
+      std::string(reinterpret_cast<const char*>(&header), sizeof(header)).append(text);
   const std::scoped_lock lock(write_mutex_);
   Clock::time_point moved = Clock::now();
   for (std::string_view rest = bytes; !rest.empty();) {
-    const int64_t count = send_with_file(socket(), rest, rest.size() == bytes.size() ? file.get() : -1);
+    const int64_t count =
+        send_with_file(socket(), rest, rest.size() == bytes.size() ? file.get() : -1);
     if (count > 0) {
       rest.remove_prefix(count);
       moved = Clock::now();
@@ -129,7 +131,8 @@ void Link::split_frames() {
       lose("does not speak restride's protocol");
     }
     if (rest.size() < sizeof(header) + header.text_bytes) break;
-    if (header.text_bytes > 0) frames_.push_back({std::string(rest.substr(sizeof(header), header.text_bytes))});
+    if (header.text_bytes > 0)
+      frames_.push_back({std::string(rest.substr(sizeof(header), header.text_bytes))});
     if (header.text_bytes > 0 && header.has_file != 0) {
       if (files_.empty()) throw OSError(EMFILE, "cannot take a descriptor: too many open files");
       frames_.back().file = std::move(files_.front());
@@ -145,7 +148,8 @@ bool Link::check() {
   if (!frames_.empty() && is_at_end_) return true;  // its last words come first
   if (is_at_end_) lose("has ended or left");
   const double patience = patience_seconds_;
-  if (frames_.size() < kMostWaitingFrames && patience > 0 && Clock::now() - heard_.load() > Seconds(patience)) {
+  if (frames_.size() < kMostWaitingFrames && patience > 0 &&
+      Clock::now() - heard_.load() > Seconds(patience)) {
     lose(fmt::format("has been silent for {} s", patience));
   }
   return !frames_.empty();

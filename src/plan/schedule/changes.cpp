@@ -123,7 +123,8 @@ class ChangePlanner {
           }
           const DType dtype = change.from.sharding->dtype();
           phase.sends.push_back({phase.is_shared ? rank_ : peer,
-                                 {shape, Operand::of(local.buffer, dtype, *local.layout, start)}});
+                                 {shape, Operand::of(local.buffer, dtype, *local.layout, start)},
+                                 redistribution.dtype_in_transit()});
         });
   }
 
@@ -135,9 +136,15 @@ class ChangePlanner {
       return process == rank_ ? change.from.locals[0]
                               : LocalBuffer{remote_buffer(process), change.to.locals[0].layout};
     };
+    const size_t first = phase.moves.size();
     int64_t target = holds_all() ? 0 : position_of(change.to, rank_).value_or(0);
     for (const LocalBuffer& local : change.to.locals) {
       redistribution.append_moves(target++, local, source_of, distance_in(change), phase.moves);
+    }
+    for (Move& move : std::span(phase.moves).subspan(first)) {
+      for (Operand& source : move.sources) {
+        if (is_remote(source.buffer)) source.dtype = redistribution.dtype_in_transit();
+      }
     }
   }
 

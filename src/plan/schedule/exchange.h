@@ -42,6 +42,8 @@ struct Phase {
   struct Send {
     int peer = 0;
     Part part;
+    /// In which it travels. The receiver's remote operand has the same.
+    DType dtype = part.at.dtype;
   };
   /// A collective that is left to the transport. A side with a piece for each rank has them along
   /// its first dimension.

@@ -44,21 +44,21 @@ class RoundBuilder {
  public:
   explicit RoundBuilder(const RoundOptions& options) : options_(options), rounds_(1) {}
 
-  void send(int peer, const Part& part) {
-    const DType dtype = part.at.dtype;
+  void send(int peer, const Part& part, DType dtype) {
     for_each_slab(part.shape, options_.cell_bytes / itemsize(dtype), [&](const Box& slab) {
       const Operand source = starting_at(part.at, slab.start);
       const auto [round, cell] = take(options_.cells.to(peer), slab.shape, dtype);
-      const bool is_direct = options_.is_direct && is_row_major(slab.shape, source);
+      const bool is_direct =
+          options_.is_direct && dtype == source.dtype && is_row_major(slab.shape, source);
       if (!is_direct) round->pack.push_back({slab.shape, cell, {source}, Expr()});
       round->transfer.sends.push_back(message(peer, slab.shape, is_direct ? source : cell));
     });
   }
 
   void receive(const Move& move) {
-    const DType dtype = move.dst.dtype;
-    const bool is_copy =
-        move.sources.size() == 1 && move.expr.divisor == 1 && move.expr.factor == 1;
+    const DType dtype = move.sources.empty() ? move.dst.dtype : move.sources[0].dtype;
+    const bool is_copy = dtype == move.dst.dtype && move.sources.size() == 1 &&
+                         move.expr.divisor == 1 && move.expr.factor == 1;
     for_each_slab(move.shape, options_.cell_bytes / itemsize(dtype), [&](const Box& slab) {
       Move part{slab.shape, starting_at(move.dst, slab.start), {}, move.expr};
       const bool is_direct = options_.is_direct && is_copy && is_row_major(slab.shape, part.dst);
@@ -116,7 +116,7 @@ class RoundBuilder {
 
 std::vector<Round> cut_into_rounds(const Phase& phase, const RoundOptions& options) {
   RoundBuilder builder(options);
-  for (const Phase::Send& send : phase.sends) builder.send(send.peer, send.part);
+  for (const Phase::Send& send : phase.sends) builder.send(send.peer, send.part, send.dtype);
   for (const Move& move : phase.moves) builder.receive(move);
   return builder.finish();
 }

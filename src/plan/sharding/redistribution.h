@@ -37,6 +37,11 @@ class Redistribution {
   void for_each_read(int64_t source, Distance distance, ReadVisitor visit) const;
 
   bool reduces() const { return summand_offsets_.size() > 1; }
+  /// A sender casts where that is all there is to do, and makes the values smaller.
+  DType dtype_in_transit() const {
+    const bool is_copy = !reduces() && expr_.divisor == 1;
+    return is_copy && itemsize(to_.dtype()) < itemsize(from_.dtype()) ? to_.dtype() : from_.dtype();
+  }
   /// Sharers are ranks that would all compute the same reduction.
   int64_t num_sharers() const;
   std::vector<int64_t> sharers_of(int64_t rank) const;

@@ -9,8 +9,9 @@
 
 namespace restride::runtime {
 
-/// For a caller that vouches for what the executor would check or hold at each run: the device reaches
-/// the tensors, they do not overlap, and it keeps their memory in place until it has waited.
+/// For a caller that vouches for what the executor would check or hold at each run: the device
+/// reaches the tensors, they do not overlap, and it keeps their memory in place until it has
+/// waited.
 class HeldPlan {
  public:
   /// `op` is a literal.

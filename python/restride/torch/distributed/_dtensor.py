@@ -65,7 +65,9 @@ def _meshes(source: Any, target: Any) -> list[rs.Mesh]:
 
 
 def _adopt(local: Any, spec: Any, mesh: rs.Mesh) -> rs.DistTensor:
-    own = None if spec.mesh.get_coordinate() is None else local.detach().resolve_conj().resolve_neg()
+    own = (
+        None if spec.mesh.get_coordinate() is None else local.detach().resolve_conj().resolve_neg()
+    )
     # A rank that has nothing gets its result on the current device.
     with rs.device(local.device if local.is_cuda else None):
         return rs.from_local(own, mesh, map(_placement, spec.placements), spec.shape)
@@ -75,7 +77,9 @@ def _local_of(result: rs.DistTensor, dtype: Any, mesh: Any) -> Any:
     local = result.local()
     if local is None:
         return torch.empty(0, dtype=dtype, device=mesh.device_type)
-    return (local if isinstance(local, torch.Tensor) else torch.from_dlpack(local)).to(mesh.device_type)
+    return (local if isinstance(local, torch.Tensor) else torch.from_dlpack(local)).to(
+        mesh.device_type
+    )
 
 
 def _is_outside(*meshes: Any) -> bool:
@@ -173,7 +177,9 @@ def _checked_entry(name: str, tensor: Any, placements: Any, mesh: Any, out: Any)
             raise ValueError(f"redistribute: out must be a DTensor of shape {tuple(tensor.shape)}")
         checked = _checked(tensor.detach(), own or out.placements, mesh or out.device_mesh)
         if checked[1:] != (out.device_mesh, out.placements):
-            raise ValueError(f"redistribute: out is {out.placements} on {out.device_mesh}, and not as asked")
+            raise ValueError(
+                f"redistribute: out is {out.placements} on {out.device_mesh}, and not as asked"
+            )
         return checked
     except (TypeError, ValueError, IndexError) as error:
         raise type(error)(f"{error} (for {name!r})") from None
@@ -196,14 +202,22 @@ def redistribute_state(state: Mapping[str, Any], placements: Any, mesh: Any, out
             by_meshes.setdefault((tensor.device_mesh, to), {})[name] = tensor, wanted
         elif isinstance(target, torch.Tensor):
             if isinstance(target, DTensor) or getattr(value, "shape", None) != target.shape:
-                raise ValueError(f"redistribute: {name!r} is no DTensor; out needs a plain tensor like it")
+                raise ValueError(
+                    f"redistribute: {name!r} is no DTensor; out needs a plain tensor like it"
+                )
             plain.append((target, value))
     for (source, to), tensors in by_meshes.items():
         if _is_outside(source, to):
-            result |= {} if out else {k: _like(x, x._local_tensor, to, own) for k, (x, own) in tensors.items()}
+            result |= (
+                {}
+                if out
+                else {k: _like(x, x._local_tensor, to, own) for k, (x, own) in tensors.items()}
+            )
             continue
         ours = _meshes(source, to)
-        sources = {k: _adopt(_waited(x._local_tensor), x._spec, ours[0]) for k, (x, _) in tensors.items()}
+        sources = {
+            k: _adopt(_waited(x._local_tensor), x._spec, ours[0]) for k, (x, _) in tensors.items()
+        }
         wanted_by_name = {k: list(map(_placement, own)) for k, (_, own) in tensors.items()}
         targets = out and {k: _adopt(out[k]._local_tensor, out[k]._spec, ours[1]) for k in tensors}
         results = rs.redistribute_all(sources, wanted_by_name, out=targets, mesh=ours[1])

@@ -12,7 +12,8 @@ namespace {
 int64_t room_for(const Task& task) { return round_up(task.bytes_in_transit(), kChunkAlignment); }
 
 /// A chunk is from one device, and for one.
-std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> tasks, const Source& source, int64_t slot_bytes) {
+std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> tasks,
+                                               const Source& source, int64_t slot_bytes) {
   struct OpenChunk {
     size_t number;
     int64_t free_bytes;
@@ -21,7 +22,8 @@ std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> task
   std::map<std::tuple<DeviceType, int, DeviceType, int>, OpenChunk> open;
   for (const Task* whole : tasks) {
     const Device from = source.device_of(whole->read.part);
-    OpenChunk& chunk = open[{from.type, from.index, whole->to.device().type, whole->to.device().index}];
+    OpenChunk& chunk =
+        open[{from.type, from.index, whole->to.device().type, whole->to.device().index}];
     // Quarters leave less of a slot empty than larger pieces would.
     whole->split(slot_bytes / 4, [&](Task task) {
       if (room_for(task) > chunk.free_bytes) {
@@ -37,9 +39,14 @@ std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> task
 
 }  // namespace
 
-Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources, const Venue& venue,
-           OwnStreams& streams)
-    : waves_(waves), sources_(sources), streams_(streams), bound_(waves.size()), is_mapped_(sources.size()), is_carried_(sources.size()) {
+Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources,
+           const Venue& venue, OwnStreams& streams)
+    : waves_(waves),
+      sources_(sources),
+      streams_(streams),
+      bound_(waves.size()),
+      is_mapped_(sources.size()),
+      is_carried_(sources.size()) {
   std::vector<std::vector<const Task*>> by_source(sources.size());
   for (const Wave& wave : waves) {
     for (const Task& task : wave.tasks) {
@@ -57,10 +64,13 @@ Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<S
       const Dims& shape = sender.shapes[task.rank].at(task.read.part);
       if (const std::optional<Tensor> values = source.mapped(task, shape)) {
         moves.add(task.read.form, task.to, *values);
-        if (!is_mapped_[task.rank]) transports_.insert(source.own_offer ? "this process's memory" : "CUDA IPC");
+        if (!is_mapped_[task.rank])
+          transports_.insert(source.own_offer ? "this process's memory" : "CUDA IPC");
         is_mapped_[task.rank] = true;
       } else if (source.readable(task, shape)) {
-        task.split(kMostReadBytes, [&](const Task& piece) { bound.copies.push_back({&source, piece.to, source.readable(piece, shape).value()}); });
+        task.split(kMostReadBytes, [&](const Task& piece) {
+          bound.copies.push_back({&source, piece.to, source.readable(piece, shape).value()});
+        });
       } else {
         carried[task.rank][number].push_back(&task);
         is_carried_[task.rank] = true;
@@ -92,7 +102,8 @@ void Pull::route(size_t rank, const Carried& carried, const Venue& venue) {
   transports_.insert(carrier.name);
   Json described = Json::array();
   for (size_t number = 0; number < carried.size(); ++number) {
-    for (const std::vector<Task>& tasks : cut_into_chunks(carried[number], source, carrier.slot_bytes())) {
+    for (const std::vector<Task>& tasks :
+         cut_into_chunks(carried[number], source, carrier.slot_bytes())) {
       int64_t size_bytes = 0;
       for (const Task& task : tasks) size_bytes += room_for(task);
       const Tensor slot = carrier.slot(std::ssize(described), size_bytes);
@@ -101,10 +112,13 @@ void Pull::route(size_t rank, const Carried& carried, const Venue& venue) {
       MoveBatch moves;
       for (int64_t offset = 0; const Task& task : tasks) {
         reads.push_back(describe_read(task.read, task.dtype_in_transit()));
-        moves.add(Read::Form::kValues, task.to, view_in(packed, offset, task.to.shape(), task.dtype_in_transit()));
+        moves.add(Read::Form::kValues, task.to,
+                  view_in(packed, offset, task.to.shape(), task.dtype_in_transit()));
         offset += room_for(task);
       }
-      bound_[number].chunks[rank].push_back({slot, packed, std::move(moves).compile("receive", plan::Context{total_bytes_, total_bytes_})});
+      bound_[number].chunks[rank].push_back(
+          {slot, packed,
+           std::move(moves).compile("receive", plan::Context{total_bytes_, total_bytes_})});
     }
   }
   source.talk->say("route", {{"chunks", std::move(described)}});
@@ -139,7 +153,8 @@ void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
     }
     runtime::parallel_for(std::ssize(wave.copies), 1, [&](runtime::RangeSource& ranges) {
       for (Interval range = ranges.next(); !range.empty(); range = ranges.next()) {
-        for (const RemoteCopy& copy : std::span(wave.copies).subspan(range.begin, range.size())) copy.source->read_memory(copy.to, copy.from);
+        for (const RemoteCopy& copy : std::span(wave.copies).subspan(range.begin, range.size()))
+          copy.source->read_memory(copy.to, copy.from);
       }
     });
     // The sources take turns, so that all of them pack meanwhile.

@@ -1,7 +1,7 @@
 #pragma once
 
-// A pull plan bound to the places of the sender's parts. Each task takes the shortest way that it can:
-// a move from mapped memory, a read of the other process's memory, or a carrier.
+// A pull plan bound to the places of the sender's parts. Each task takes the shortest way that it
+// can: a move from mapped memory, a read of the other process's memory, or a carrier.
 
 #include "checkpoint/sync/receiving/pull_plan.h"
 #include "checkpoint/sync/receiving/source.h"
@@ -11,11 +11,11 @@ namespace restride::checkpoint::weight_sync {
 class Pull {
  public:
   /// While a version is on offer. The arguments outlive it.
-  Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources, const Venue& venue,
-       OwnStreams& streams);
+  Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources,
+       const Venue& venue, OwnStreams& streams);
 
-  /// `first_source` staggers the receivers. It calls `before_writing` once, before it changes the state.
-  /// The caller waits for the streams.
+  /// `first_source` staggers the receivers. It calls `before_writing` once, before it changes the
+  /// state. The caller waits for the streams.
   void run(size_t first_source, FunctionRef<void()> before_writing);
   /// "CUDA IPC, Gloo".
   std::string transports() const;

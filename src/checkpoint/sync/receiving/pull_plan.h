@@ -7,8 +7,8 @@
 
 namespace restride::checkpoint::weight_sync {
 
-/// A block of FP8 that lies in several parts is gathered in scratch memory first. A wave has as many
-/// of those as fit there, and the first has all other tasks too.
+/// A block of FP8 that lies in several parts is gathered in scratch memory first. A wave has as
+/// many of those as fit there, and the first has all other tasks too.
 struct Wave {
   std::vector<Task> tasks;
   /// What follows them, in order: padding, quantizing the gathered blocks, and placing those.
@@ -16,8 +16,8 @@ struct Wave {
 };
 
 /// `mapped` is a mapping's catalog of `sender`, and `state` has been matched with it.
-std::vector<Wave> plan_pull(const SenderCatalog& sender, const Catalog& mapped, const Catalog& state,
-                            OwnStreams& streams);
+std::vector<Wave> plan_pull(const SenderCatalog& sender, const Catalog& mapped,
+                            const Catalog& state, OwnStreams& streams);
 
 /// Finds what `load` refuses: a weight that no scale can stand for, and a value beyond float16.
 class RangeCheck {

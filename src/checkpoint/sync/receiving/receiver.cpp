@@ -22,16 +22,20 @@ void check_apart(const Catalog& state) {
   }
   const std::vector<const Tensor*> all = runtime::pointers_to(state.live);
   runtime::find_overlaps({all, all.size()}, [&](size_t one, size_t other) {
-    fail("tensors {} and {} share memory; leave one out of the state", quote(*names[one]), quote(*names[other]));
+    fail("tensors {} and {} share memory; leave one out of the state", quote(*names[one]),
+         quote(*names[other]));
   });
 }
 
 }  // namespace
 
-std::shared_ptr<Receiver> Receiver::open(LiveState state, Venue venue, RankOfLayout where, const SourceOptions& source) try {
+std::shared_ptr<Receiver> Receiver::open(LiveState state, Venue venue, RankOfLayout where,
+                                         const SourceOptions& source) try {
   mapping_options("WeightReceiver", where);
   Wish wish{LiveState("receive"), std::move(where), source.select};
-  if (source.config) wish.config = std::make_shared<const ModelConfig>(config_folder_of(*source.config) / kConfigFileName);
+  if (source.config)
+    wish.config =
+        std::make_shared<const ModelConfig>(config_folder_of(*source.config) / kConfigFileName);
   auto receiver = std::make_shared<Receiver>(std::move(wish), std::move(venue));
   receiver->adopt(std::move(state));
   runtime::start_thread([receiver] { receiver->attend(); });
@@ -68,7 +72,8 @@ void Receiver::attend() {
     lock.unlock();
     if (const std::unique_lock idle(busy_, std::try_to_lock); !idle) {
       for (const std::shared_ptr<Conversation>& talk : talks) talk->link.beat();
-    } else if (std::ranges::any_of(talks_, [](const auto& talk) { return talk->link.has_hung_up(); })) {
+    } else if (std::ranges::any_of(talks_,
+                                   [](const auto& talk) { return talk->link.has_hung_up(); })) {
       end_session();
     }
     lock.lock();
@@ -80,7 +85,8 @@ void Receiver::close() {
   {
     const std::scoped_lock lock(mutex_);
     is_closed_ = true;
-    for (const std::shared_ptr<Conversation>& talk : talks_) talk->link.hang_up();  // which ends a call
+    for (const std::shared_ptr<Conversation>& talk : talks_)
+      talk->link.hang_up();  // which ends a call
     closing_.notify_all();
   }
   const std::scoped_lock busy(busy_);
@@ -118,7 +124,9 @@ std::optional<int64_t> Receiver::attempt(std::optional<Seconds> left, Seconds pa
     end_session();
     if (!is_mixed) return std::nullopt;
     is_mixed_ = true;
-    fail<PeerLostError>("{}, so the state may have parts of two versions; receive again before using it", error.what());
+    fail<PeerLostError>(
+        "{}, so the state may have parts of two versions; receive again before using it",
+        error.what());
   } catch (...) {
     end_session();
     is_mixed_ = is_mixed_ || is_mixed;
@@ -127,8 +135,10 @@ std::optional<int64_t> Receiver::attempt(std::optional<Seconds> left, Seconds pa
 }
 
 int64_t Receiver::receive(std::optional<Seconds> timeout, Refresh refresh) try {
-  RESTRIDE_CHECK(!fork_.has_forked(), "the receiver belongs to the process that this one was forked from");
-  RESTRIDE_CHECK(!timeout || timeout->count() >= 0, "the timeout is {} s; it must not be negative", timeout->count());
+  RESTRIDE_CHECK(!fork_.has_forked(),
+                 "the receiver belongs to the process that this one was forked from");
+  RESTRIDE_CHECK(!timeout || timeout->count() >= 0, "the timeout is {} s; it must not be negative",
+                 timeout->count());
   const std::scoped_lock busy(busy_);
   const auto check_open = [&] {
     const std::scoped_lock lock(mutex_);
@@ -142,15 +152,19 @@ int64_t Receiver::receive(std::optional<Seconds> timeout, Refresh refresh) try {
   }
   distributed::Backoff backoff(Seconds(0));
   while (true) {
-    const std::optional<Seconds> left = timeout ? std::optional(*timeout - backoff.waited()) : std::nullopt;
-    if (const std::optional<int64_t> version = attempt(left, patience_within(timeout))) return *version;
+    const std::optional<Seconds> left =
+        timeout ? std::optional(*timeout - backoff.waited()) : std::nullopt;
+    if (const std::optional<int64_t> version = attempt(left, patience_within(timeout)))
+      return *version;
     check_open();
     if (timeout && backoff.waited() >= *timeout) break;
     runtime::interrupt_check.load()();
     std::this_thread::sleep_for(kRetryPeriod);
   }
-  fail<TimeoutError>("within {} s, {} {}{}", timeout->count(), session_ ? "no version came from" : "no sender answered at",
-                     quote(venue_.address), is_mixed_ ? "; the state still has parts of two versions" : "");
+  fail<TimeoutError>("within {} s, {} {}{}", timeout->count(),
+                     session_ ? "no version came from" : "no sender answered at",
+                     quote(venue_.address),
+                     is_mixed_ ? "; the state still has parts of two versions" : "");
 } catch (...) {
   rethrow_within("receive");
 }

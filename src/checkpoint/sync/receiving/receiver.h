@@ -11,7 +11,8 @@ namespace restride::checkpoint::weight_sync {
 class Receiver {
  public:
   /// It meets nobody yet. It is closed when the result goes.
-  static std::shared_ptr<Receiver> open(LiveState state, Venue venue, RankOfLayout where, const SourceOptions& source);
+  static std::shared_ptr<Receiver> open(LiveState state, Venue venue, RankOfLayout where,
+                                        const SourceOptions& source);
   Receiver(Wish wish, Venue venue);
 
   int64_t receive(std::optional<Seconds> timeout, Refresh refresh);

@@ -5,7 +5,8 @@
 
 namespace restride::checkpoint::weight_sync {
 
-Session::Session(std::vector<std::shared_ptr<Conversation>> talks, const Wish& wish, const Venue& venue, uint64_t spread)
+Session::Session(std::vector<std::shared_ptr<Conversation>> talks, const Wish& wish,
+                 const Venue& venue, uint64_t spread)
     : venue_(venue), spread_(spread) {
   std::vector<Message> catalogs;
   for (std::shared_ptr<Conversation>& talk : talks) {
@@ -54,7 +55,9 @@ bool Session::await_offer(std::optional<Seconds> timeout, Seconds patience) {
   first.spin(std::min(timeout.value_or(kSpinForPeer), kSpinForPeer));
   std::optional<Message> offer;
   while (!offer && (!timeout || backoff.waited() < *timeout)) {
-    offer = first.listen(timeout ? std::clamp(*timeout - backoff.waited(), Seconds(0), distributed::kPollPeriod) : distributed::kPollPeriod);
+    offer = first.listen(
+        timeout ? std::clamp(*timeout - backoff.waited(), Seconds(0), distributed::kPollPeriod)
+                : distributed::kPollPeriod);
   }
   first.link.set_patience(patience);
   if (!offer) {
@@ -68,7 +71,8 @@ bool Session::await_offer(std::optional<Seconds> timeout, Seconds patience) {
   for (Source& source : std::span(sources_).subspan(1)) {
     source.talk->link.set_patience(patience);
     has_moved |= source.take_offer(source.talk->expect("offer"));
-    if (source.version != sources_[0].version) fail<Error>("the sender's ranks offer different versions");
+    if (source.version != sources_[0].version)
+      fail<Error>("the sender's ranks offer different versions");
   }
   if (has_moved) pull_.reset();
   return true;
@@ -76,7 +80,8 @@ bool Session::await_offer(std::optional<Seconds> timeout, Seconds patience) {
 
 int64_t Session::take(bool& is_mixed) {
   if (!pull_) {
-    for (size_t rank = 0; rank < sources_.size(); ++rank) sources_[rank].locate_parts(sender_.num_parts[rank]);
+    for (size_t rank = 0; rank < sources_.size(); ++rank)
+      sources_[rank].locate_parts(sender_.num_parts[rank]);
     pull_.emplace(waves_, sender_, sources_, venue_, streams_);
   }
   const auto before_writing = [&] {

@@ -19,7 +19,8 @@ struct Wish {
 class Session {
  public:
   /// Takes the catalogs, and refuses a state that does not fit them.
-  Session(std::vector<std::shared_ptr<Conversation>> talks, const Wish& wish, const Venue& venue, uint64_t spread);
+  Session(std::vector<std::shared_ptr<Conversation>> talks, const Wish& wish, const Venue& venue,
+          uint64_t spread);
 
   /// Gives whether a version is on offer, which must then be taken.
   bool await_offer(std::optional<Seconds> timeout, Seconds patience);

@@ -8,8 +8,8 @@
 
 namespace restride::checkpoint::weight_sync {
 
-Sender::Sender(FunctionRef<LiveState()> collect, Venue venue, int64_t receivers, const std::string& config,
-               const std::optional<Group>& group) try
+Sender::Sender(FunctionRef<LiveState()> collect, Venue venue, int64_t receivers,
+               const std::string& config, const std::optional<Group>& group) try
     : ranks_("WeightSender", group), receivers_(receivers), probe_(distributed::random_name()) {
   ranks_.step([&] {
     RESTRIDE_CHECK(receivers >= 0, "receivers is {}; it must not be negative", receivers);
@@ -22,7 +22,8 @@ Sender::Sender(FunctionRef<LiveState()> collect, Venue venue, int64_t receivers,
   greeting["probe"] = probe_;
   greeting["probe_at"] = reinterpret_cast<uintptr_t>(probe_.data());
   const bool spans_hosts = group && group->communicator()->peers().spans_hosts();
-  server_ = std::make_shared<Server>(std::move(venue), ranks_, spans_hosts, encode_message("catalog", std::move(greeting)));
+  server_ = std::make_shared<Server>(std::move(venue), ranks_, spans_hosts,
+                                     encode_message("catalog", std::move(greeting)));
   server_->start();
 } catch (...) {
   rethrow_within("WeightSender");
@@ -49,12 +50,14 @@ void Sender::update(std::optional<LiveState> state) {
 }
 
 Delivery Sender::send(Seconds timeout, Refresh refresh) try {
-  RESTRIDE_CHECK(!fork_.has_forked(), "the sender belongs to the process that this one was forked from");
+  RESTRIDE_CHECK(!fork_.has_forked(),
+                 "the sender belongs to the process that this one was forked from");
   const std::scoped_lock lock(mutex_);
   RESTRIDE_CHECK(server_ != nullptr, "the sender is closed");
   try {
     ranks_.step([&] {
-      RESTRIDE_CHECK(timeout.count() >= 0, "the timeout is {} s; it must not be negative", timeout.count());
+      RESTRIDE_CHECK(timeout.count() >= 0, "the timeout is {} s; it must not be negative",
+                     timeout.count());
       update(refresh());
       holdings_->parts.current_streams();
     });
@@ -78,7 +81,9 @@ std::vector<std::string> Sender::await_receivers(Seconds timeout) {
       runtime::interrupt_check.load()();
       ranks_.heartbeat();
     });
-    verdict = ids ? Json(*ids).dump() : fmt::format("within {} s, {}", timeout.count(), server_->describe_absence(receivers_));
+    verdict = ids ? Json(*ids).dump()
+                  : fmt::format("within {} s, {}", timeout.count(),
+                                server_->describe_absence(receivers_));
   });
   verdict = ranks_.broadcast(verdict);
   if (!verdict.starts_with('[')) throw TimeoutError(verdict);
@@ -93,12 +98,14 @@ Json Sender::record_events(Offer& offer) {
   for (const Stream& stream : streams) {
     runtime::Queue& queue = stream.state()->queue;
     runtime::Interprocess* const ipc = interprocess_of(stream.device());
-    has_all = has_all && ipc != nullptr && distributed::device_failure_of([&] {
-      const size_t number = handles.size();
-      if (number == shared_events_.size()) shared_events_.push_back(ipc->make_event(stream.device().index));
-      shared_events_[number]->record(queue);
-      handles.push_back({{"bytes", bytes_json(shared_events_[number]->handle())}});
-    }).empty();
+    has_all = has_all && ipc != nullptr &&
+              distributed::device_failure_of([&] {
+                const size_t number = handles.size();
+                if (number == shared_events_.size())
+                  shared_events_.push_back(ipc->make_event(stream.device().index));
+                shared_events_[number]->record(queue);
+                handles.push_back({{"bytes", bytes_json(shared_events_[number]->handle())}});
+              }).empty();
     offer.events.push_back(queue.record(/*timed=*/false));
   }
   return has_all ? handles : Json();
@@ -106,8 +113,12 @@ Json Sender::record_events(Offer& offer) {
 
 Delivery Sender::deliver(std::span<const std::string> ids, Seconds timeout) {
   const std::shared_ptr<Offer> offer = Offer::make(version_, holdings_);
-  const std::unique_ptr<Offer, void (*)(Offer*)> closing(offer.get(), [](Offer* own) { own->close(); });
-  const Json body = {{"version", version_}, {"generation", holdings_->generation}, {"name", offer->name}, {"events", record_events(*offer)}};
+  const std::unique_ptr<Offer, void (*)(Offer*)> closing(offer.get(),
+                                                         [](Offer* own) { own->close(); });
+  const Json body = {{"version", version_},
+                     {"generation", holdings_->generation},
+                     {"name", offer->name},
+                     {"events", record_events(*offer)}};
   return server_->serve(offer, encode_message("offer", body), ids, timeout);
 }
 

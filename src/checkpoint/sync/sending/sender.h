@@ -11,7 +11,8 @@ namespace restride::checkpoint::weight_sync {
 class Sender {
  public:
   /// `config` is the text of the model's config.json, or empty.
-  Sender(FunctionRef<LiveState()> collect, Venue venue, int64_t receivers, const std::string& config, const std::optional<Group>& group);
+  Sender(FunctionRef<LiveState()> collect, Venue venue, int64_t receivers,
+         const std::string& config, const std::optional<Group>& group);
   ~Sender() { close(); }
   Sender(const Sender&) = delete;
   Sender& operator=(const Sender&) = delete;

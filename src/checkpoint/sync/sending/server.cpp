@@ -24,7 +24,9 @@ void spin_until(std::unique_lock<std::mutex>& lock, Seconds most, FunctionRef<bo
 }  // namespace
 
 Server::Server(Venue venue, Coordinator& ranks, bool spans_hosts, std::string catalog)
-    : venue_(std::move(venue)), listeners_(venue_, ranks, spans_hosts), catalog_(std::move(catalog)) {}
+    : venue_(std::move(venue)),
+      listeners_(venue_, ranks, spans_hosts),
+      catalog_(std::move(catalog)) {}
 
 void Server::start() {
   runtime::start_thread([self = shared_from_this()] { self->accept_clients(); });
@@ -39,7 +41,9 @@ void Server::stop() {
   changed_.wait_for(lock, Seconds(5), [&] { return num_threads_ == 0; });
 }
 
-int64_t Server::count_in(State state) const { return std::ranges::count(clients_, state, &Client::state); }
+int64_t Server::count_in(State state) const {
+  return std::ranges::count(clients_, state, &Client::state);
+}
 
 void Server::accept_clients() {
   while (true) {
@@ -151,7 +155,8 @@ void Server::try_choosing() {
   changed_.notify_all();
 }
 
-std::optional<std::vector<std::string>> Server::choose(int64_t count, Seconds timeout, FunctionRef<void()> meanwhile) {
+std::optional<std::vector<std::string>> Server::choose(int64_t count, Seconds timeout,
+                                                       FunctionRef<void()> meanwhile) {
   distributed::Backoff backoff(timeout);
   std::unique_lock lock(mutex_);
   chosen_.clear();
@@ -159,7 +164,9 @@ std::optional<std::vector<std::string>> Server::choose(int64_t count, Seconds ti
   try_choosing();
   spin_until(lock, std::min(timeout, kSpinForPeer), [&] { return !wanted_; });
   while (wanted_ && backoff.waited() < timeout) {
-    if (changed_.wait_for(lock, std::min(timeout, distributed::kPollPeriod), [&] { return !wanted_; })) break;
+    if (changed_.wait_for(lock, std::min(timeout, distributed::kPollPeriod),
+                          [&] { return !wanted_; }))
+      break;
     lock.unlock();
     meanwhile();
     lock.lock();
@@ -171,9 +178,10 @@ std::string Server::describe_absence(int64_t count) {
   const std::scoped_lock lock(mutex_);
   const int64_t others = count_in(State::kIdle);
   const std::string failure = std::exchange(latest_failure_, {});
-  return fmt::format("{} of {} receivers came to {}{}{}", count_in(State::kWaiting), count, quote(venue_.address),
-                     others > 0 ? fmt::format(", and {} more are connected but not in receive()", others) : "",
-                     failure.empty() ? "" : "; " + failure);
+  return fmt::format(
+      "{} of {} receivers came to {}{}{}", count_in(State::kWaiting), count, quote(venue_.address),
+      others > 0 ? fmt::format(", and {} more are connected but not in receive()", others) : "",
+      failure.empty() ? "" : "; " + failure);
 }
 
 void Server::drop_chosen() {
@@ -184,7 +192,8 @@ void Server::drop_chosen() {
   }
 }
 
-Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& message, std::span<const std::string> ids, Seconds timeout) {
+Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& message,
+                       std::span<const std::string> ids, Seconds timeout) {
   const std::set<std::string> wanted(ids.begin(), ids.end());
   std::vector<std::shared_ptr<Client>> chosen;
   std::unique_lock lock(mutex_);
@@ -204,10 +213,13 @@ Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& m
   }
   const Seconds limit = std::max(timeout, kLeastTransferTime);
   distributed::Backoff backoff(limit);
-  const auto is_over = [&] { return std::ranges::none_of(chosen, [](const auto& own) { return own->offer != nullptr; }); };
+  const auto is_over = [&] {
+    return std::ranges::none_of(chosen, [](const auto& own) { return own->offer != nullptr; });
+  };
   lock.lock();
   if (!offer->holdings->runs.empty()) spin_until(lock, kSpinForGpu, is_over);
-  while (backoff.waited() < limit && !changed_.wait_for(lock, distributed::Link::kBeatPeriod, is_over)) {
+  while (backoff.waited() < limit &&
+         !changed_.wait_for(lock, distributed::Link::kBeatPeriod, is_over)) {
     lock.unlock();
     for (const std::shared_ptr<Client>& client : chosen) client->talk.link.beat();
     runtime::interrupt_check.load()();
@@ -215,12 +227,15 @@ Delivery Server::serve(const std::shared_ptr<Offer>& offer, const std::string& m
   }
   offer->throw_fault();
   Delivery delivery{.version = offer->version};
-  delivery.failures.resize(wanted.size() - std::min(wanted.size(), chosen.size()), "a receiver has ended or left");
+  delivery.failures.resize(wanted.size() - std::min(wanted.size(), chosen.size()),
+                           "a receiver has ended or left");
   for (const std::shared_ptr<Client>& client : chosen) {
     if (client->state != State::kChosen) {
       ++delivery.receivers;
     } else {
-      delivery.failures.push_back(client->offer ? fmt::format("a receiver took over {} s", limit.count()) : client->failure);
+      delivery.failures.push_back(client->offer
+                                      ? fmt::format("a receiver took over {} s", limit.count())
+                                      : client->failure);
     }
   }
   return delivery;

@@ -1,7 +1,7 @@
 #pragma once
 
-// One rank's side of its receivers. A thread accepts them, and each has a thread that answers it, so
-// they meet and plan while the trainer trains, and none waits for another.
+// One rank's side of its receivers. A thread accepts them, and each has a thread that answers it,
+// so they meet and plan while the trainer trains, and none waits for another.
 
 #include <condition_variable>
 
@@ -22,11 +22,13 @@ class Server : public std::enable_shared_from_this<Server> {
 
   /// On rank 0: once `count` receivers are waiting, the ids of all that are. From then on they
   /// cannot withdraw. `meanwhile` may throw.
-  std::optional<std::vector<std::string>> choose(int64_t count, Seconds timeout, FunctionRef<void()> meanwhile);
+  std::optional<std::vector<std::string>> choose(int64_t count, Seconds timeout,
+                                                 FunctionRef<void()> meanwhile);
   /// For a TimeoutError: who is there, and what has gone wrong lately.
   std::string describe_absence(int64_t count);
   /// Returns when each of them has the version or has been dropped. `message` is the "offer".
-  Delivery serve(const std::shared_ptr<Offer>& offer, const std::string& message, std::span<const std::string> ids, Seconds timeout);
+  Delivery serve(const std::shared_ptr<Offer>& offer, const std::string& message,
+                 std::span<const std::string> ids, Seconds timeout);
   /// Hangs up on those who have been chosen and not served.
   void drop_chosen();
 

@@ -16,7 +16,9 @@ constexpr int64_t kChannelOutboxBytes = 32 * kMiB;
 class OutboxTransport : public runtime::DeviceTransport {
  public:
   explicit OutboxTransport(Device device)
-      : runtime_(runtime::Runtime::of(device)), device_(device.index), ipc_(*runtime_->backend().interprocess()) {}
+      : runtime_(runtime::Runtime::of(device)),
+        device_(device.index),
+        ipc_(*runtime_->backend().interprocess()) {}
 
   std::string name() const override { return "CUDA IPC"; }
   bool has_collectives() const override { return false; }
@@ -33,14 +35,16 @@ class OutboxTransport : public runtime::DeviceTransport {
   }
 
   void open_outbox(int peer, const std::string& handle, int64_t size_bytes) {
-    theirs_[peer] = ipc_.import_memory(device_, {&size_bytes, 1}, [&] { return runtime::MemoryHandle{handle}; });
+    theirs_[peer] = ipc_.import_memory(device_, {&size_bytes, 1},
+                                       [&] { return runtime::MemoryHandle{handle}; });
   }
 
  protected:
   static std::vector<std::span<std::byte>> pieces_of(const Tensor& bytes, int64_t most_bytes) {
     std::vector<std::span<std::byte>> pieces;
     for (int64_t at = 0; at < bytes.numel(); at += most_bytes) {
-      pieces.emplace_back(static_cast<std::byte*>(bytes.data_ptr()) + at, std::min(most_bytes, bytes.numel() - at));
+      pieces.emplace_back(static_cast<std::byte*>(bytes.data_ptr()) + at,
+                          std::min(most_bytes, bytes.numel() - at));
     }
     return pieces;
   }
@@ -60,7 +64,8 @@ class GroupIpcTransport final : public OutboxTransport {
         rank_(peers.rank()),
         size_(peers.size()),
         cell_bytes_(kGroupOutboxBytes / std::max(size_ - 1, 1) / 256 * 256),
-        flags_(peers.shared_bytes(peers.segment().stream_flags().data(), std::ssize(peers.segment().stream_flags()))),
+        flags_(peers.shared_bytes(peers.segment().stream_flags().data(),
+                                  std::ssize(peers.segment().stream_flags()))),
         registration_(ipc_.register_flags(device_, peers.segment().stream_flags())) {}
 
   ~GroupIpcTransport() override {
@@ -71,8 +76,8 @@ class GroupIpcTransport final : public OutboxTransport {
   GroupIpcTransport(const GroupIpcTransport&) = delete;
   GroupIpcTransport& operator=(const GroupIpcTransport&) = delete;
 
-  void transfer(std::string_view /*op*/, std::span<const Buffer> sends, std::span<const Buffer> receives,
-                runtime::Queue& queue) override {
+  void transfer(std::string_view /*op*/, std::span<const Buffer> sends,
+                std::span<const Buffer> receives, runtime::Queue& queue) override {
     const Pieces outgoing = cut(sends);
     const Pieces incoming = cut(receives);
     // Calls on different streams use the same cells. A graph's user orders its replays.
@@ -103,7 +108,8 @@ class GroupIpcTransport final : public OutboxTransport {
   }
 
   /// False if no piece was left.
-  bool enqueue_round(const Pieces& outgoing, const Pieces& incoming, size_t round, runtime::Queue& queue) {
+  bool enqueue_round(const Pieces& outgoing, const Pieces& incoming, size_t round,
+                     runtime::Queue& queue) {
     bool has_any = false;
     const auto for_each_piece = [&](const Pieces& by_peer, const auto& visit) {
       for (const auto& [peer, pieces] : by_peer) {
@@ -118,7 +124,8 @@ class GroupIpcTransport final : public OutboxTransport {
     });
     for_each_piece(incoming, [&](int peer, std::span<std::byte> piece) {
       ipc_.take_flag(queue, is_full(peer, rank_));
-      ipc_.copy(queue, piece.data(), theirs_.at(peer)->data + cell_at(peer, rank_), std::ssize(piece));
+      ipc_.copy(queue, piece.data(), theirs_.at(peer)->data + cell_at(peer, rank_),
+                std::ssize(piece));
       ipc_.set_flag(queue, is_read(peer, rank_));
     });
     for_each_piece(outgoing, [&](int peer, auto) { ipc_.take_flag(queue, is_read(rank_, peer)); });
@@ -143,10 +150,11 @@ class GroupIpcTransport final : public OutboxTransport {
 
 class ChannelIpcTransport final : public OutboxTransport {
  public:
-  ChannelIpcTransport(Device device, ChannelSwap swap) : OutboxTransport(device), swap_(std::move(swap)) {}
+  ChannelIpcTransport(Device device, ChannelSwap swap)
+      : OutboxTransport(device), swap_(std::move(swap)) {}
 
-  void transfer(std::string_view /*op*/, std::span<const Buffer> sends, std::span<const Buffer> receives,
-                runtime::Queue& queue) override {
+  void transfer(std::string_view /*op*/, std::span<const Buffer> sends,
+                std::span<const Buffer> receives, runtime::Queue& queue) override {
     const auto copy = [&](std::byte* to, const std::byte* from, int64_t size_bytes) {
       runtime_->backend().call_on(device_, [&] { ipc_.copy(queue, to, from, size_bytes); });
       queue.record(/*timed=*/false)->synchronize();
@@ -194,15 +202,20 @@ std::shared_ptr<runtime::DeviceTransport> connect_ipc_group(
       if (peer != peers.rank()) transport->open_outbox(peer, handles[peer], kGroupOutboxBytes);
     }
   });
-  return std::ranges::any_of(share(has_opened ? "opened" : ""), &std::string::empty) ? nullptr : transport;
+  return std::ranges::any_of(share(has_opened ? "opened" : ""), &std::string::empty) ? nullptr
+                                                                                     : transport;
 }
 
-std::shared_ptr<runtime::DeviceTransport> connect_ipc_channel(Device device, bool is_send, ChannelSwap swap) {
+std::shared_ptr<runtime::DeviceTransport> connect_ipc_channel(Device device, bool is_send,
+                                                              ChannelSwap swap) {
   const auto transport = std::make_shared<ChannelIpcTransport>(device, swap);
   std::string handle;
-  const bool has_made = is_send && succeeds([&] { handle = transport->make_outbox(kChannelOutboxBytes); });
+  const bool has_made =
+      is_send && succeeds([&] { handle = transport->make_outbox(kChannelOutboxBytes); });
   const std::pair<std::string, bool> offer = swap(has_made, handle);
-  const bool has_opened = offer.second && succeeds([&] { transport->open_outbox(0, offer.first, kChannelOutboxBytes); });
+  const bool has_opened = offer.second && succeeds([&] {
+                            transport->open_outbox(0, offer.first, kChannelOutboxBytes);
+                          });
   return swap(has_opened, "").second || has_opened ? transport : nullptr;
 }
 

@@ -50,7 +50,8 @@ Descriptor open_socket(int type) {
 std::optional<ucred> credentials_of_peer(const Descriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof(peer);
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? std::optional(peer) : std::nullopt;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? std::optional(peer)
+                                                                              : std::nullopt;
 }
 
 bool is_same_user(const Descriptor& socket) {
@@ -111,7 +112,8 @@ int64_t receive_with_file(const Descriptor& socket, std::span<char> bytes, Descr
   envelope.header.msg_controllen = CMSG_LEN(sizeof(int));  // the padding would take a second one
   const int64_t count = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
   const cmsghdr* const rights = count > 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
     file = Descriptor(fd);
@@ -120,7 +122,8 @@ int64_t receive_with_file(const Descriptor& socket, std::span<char> bytes, Descr
 }
 
 void send_word(const Descriptor& socket, int32_t word, const Descriptor& attached) {
-  if (send_with_file(socket, {reinterpret_cast<const char*>(&word), sizeof(word)}, attached.get()) < 0 &&
+  if (send_with_file(socket, {reinterpret_cast<const char*>(&word), sizeof(word)}, attached.get()) <
+          0 &&
       errno != EPIPE && errno != ECONNRESET) {
     cannot("write to a Unix socket");
   }
@@ -129,7 +132,8 @@ void send_word(const Descriptor& socket, int32_t word, const Descriptor& attache
 std::optional<int32_t> receive_word(const Descriptor& socket, Descriptor* attached) {
   int32_t word = 0;
   Descriptor file;
-  if (receive_with_file(socket, {reinterpret_cast<char*>(&word), sizeof(word)}, file) != sizeof(word)) {
+  if (receive_with_file(socket, {reinterpret_cast<char*>(&word), sizeof(word)}, file) !=
+      sizeof(word)) {
     return std::nullopt;
   }
   if (attached != nullptr) *attached = std::move(file);

@@ -47,7 +47,9 @@ Segment::Offsets::Offsets(const Sizes& sizes)
       bundles(fragments + sizes.fragment_bytes * kFragments * sizes.members * sizes.members),
       stalls(round_up(bundles + 2 * kMaxMessageBytes * sizes.hosts, 128)),
       stream_flags(round_up(stalls + int64_t{sizeof(Stall)} * sizes.members, kLargestPageBytes)),
-      end(stream_flags + round_up(int64_t{sizeof(runtime::StreamFlag)} * 2 * sizes.members * sizes.members, kLargestPageBytes)) {}
+      end(stream_flags +
+          round_up(int64_t{sizeof(runtime::StreamFlag)} * 2 * sizes.members * sizes.members,
+                   kLargestPageBytes)) {}
 
 Descriptor Segment::create(const Sizes& sizes) { return create_shared_pages(Offsets(sizes).end); }
 

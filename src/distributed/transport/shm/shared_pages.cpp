@@ -7,7 +7,8 @@ namespace restride::distributed {
 
 Descriptor create_shared_pages(int64_t size_bytes) {
   Descriptor file(memfd_create("restride", MFD_CLOEXEC));
-  if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 || ftruncate(file.get(), size_bytes) != 0) cannot("create shared memory");
+  if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 || ftruncate(file.get(), size_bytes) != 0)
+    cannot("create shared memory");
   return file;
 }
 

@@ -32,11 +32,15 @@ struct TensorFields {
 
 TensorFields word_of;
 
-[[noreturn]] void refuse_layout() { fail<Error>("this PyTorch lays out its tensors in an unknown way"); }
+[[noreturn]] void refuse_layout() {
+  fail<Error>("this PyTorch lays out its tensors in an unknown way");
+}
 
 uintptr_t number_in(const nb::object& value) { return nb::cast<uintptr_t>(value); }
 const uintptr_t* words_at(uintptr_t address) { return std::bit_cast<const uintptr_t*>(address); }
-const uintptr_t* words_of(nb::handle object) { return reinterpret_cast<const uintptr_t*>(object.ptr()); }
+const uintptr_t* words_of(nb::handle object) {
+  return reinterpret_cast<const uintptr_t*>(object.ptr());
+}
 
 size_t find_word(const uintptr_t* words, size_t count, uintptr_t value) {
   const size_t found = std::find(words, words + count, value) - words;
@@ -55,8 +59,9 @@ void find_fields() {
   const nb::handle torch = loaded_module("torch");
   const nb::object mode = torch.attr("inference_mode")(false);
   mode.attr("__enter__")();
-  const nb::object probe = torch.attr("empty")(1009, "dtype"_a = torch.attr("uint8"), "device"_a = "cpu")
-                               .attr("as_strided")(nb::make_tuple(13, 7), nb::make_tuple(11, 1), 101);
+  const nb::object probe =
+      torch.attr("empty")(1009, "dtype"_a = torch.attr("uint8"), "device"_a = "cpu")
+          .attr("as_strided")(nb::make_tuple(13, 7), nb::make_tuple(11, 1), 101);
   mode.attr("__exit__")(nb::none(), nb::none(), nb::none());
   const nb::object storage = probe.attr("untyped_storage")();
   const uintptr_t* const own = words_at(std::bit_cast<uintptr_t>(implementation_of(probe)));
@@ -77,6 +82,17 @@ void find_fields() {
   word_of.dtype = word_of.rank + 3 + 2 * kInlineDims;
 }
 
+/// With a later PyTorch that has other fields, callers take their slower way.
+bool knows_fields() {
+  static bool is_unknown = false;
+  try {
+    if (word_of.dtype == 0 && !is_unknown) find_fields();
+  } catch (const Error&) {
+    is_unknown = true;
+  }
+  return !is_unknown;
+}
+
 }  // namespace
 
 void* implementation_of(nb::handle tensor) {
@@ -88,7 +104,7 @@ void* implementation_of(nb::handle tensor) {
 }
 
 std::optional<TensorWatch> TensorWatch::of(nb::handle tensor) {
-  if (word_of.dtype == 0) find_fields();
+  if (!knows_fields()) return std::nullopt;
   TensorWatch watch;
   nb::handle inner = tensor;
   static const nb::handle kLocal = PyUnicode_InternFromString("_local_tensor");
@@ -104,7 +120,8 @@ std::optional<TensorWatch> TensorWatch::of(nb::handle tensor) {
   watch.types_ = {Py_TYPE(tensor.ptr()), Py_TYPE(inner.ptr())};
   watch.implementation_ = static_cast<Words>(implementation_of(inner));
   watch.storage_ = words_at(watch.implementation_[word_of.storage]);
-  if (watch.storage_ == nullptr || watch.implementation_[word_of.rank] > kInlineDims) return std::nullopt;
+  if (watch.storage_ == nullptr || watch.implementation_[word_of.rank] > kInlineDims)
+    return std::nullopt;
   watch.hash_ = watch.hash();
   return watch;
 }
@@ -118,23 +135,28 @@ uint64_t TensorWatch::hash() const {
 }
 
 void TensorWatch::prefetch() const {
-  for (const Words word : {outer_ + 1, outer_ + slot_, inner_ + 1, inner_ + word_of.implementation, implementation_ + word_of.storage,
-                           implementation_ + word_of.rank + kInlineDims, implementation_ + word_of.dtype, storage_ + word_of.data,
-                           storage_ + word_of.size_bytes}) {
+  for (const Words word :
+       {outer_ + 1, outer_ + slot_, inner_ + 1, inner_ + word_of.implementation,
+        implementation_ + word_of.storage, implementation_ + word_of.rank + kInlineDims,
+        implementation_ + word_of.dtype, storage_ + word_of.data, storage_ + word_of.size_bytes}) {
     __builtin_prefetch(word);
   }
 }
 
 bool TensorWatch::has_changed() const {
-  const auto type_of = [](Words object) { return reinterpret_cast<const PyObject*>(object)->ob_type; };
+  const auto type_of = [](Words object) {
+    return reinterpret_cast<const PyObject*>(object)->ob_type;
+  };
   // Each is known to be alive only once the one before it has been seen to point to it.
-  return type_of(outer_) != types_[0] || (slot_ != 0 && words_at(outer_[slot_]) != inner_) || type_of(inner_) != types_[1] ||
-         words_at(inner_[word_of.implementation]) != implementation_ || words_at(implementation_[word_of.storage]) != storage_ ||
-         hash() != hash_;
+  return type_of(outer_) != types_[0] || (slot_ != 0 && words_at(outer_[slot_]) != inner_) ||
+         type_of(inner_) != types_[1] ||
+         words_at(inner_[word_of.implementation]) != implementation_ ||
+         words_at(implementation_[word_of.storage]) != storage_ || hash() != hash_;
 }
 
 void TensorWatch::increment_version() const {
-  if (uint32_t* const version = version_of(implementation_)) std::atomic_ref(*version).fetch_add(1, std::memory_order_relaxed);
+  if (uint32_t* const version = version_of(implementation_))
+    std::atomic_ref(*version).fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace restride::python

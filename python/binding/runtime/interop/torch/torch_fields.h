@@ -14,8 +14,8 @@ namespace restride::python {
 void* implementation_of(nb::handle tensor);
 
 /// Notices when a tensor, or a DTensor's local one, gets other memory, sizes, strides or another
-/// dtype. It holds no reference. Any thread may use it while the one that has the GIL waits, if there
-/// still is some Python object at the tensor's address.
+/// dtype. It holds no reference. Any thread may use it while the one that has the GIL waits, if
+/// there still is some Python object at the tensor's address.
 class TensorWatch {
  public:
   /// Nothing for a tensor that it cannot follow.
