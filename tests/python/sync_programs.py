@@ -1,5 +1,6 @@
 """Trainers and servers for the tests of weight sync. Most of these run in a Process."""
 
+import ctypes
 import os
 import socket
 import threading
@@ -223,7 +224,7 @@ def serve_on_sim(me, address):
 
 
 def resources(me):
-    """Descriptors, threads, mappings, and MiB of the host's and the GPU's memory."""
+    ctypes.CDLL(None).malloc_trim(0)  # each new thread's arena keeps what was freed
     with open("/proc/self/maps") as maps, open("/proc/self/statm") as pages:
         mappings, resident = len(maps.readlines()), int(pages.read().split()[1]) // 256
     files, threads = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task"))

@@ -30,29 +30,25 @@ class StateWatch {
 
   bool is_complete() const { return is_complete_; }
 
-  bool has_changed() const {
+  /// `will_write` tells autograd about the tensors that have not, in the same pass.
+  bool has_changed(bool will_write) const {
     const auto is_rebound = [](const Member& own) {
       return !own.module.attr(own.name).is(own.value);
     };
-    if (!is_complete_ || std::ranges::any_of(members_, is_rebound) ||
+    if (std::ranges::any_of(members_, is_rebound) ||
         std::ranges::any_of(containers_, &Container::has_changed) ||
         std::ranges::any_of(others_, has_lost_memory)) {
       return true;
     }
     std::atomic<bool> has_moved = false;
     for_each_tensor([&](const TensorWatch& tensor) {
-      if (tensor.has_changed()) has_moved = true;
+      if (tensor.has_changed()) {
+        has_moved = true;
+      } else if (will_write) {
+        tensor.increment_version();
+      }
     });
-    return has_moved;
-  }
-
-  /// Lets autograd notice that the tensors have been written.
-  void increment_versions() const {
-    // Another thread may have dropped some of them during the call.
-    if (std::ranges::any_of(containers_, &Container::has_changed)) return;
-    for_each_tensor([](const TensorWatch& tensor) {
-      if (!tensor.has_changed()) tensor.increment_version();
-    });
+    return has_moved || !is_complete_;
   }
 
  private:
@@ -156,8 +152,7 @@ void bind_state_watch(nb::module_& internal) {
       .def(nb::init<nb::handle, nb::handle, const nb::list&>(), "state"_a, "module_type"_a.none(),
            "used"_a)
       .def_prop_ro("is_complete", &StateWatch::is_complete)
-      .def("has_changed", &StateWatch::has_changed)
-      .def("increment_versions", &StateWatch::increment_versions);
+      .def("has_changed", &StateWatch::has_changed, "will_write"_a);
 }
 
 }  // namespace restride::python

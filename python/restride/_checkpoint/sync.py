@@ -52,17 +52,24 @@ class FollowedState:
     def collect(self, op: str) -> _internal.LiveState:
         self.watch, live = None, _internal.LiveState(op)
         with _no_collections():
-            used = self.add_to(live, op)
-        self.watch = _internal.StateWatch(self.state, self.module_type, used)
-        self.made = [] if self.watch.is_complete else used
+            self.made = self.add_to(live, op)
+            self.watch = _internal.StateWatch(self.state, self.module_type, self.made)
+            if self.watch.is_complete:
+                self.made = []
         return live
 
     def refresh(self, op: str) -> _internal.LiveState | None:
-        return self.collect(op) if self.watch is None or self.watch.has_changed() else None
+        if not self._has_changed():
+            return None
+        live = self.collect(op)
+        self._has_changed()  # which tells autograd about the new tensors
+        return live
+
+    def _has_changed(self) -> bool:
+        return self.watch is None or self.watch.has_changed(will_write=self.is_written)
 
     def after_receiving(self) -> None:
-        if self.watch is not None:
-            self.watch.increment_versions()
+        """For what the core cannot write itself."""
 
     def after_call(self, has_failed: bool) -> None:
         self.made = []

@@ -93,9 +93,8 @@ Body team_body(const Assignment& assignment, Residues residues) {
   team.unroll = words <= 4 ? 8 : (words <= 8 ? 4 : 2);
   if (assignment.is_columnar && lanes > 1) team.unroll = words <= 4 ? 4 : 2;
   // A block of 128 by 128 floats then stays in registers, and is not read a second time.
-  if (!team.is_flat && !team.is_columnar && words == 8 && !getenv("X1")) team.unroll = 8;
+  if (!team.is_flat && !team.is_columnar && words == 8) team.unroll = 8;
   team.resident_blocks = words * team.unroll <= 32 && (team.unroll < 8 || lanes == 1) ? 4 : 3;
-  if (getenv("X2") && !team.is_flat) team.resident_blocks = atoi(getenv("X2"));
   Body body{.lanes = lanes,
             .inputs = describe(assignment.inputs),
             .formula = assignment.formula,

@@ -43,11 +43,13 @@ class _TorchState(sync.FollowedState):
     def after_receiving(self) -> None:
         for local, filled in self._copies:
             local.copy_(filled)
+        if not self.made:
+            return
+        torch.autograd.graph.increment_version(self.made)
         # A state dict with tensors of its own making has to be loaded.
-        for owner, values in self._opened if self.made else ():
+        for owner, values in self._opened:
             if _state.is_stateful(owner):
                 owner.load_state_dict(values)
-        super().after_receiving()
 
 
 def _config_of(state: Any) -> str:
