@@ -1,8 +1,9 @@
 """Trains a GPT-2 with FSDP2, while a tensor-parallel server generates from each new version.
 
 usage: restride reshard distilbert/distilgpt2 out/tp2 --to tp=2
-       torchrun --standalone --nproc-per-node 2 gpt2_weight_sync.py serve out/tp2 out/weights &
-       torchrun --standalone --nproc-per-node 2 gpt2_weight_sync.py train distilbert/distilgpt2 out/weights
+       run="torchrun --standalone --nproc-per-node 2 gpt2_weight_sync.py"
+       $run serve out/tp2 out/weights &
+       $run train distilbert/distilgpt2 out/weights
 """
 
 import sys

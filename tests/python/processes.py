@@ -27,6 +27,9 @@ FORKING.set_forkserver_preload(
 
 
 def serve(pipe, host):
+    import torch
+
+    torch.set_num_threads(1)  # its spinning workers would hold up the other processes
     os.environ["GLOO_SOCKET_IFNAME"] = "cable" if host else "lo"
     if host:
         with open(f"/run/netns/{host[3]}") as namespace:

@@ -223,12 +223,23 @@ def serve_on_sim(me, address):
         return [np.unique(own.numpy()).tolist() for own in seen], receiver.transports
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_in_use():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    counts = mallinfo2().counts
+    return counts[4] + counts[7]  # in mappings of their own, and in arenas
+
+
 def resources(me):
-    ctypes.CDLL(None).malloc_trim(0)  # each new thread's arena keeps what was freed
     with open("/proc/self/maps") as maps, open("/proc/self/statm") as pages:
         mappings, resident = len(maps.readlines()), int(pages.read().split()[1]) // 256
     files, threads = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task"))
-    return {"files": files, "threads": threads, "mappings": mappings, "MiB": resident}
+    memory = {"resident MiB": resident, "heap MiB": heap_in_use() >> 20}
+    return {"files": files, "threads": threads, "mappings": mappings, **memory}
 
 
 def pose_as_host(me, name):

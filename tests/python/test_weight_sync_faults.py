@@ -235,13 +235,13 @@ def test_nothing_leaks_over_syncs_and_restarts(way, syncs, restarts):
     before = on_all([*trainers, server], resources)
     run(syncs, restarts)
 
+    allowed = {"files": 0, "threads": 2, "mappings": 20, "heap MiB": 4}
+    # Each of NCCL's communicators takes and frees tens of MiB, which malloc's arenas then keep.
+    allowed |= {"resident MiB": 400 if way.name == "NCCL" else 20}
+
     def compare():
         for old, new in zip(before, on_all([*trainers, server], resources), strict=True):
-            assert new["files"] <= old["files"] and new["threads"] <= old["threads"] + 2, (old, new)
-            assert new["mappings"] <= old["mappings"] + 20 and new["MiB"] <= old["MiB"] + 20, (
-                old,
-                new,
-            )
+            assert all(new[kind] <= old[kind] + most for kind, most in allowed.items()), (old, new)
 
     eventually(compare)
 

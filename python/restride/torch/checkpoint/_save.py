@@ -19,7 +19,7 @@ from restride._checkpoint.pickles import MAX_PICKLE_BYTES
 from restride._checkpoint.sources import StrPath
 from restride.torch.checkpoint import _state
 
-# Saves and senders have groups of their own, so that a save in the background is apart from the rest.
+# Saves and senders have groups of their own, because a save may go on in the background.
 _groups: weakref.WeakKeyDictionary[Any, dict[str, rs.Group]] = weakref.WeakKeyDictionary()
 _latest: "Saving | None" = None
 _unnoticed: set["Saving"] = set()

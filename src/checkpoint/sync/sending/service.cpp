@@ -68,9 +68,8 @@ void Service::plan_chunks(const Message& request, const Holdings& holdings) {
                 with_layout(part, read.within(part.layout())));
     }
     // The slot is read again at once, so it should stay in the cache.
-    chunks_.push_back({slot, packed,
-                       std::move(batch).compile(
-                           "send", plan::Context{total_bytes, getenv("X7") ? total_bytes : 0})});
+    chunks_.push_back(
+        {slot, packed, std::move(batch).compile("send", plan::Context{total_bytes, 0})});
   }
 }
 
