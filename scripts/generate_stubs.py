@@ -13,6 +13,7 @@ from nanobind.stubgen import StubGen
 
 # What python/binding/runtime/annotated.h refers to.
 DEFINITIONS = """
+import builtins
 import collections.abc
 import typing
 import typing_extensions
@@ -51,6 +52,8 @@ def stub_of(module: ModuleType) -> str:
     text = re.sub(r"-> object:", "-> typing.Any:", generator.get())
     # A traced value poses as a Tensor only at run time.
     text = re.sub(r" +@property\n +@staticmethod\n +def __class__.*\n", "", text)
+    # Our TimeoutError hides its own base.
+    text = text.replace(", TimeoutError):", ", builtins.TimeoutError):")
     return text + DEFINITIONS
 
 

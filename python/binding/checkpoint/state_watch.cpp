@@ -56,8 +56,8 @@ class StateWatch {
     bool has_changed() const {
       size_t count = 0;
       const bool is_same = for_each_entry(object, [&](PyObject* key, PyObject* value) {
-        return count < entries.size() && entries[count].first.ptr() == key &&
-               entries[count++].second == value;
+        const size_t i = count++;
+        return i < entries.size() && entries[i].first.ptr() == key && entries[i].second == value;
       });
       return !is_same || count != entries.size();
     }

@@ -65,7 +65,7 @@ class Case:
 
 def _in_fp8(cut: dict[str, Any]) -> dict[str, Any]:
     """Fused as vLLM has them, and quantized as transformers does."""
-    state = {}
+    state: dict[str, Any] = {}
     for name, x in cut.items():
         fused = [(own, parts) for own, parts in FUSED.items() if any(p in name for p in parts)]
         if x.ndim == 1 or (fused and fused[0][1][0] not in name):
@@ -116,7 +116,8 @@ class _Rank:
         """The best that a script can do on a GPU: map the trainers' shards once, and copy boxes."""
         sent: list[Any] = [None] * self.g.size
         dist.all_gather_object(sent, {k: reduce_tensor(x) for k, x in own.items() if self.trains})
-        targets, sources = [], []
+        targets: list[Any] = []
+        sources: list[Any] = []
         for name, (_, dim) in ({} if self.trains else model).items():
             shards = [rebuild(*how) for rebuild, how in (sent[i][name] for i in range(self.pairs))]
             targets += [own[name]] if dim == 0 else own[name].chunk(self.pairs)

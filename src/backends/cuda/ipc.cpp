@@ -25,7 +25,7 @@ IpcHandle handle_from_text(const std::string& text) {
 
 /// Calls `release` in the GPU's context when the result goes, unless that is in a forked child.
 template <class Release>
-std::shared_ptr<void> on_release(Gpu& gpu, Release release) {
+std::shared_ptr<void> on_release(Gpu& gpu, const Release& release) {
   return {
       &gpu, [release, fork = ForkDetector()](Gpu* own) {
         if (fork.has_forked()) return;

@@ -91,6 +91,7 @@ std::vector<Stream> LocalParts::current_streams() const {
 Holdings::Holdings(LocalParts given, int64_t number) : parts(std::move(given)), generation(number) {
   Allocations found;
   std::vector<bool> is_shared;
+  is_shared.reserve(parts.tensors.size());
   for (const Tensor& part : parts.tensors) is_shared.push_back(find_allocations(part, found));
   std::map<const std::byte*, int64_t> run_at;
   for (const auto& [data, entry] : found) {

@@ -50,7 +50,7 @@ Dims Read::result_shape() const {
   return form == Form::kScales ? grid_of(shape, unit_of(*this)) : shape;
 }
 
-void Task::split(int64_t most_bytes, FunctionRef<void(Task)> visit) const {
+void Task::split(int64_t most_bytes, FunctionRef<void(const Task&)> visit) const {
   if (bytes_in_transit() <= most_bytes) return visit(*this);
   const Dims unit = unit_of(read);
   const bool gives_scales = read.form == Read::Form::kScales;
@@ -66,7 +66,7 @@ void Task::split(int64_t most_bytes, FunctionRef<void(Task)> visit) const {
       const int64_t step = gives_scales ? 1 : unit[d];
       task.to = task.to.slice(d, units.start[d] * step, (units.start[d] + units.shape[d]) * step);
     }
-    visit(std::move(task));
+    visit(task);
   }
 }
 

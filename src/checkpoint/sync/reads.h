@@ -46,7 +46,7 @@ struct Task {
   }
   int64_t bytes_in_transit() const { return to.numel() * itemsize(dtype_in_transit()); }
   /// Into tasks of at most so many bytes in transit, or of one block.
-  void split(int64_t most_bytes, FunctionRef<void(Task)> visit) const;
+  void split(int64_t most_bytes, FunctionRef<void(const Task&)> visit) const;
 };
 
 Json describe_read(const Read& read, DType result_dtype);

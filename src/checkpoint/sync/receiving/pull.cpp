@@ -25,13 +25,13 @@ std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> task
     OpenChunk& chunk =
         open[{from.type, from.index, whole->to.device().type, whole->to.device().index}];
     // Quarters leave less of a slot empty than larger pieces would.
-    whole->split(slot_bytes / 4, [&](Task task) {
+    whole->split(slot_bytes / 4, [&](const Task& task) {
       if (room_for(task) > chunk.free_bytes) {
         chunk = {chunks.size(), slot_bytes};
         chunks.emplace_back();
       }
       chunk.free_bytes -= room_for(task);
-      chunks[chunk.number].push_back(std::move(task));
+      chunks[chunk.number].push_back(task);
     });
   }
   return chunks;

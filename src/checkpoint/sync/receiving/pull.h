@@ -28,7 +28,7 @@ class Pull {
     Plans unpacking;
   };
   struct RemoteCopy {
-    const Source* source;
+    const Source* source = nullptr;
     Tensor to;
     Tensor from;
   };

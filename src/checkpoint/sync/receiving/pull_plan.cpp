@@ -38,6 +38,7 @@ class PullPlanner {
 
   std::vector<Wave> finish() {
     std::vector<Wave> done;
+    done.reserve(waves_.size());
     for (Draft& draft : waves_) {
       done.push_back({std::move(draft.tasks),
                       {std::move(draft.padding).compile("receive"),

@@ -31,6 +31,7 @@ void Session::tell_failure(const std::exception& error) {
 
 void Session::plan(const Wish& wish, std::span<const Message> catalogs) {
   std::vector<bool> is_near;
+  is_near.reserve(sources_.size());
   for (const Source& source : sources_) is_near.push_back(source.talk->is_local);
   sender_ = merge_catalogs(catalogs, is_near, spread_, venue_.address);
   sender_.catalog.select(wish.select);

@@ -43,8 +43,8 @@ class Source {
   struct Place {
     Device device;
     /// 0 if it is closed to us.
-    int64_t address;
-    int64_t run;
+    int64_t address = 0;
+    int64_t run = 0;
   };
   struct Run {
     int64_t identity;

@@ -207,7 +207,7 @@ std::shared_ptr<runtime::DeviceTransport> connect_ipc_group(
 }
 
 std::shared_ptr<runtime::DeviceTransport> connect_ipc_channel(Device device, bool is_send,
-                                                              ChannelSwap swap) {
+                                                              const ChannelSwap& swap) {
   const auto transport = std::make_shared<ChannelIpcTransport>(device, swap);
   std::string handle;
   const bool has_made =

@@ -25,6 +25,6 @@ using ChannelSwap = std::function<std::pair<std::string, bool>(bool yes, const s
 /// For one direction between two ranks. Here it is the calling thread that waits: messages come in
 /// any order, and a waiting stream holds up others that share its queue in the hardware.
 std::shared_ptr<runtime::DeviceTransport> connect_ipc_channel(Device device, bool is_send,
-                                                              ChannelSwap swap);
+                                                              const ChannelSwap& swap);
 
 }  // namespace restride::distributed

@@ -51,7 +51,8 @@ size_t find_word(const uintptr_t* words, size_t count, uintptr_t value) {
 /// Null for an inference tensor.
 uint32_t* version_of(const uintptr_t* implementation) {
   const uintptr_t counter = implementation[word_of.version];
-  return counter != 0 ? std::bit_cast<uint32_t*>(words_at(counter) + kFirstMemberWord) : nullptr;
+  return counter != 0 ? std::bit_cast<uint32_t*>(counter + kFirstMemberWord * sizeof(void*))
+                      : nullptr;
 }
 
 void find_fields() {
