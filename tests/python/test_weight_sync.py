@@ -237,6 +237,19 @@ def test_modules_and_other_stateful_objects_are_followed(tmp_path):
     assert_same_bits(served["more"].value, distinct(4, start=6))
 
 
+def test_ddp_and_torch_compile_change_no_name(start, tmp_path):
+    def send_wrapped(me):
+        model = torch.nn.Sequential(torch.compile(torch.nn.Linear(3, 2, False), backend="eager"))
+        model[0].weight.data = distinct(2, 3)
+        model = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="eager")
+        rst.WeightSender({"model": model}, tmp_path / "w").send(30)
+
+    state = {"model.0.weight": torch.zeros(2, 3)}
+    receiving = in_background(rst.WeightReceiver(state, tmp_path / "w").receive, 60)
+    on_all(start_trainers(start, tmp_path / "store", 1), send_wrapped)
+    assert receiving.result() == 1 and torch.equal(state["model.0.weight"], distinct(2, 3))
+
+
 def test_a_tied_server_takes_either_name_and_autograd_notices_the_write(tmp_path):
     served = torch.nn.Sequential(torch.nn.Linear(3, 3, False), torch.nn.Linear(3, 3, False))
     served[1].weight = served[0].weight

@@ -11,16 +11,28 @@ from restride._checkpoint.sources import StrPath
 from restride.torch.checkpoint import _save, _state
 
 
+def _unwrapped(value: Any) -> Any:
+    """The other side knows a model by the names that it has without DDP and torch.compile."""
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(value.module)
+    is_compiled = isinstance(value, torch.nn.Module) and "_orig_mod" in value._modules
+    return _unwrapped(value._orig_mod) if is_compiled else value
+
+
 class _TorchState(sync.FollowedState):
     module_type = torch.nn.Module
 
     def add_to(self, live: _internal.LiveState, op: str) -> list[Any]:
-        is_alone = _state.is_stateful(self.state)
-        opened = self.state.state_dict() if is_alone else _state.open_state(op, self.state)
+        state = _unwrapped(self.state)
+        if isinstance(state, Mapping):
+            state = {key: _unwrapped(value) for key, value in state.items()}
+        is_alone = _state.is_stateful(state)
+        opened = state.state_dict() if is_alone else _state.open_state(op, state)
         tensors = {}
         for name, slot in _state.flatten(op, opened).items():
             if _state.is_tensor(value := slot.value):
-                tensors[name] = _state.parts_of(op, name, value)
+                # Layers may be compiled one by one.
+                tensors[name.replace("_orig_mod.", "")] = _state.parts_of(op, name, value)
             elif self.is_written and value is not None:
                 kind = type(value).__name__
                 raise TypeError(f"{op}: {name!r} has type {kind}; only tensors can be received")
@@ -29,9 +41,9 @@ class _TorchState(sync.FollowedState):
         if self.is_written:
             used, self._copies = _state.add_destinations(live, tensors)
             self._opened = (
-                [(self.state, opened)]
+                [(state, opened)]
                 if is_alone
-                else [(self.state[key], own) for key, own in opened.items()]
+                else [(state[key], own) for key, own in opened.items()]
             )
             return used
         return [
@@ -54,7 +66,7 @@ class _TorchState(sync.FollowedState):
 
 def _config_of(state: Any) -> str:
     """That of a model from transformers, if the state is one or has just one."""
-    models = state.values() if isinstance(state, Mapping) else [state]
+    models = map(_unwrapped, state.values() if isinstance(state, Mapping) else [state])
     configs = [getattr(own, "config", None) for own in models if isinstance(own, torch.nn.Module)]
     to_text = getattr(configs[0], "to_json_string", None) if len(configs) == 1 else None
     return to_text() if to_text is not None else ""

@@ -1,5 +1,7 @@
 #include "checkpoint/sync/receiving/session.h"
 
+#include <algorithm>
+
 #include "checkpoint/models/shapes.h"
 #include "distributed/transport/waiting.h"
 
@@ -23,8 +25,10 @@ Session::Session(std::vector<std::shared_ptr<Conversation>> talks, const Wish& w
 
 /// For the sender's own message, when it has waited in vain.
 void Session::tell_failure(const std::exception& error) {
+  std::string why = std::string(error.what()).substr(0, 1000);
+  std::ranges::replace(why, '\n', ' ');
   try {
-    sources_[0].talk->say("failed", {{"why", std::string(error.what()).substr(0, 1000)}});
+    sources_[0].talk->say("failed", {{"why", why}});
   } catch (const PeerLostError&) {  // NOLINT(bugprone-empty-catch): ours is the news
   }
 }
