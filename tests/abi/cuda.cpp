@@ -1,7 +1,7 @@
 #include <cuda.h>
 #include <nvrtc.h>
 
-#include "backends/cuda/nvrtc_abi.h"
+#include "backends/cuda/compiling/nvrtc_abi.h"
 #include "same_abi.h"
 
 namespace restride::cuda {

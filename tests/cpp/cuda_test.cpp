@@ -1,6 +1,6 @@
 // The CUDA backend's dealings with its driver, on one that needs no GPU.
 
-#include "backends/cuda/disk_cache.h"
+#include "backends/cuda/compiling/disk_cache.h"
 #include "backends/cuda/gpu.h"
 #include "core/system/shared_library.h"
 #include "gpu_support.h"

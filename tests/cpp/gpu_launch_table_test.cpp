@@ -1,6 +1,6 @@
 // What the GPU kernels are told to do, and that NVRTC compiles them. Neither needs a GPU.
 
-#include "backends/cuda/compiler.h"
+#include "backends/cuda/compiling/compiler.h"
 #include "backends/gpu/formulas/body_source.h"
 #include "backends/gpu/table_writer.h"
 #include "backends/gpu/tiles/tile_levels.h"

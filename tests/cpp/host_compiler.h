@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "backends/cuda/compiler.h"
+#include "backends/cuda/compiling/compiler.h"
 
 namespace restride::test {
 

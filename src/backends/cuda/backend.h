@@ -2,7 +2,7 @@
 
 // How to start the CUDA backend.
 
-#include "backends/cuda/kernel_store.h"
+#include "backends/cuda/compiling/kernel_store.h"
 #include "backends/gpu/options.h"
 #include "restride/runtime/simulate.h"
 #include "runtime/device/backend.h"

@@ -2,7 +2,7 @@
 
 // A plan as the CUDA backend launches it.
 
-#include "backends/cuda/kernel_store.h"
+#include "backends/cuda/compiling/kernel_store.h"
 #include "backends/cuda/table_pool.h"
 #include "backends/gpu/launch_table.h"
 #include "backends/gpu/recent.h"

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "backends/cuda/kernel_store.h"
+#include "backends/cuda/compiling/kernel_store.h"
 #include "tasks/findings.h"
 
 namespace restride::tasks {

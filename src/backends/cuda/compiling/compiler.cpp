@@ -1,11 +1,11 @@
-#include "backends/cuda/compiler.h"
+#include "backends/cuda/compiling/compiler.h"
 
 #include <algorithm>
 #include <array>
 #include <filesystem>
 #include <vector>
 
-#include "backends/cuda/nvrtc_abi.h"
+#include "backends/cuda/compiling/nvrtc_abi.h"
 #include "core/hash.h"
 #include "core/system/settings.h"
 #include "core/system/shared_library.h"

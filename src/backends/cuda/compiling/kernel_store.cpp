@@ -1,4 +1,4 @@
-#include "backends/cuda/kernel_store.h"
+#include "backends/cuda/compiling/kernel_store.h"
 
 namespace restride::cuda {
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/disk_cache.h"
+#include "backends/cuda/compiling/disk_cache.h"
 
 #include <fmt/core.h>
 #include <unistd.h>

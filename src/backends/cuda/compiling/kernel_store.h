@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
-#include "backends/cuda/compiler.h"
-#include "backends/cuda/disk_cache.h"
+#include "backends/cuda/compiling/compiler.h"
+#include "backends/cuda/compiling/disk_cache.h"
 #include "backends/cuda/gpu.h"
 
 namespace restride::cuda {
