@@ -39,13 +39,17 @@ def serve(pipe, host):
         function, args = cloudpickle.loads(pipe.recv_bytes())
         try:
             outcome = function(me, *args), None
+            assert not hasattr(me, "simulation") or me.simulation.races == [], me.simulation.races
         except Exception as error:
             outcome = None, error
         pipe.send_bytes(cloudpickle.dumps(outcome))
 
 
 class Process:
-    """A function gets `me`, which lasts from call to call. `host` is one of the fixture's."""
+    """A function gets `me`, which lasts from call to call. A race in `me.simulation` fails the call.
+
+    `host` is one of the fixture's.
+    """
 
     def __init__(self, host=None, env=None):
         context = multiprocessing.get_context("spawn") if env else FORKING

@@ -250,12 +250,17 @@ def pose_as_host(me, name):
     os.environ.update(NCCL_HOSTID=name, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
+def simulate(me, seed):
+    me.simulation = rst.simulate(devices=1, seed=seed)
+
+
 class Way:
     """Starts the processes of a sync that should take this transport."""
 
     def __init__(self, name, request, start, folder):
+        name, is_checked = name.removesuffix(", checked"), name.endswith(", checked")
         self.name, self.folder, self.count = name, folder, 0
-        self.device = "cuda" if "CUDA" in name or name == "NCCL" else "cpu"
+        self.device = "sim" if is_checked else "cuda" if name in ON_GPUS else "cpu"
         self.dtype = torch.float32 if name == "single copy" else torch.bfloat16
         self.hosts = request.getfixturevalue("hosts") if name == "Gloo" else [None, None]
         self.address = str(folder / "weights")
@@ -268,6 +273,8 @@ class Way:
         self.count += 1
         if self.name == "NCCL":
             process(pose_as_host, f"host{self.count}")
+        if self.device == "sim":
+            process(simulate, self.count)
         return process
 
     def ranks(self, count):
@@ -296,6 +303,10 @@ ON_GPUS = ["CUDA IPC", "CUDA IPC, of pages", "a buffer in CUDA IPC", "NCCL"]
 
 @pytest.fixture(
     params=["shared memory", "single copy", "Gloo"]
+    + [
+        pytest.param(f"{name}, checked", marks=pytest.mark.long)
+        for name in ("shared memory", "Gloo")
+    ]
     + [pytest.param(name, marks=pytest.mark.cuda) for name in ON_GPUS]
 )
 def way(request, start, tmp_path):

@@ -95,6 +95,7 @@ def test_a_kill_during_work_on_a_device_is_an_error_too(tmp_path, kind):
 
     def reduce_until_killed(g, x):
         g.all_reduce(x, out=x).numpy()
+        g.barrier()  # or a slow rank 0 would hear of the death in the line above
         if g.rank == 1:
             threading.Timer(0.02, die, [tmp_path]).start()
         return error_of(lambda: [g.all_reduce(x, out=x) for _ in range(10_000)])
