@@ -46,7 +46,7 @@ def serve(pipe, host):
 
 
 class Process:
-    """A function gets `me`, which lasts from call to call. A race in `me.simulation` fails the call.
+    """A function gets `me`, which lasts from call to call. A race in `me.simulation` fails it.
 
     `host` is one of the fixture's.
     """
