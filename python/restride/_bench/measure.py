@@ -88,6 +88,17 @@ def summarize(samples: list[float]) -> Timing:
     return Timing(median, (high - low) / median)
 
 
+def slowest_seconds(g: rs.Group, device: str, work: Work) -> float:
+    """Until the last process and its GPU are done."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    g.barrier()
+    start = time.perf_counter()
+    work()
+    wait()
+    return float(g.all_reduce(np.array(time.perf_counter() - start), "max"))
+
+
 def race(
     contenders: Mapping[str, Work], rounds: int, timer: Callable[[Work], float] = cold_seconds
 ) -> dict[str, Timing]:

@@ -7,7 +7,6 @@ Each process makes its share of the copy.
 import json
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 import restride as rs
 import restride.torch as rst
-from restride._bench.measure import Row, Settings, Work, race, set_threads
+from restride._bench.measure import Row, Settings, Work, race, set_threads, slowest_seconds
 
 # By name: the shape, and the dimension that tensor parallelism cuts.
 Model = dict[str, tuple[tuple[int, ...], int | None]]
@@ -103,14 +102,7 @@ class _Rank:
         return x if dim is None else x.chunk(self.pairs, dim)[self.rank]
 
     def seconds(self, work: Work) -> float:
-        """Until the last process and its GPU are done."""
-        wait = torch.cuda.synchronize if self.device == "cuda" else lambda: None
-        wait()
-        self.g.barrier()
-        start = time.perf_counter()
-        work()
-        wait()
-        return float(self.g.all_reduce(np.array(time.perf_counter() - start), "max"))
+        return slowest_seconds(self.g, self.device, work)
 
     def kept_handles(self, model: Model, own: dict[str, Any]) -> Work:
         """The best that a script can do on a GPU: map the trainers' shards once, and copy boxes."""

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import restride as rs
 import restride.torch
-from restride._bench.measure import Row, Settings, Work, race
+from restride._bench.measure import Row, Settings, Work, race, slowest_seconds
 
 MIB = 1 << 20
 # About 20 ms.
@@ -166,15 +166,7 @@ def _measure_on_one_gpu(quick: bool, g: rs.Group) -> list[Row]:
         if g.rank
         else (partial(g.send, x, 1), x, values),
     }
-
-    def timer(work: Work) -> float:
-        torch.cuda.synchronize()
-        g.barrier()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return float(g.all_reduce(np.array(time.perf_counter() - start), "max"))
-
+    timer = partial(slowest_seconds, g, "cuda")
     rows = []
     for name, (work, result, expected) in calls.items():
         timer(work)
