@@ -12,7 +12,7 @@ import torch
 import restride as rs
 from helpers import assert_same_bits
 from on_devices import put
-from restride._bench.fbgemm import load_fbgemm
+from restride._bench.embeddings.fbgemm import load_fbgemm
 
 LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 FP32, FP16, INT8, INT4, INT2, BF16, FP8 = range(7)

@@ -9,7 +9,7 @@ import torch
 
 import restride as rs
 from helpers import iota
-from restride._bench import fusion, rope
+from restride._bench.fused import fusion, rope
 
 pytestmark = pytest.mark.cuda
 

@@ -13,7 +13,7 @@ import restride as rs
 from helpers import assert_same_bits, iota
 from on_devices import CUDA, hostile_devices, put
 from programs import AliasingProgram, Program
-from restride._bench import rope
+from restride._bench.fused import rope
 from restride.torch.compile import _function
 
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import restride as rs
 from helpers import distinct
-from restride._bench.layers import LAYERS
+from restride._bench.fused.layers import LAYERS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import restride as rs
 import restride.torch as rst
 from helpers import assert_holds, assert_same_bits, cli, save, shard_name
-from restride._bench.quantized import FORMS
+from restride._bench.checkpoint.quantized import FORMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 UP = "model.layers.0.mlp.up_proj.weight"

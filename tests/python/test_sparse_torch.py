@@ -257,7 +257,7 @@ def test_the_pytest_option_turns_it_on(tmp_path):
 )
 def test_a_torchrec_model_gives_the_same_output(fbgemm, served, sharding, own_ops):
     pytest.importorskip("torchrec")
-    from restride._bench.torchrec_model import batch, sharded_model
+    from restride._bench.embeddings.torchrec_model import batch, sharded_model
 
     model = sharded_model(sharding, 3, 101, 256)
     results = []

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import restride as rs
 import restride.torch as rst
-from restride._bench.fbgemm import load_fbgemm
+from restride._bench.embeddings.fbgemm import load_fbgemm
 
 load_fbgemm()
 
@@ -19,7 +19,7 @@ from torchrec.inference import modules  # noqa: E402
 from torchrec.models.dlrm import DLRM  # noqa: E402
 from torchrec.quant import embedding_modules  # noqa: E402
 
-from restride._bench import torchrec_model  # noqa: E402
+from restride._bench.embeddings import torchrec_model  # noqa: E402
 
 TABLES, ROWS = 5, 37
 

@@ -35,6 +35,14 @@ PEERS = {
     "torchrec": ("torchrec",),
     "training": ("torch",),
 }
+FOLDERS = {
+    **dict.fromkeys(
+        ("checkpoints", "formats", "catalogs", "quantized", "state", "sync"), "checkpoint."
+    ),
+    **dict.fromkeys(("collectives", "redistribute", "devices"), "distributed."),
+    **dict.fromkeys(("fusion", "layers", "lengths", "models"), "fused."),
+    **dict.fromkeys(("lookup", "sparse", "torchrec"), "embeddings."),
+}
 BETWEEN_PROCESSES = ("collectives", "backend", "dtensor", "state", "sync")
 CUDA_PEERS = {
     "lookup": ("cupy",),
@@ -59,7 +67,7 @@ def _check_arguments(scale: int, json_path: str | None, chart_path: str | None) 
 def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any], Iterator[Any]]]:
     if torch is None or not torch.cuda.is_available():
         raise ValueError("bench: --device cuda needs PyTorch with CUDA; install restride[bench]")
-    from restride._bench import sync
+    from restride._bench.checkpoint import sync
     from restride._bench.gpu import (
         cuda_collectives,
         cuda_devices,
@@ -89,10 +97,10 @@ def _cuda_suites(suites: Sequence[str], torch: Any) -> dict[str, Callable[[Any],
 
 def _find_suite(name: str) -> Any:
     if name in ("backend", "dtensor"):
-        from restride._bench.collectives import beside_torch
+        from restride._bench.distributed.collectives import beside_torch
 
         return partial(beside_torch, name)
-    return importlib.import_module(f"restride._bench.{name}").run
+    return importlib.import_module(f"restride._bench.{FOLDERS.get(name, '')}{name}").run
 
 
 def run(

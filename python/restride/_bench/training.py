@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import restride as rs
 import restride.torch as rst
+from restride._bench.distributed.ranks import race_together
 from restride._bench.measure import Row, Settings, Work, race
-from restride._bench.ranks import race_together
 from restride._bench.transformer import trainer
 
 # Width, batch and length.

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import restride as rs
+from restride._bench.embeddings.lookup import CODES, TABLES, Tables
 from restride._bench.gpu.cuda_measure import DEVICE, check_equal, device_seconds
-from restride._bench.lookup import CODES, TABLES, Tables
 from restride._bench.measure import Row, Settings, Work, race, torch
 
 # Neighbouring threads read a row's 16-byte words, of ROWS rows each. The store never happens, but

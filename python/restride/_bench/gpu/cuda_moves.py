@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import restride as rs
-from restride._bench import fusion as fused
-from restride._bench import layers as fused_layers
-from restride._bench import lengths as varied_lengths
+from restride._bench.fused import fusion as fused
+from restride._bench.fused import layers as fused_layers
+from restride._bench.fused import lengths as varied_lengths
 from restride._bench.gpu.cuda_measure import (
     DEVICE,
     beside_the_copy,
@@ -97,6 +97,6 @@ def lengths(settings: Settings) -> Iterator[Row]:
 
 
 def models(settings: Settings) -> Iterator[Row]:
-    from restride._bench.models import run  # it needs transformers
+    from restride._bench.fused.models import run  # it needs transformers
 
     return run(settings, DEVICE)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from restride._bench.checkpoints import folder_in_memory
+from restride._bench.checkpoint.checkpoints import folder_in_memory
+from restride._bench.checkpoint.quantized import FORMS, write_form
 from restride._bench.gpu.cuda_measure import DEVICE
 from restride._bench.measure import Row, Settings, Work, race, seconds_of, torch
-from restride._bench.quantized import FORMS, write_form
 
 
 def _beside_plain(case: str, load: Any, state: dict[str, Any], plain: Work) -> Row:

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import restride as rs
+from restride._bench.embeddings.sparse import cases, tensors_in
 from restride._bench.gpu.cuda_measure import DEVICE, beside_the_copy, check_equal
 from restride._bench.measure import Row, Settings, torch
-from restride._bench.sparse import cases, tensors_in
 
 
 def _on_gpu(value: Any) -> Any:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import restride as rs
-from restride._bench.checkpoints import folder_in_memory
+from restride._bench.checkpoint.checkpoints import folder_in_memory
+from restride._bench.checkpoint.state import check_loads, llama_shapes
 from restride._bench.gpu.cuda_measure import DEVICE
 from restride._bench.measure import Row, Settings, Work, race, seconds_of, torch
-from restride._bench.state import check_loads, llama_shapes
 
 Tensors = dict[str, Any]
 TP, RANK = 4, 1

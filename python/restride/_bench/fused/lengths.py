@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import restride as rs
-from restride._bench.fusion import check
+from restride._bench.fused.fusion import check
+from restride._bench.fused.rope import rotate
 from restride._bench.measure import Row, Settings, Timing, Work, race, seconds_of
-from restride._bench.rope import rotate
 
 ROUNDS = 5
 

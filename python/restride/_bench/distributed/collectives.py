@@ -1,6 +1,6 @@
 """Collectives and redistribute between processes, beside MPI, Gloo and DTensor.
 
-Each launcher's ranks run `restride._bench.ranks`, in which restride takes turns with that peer.
+Each launcher's ranks run ranks.py, in which restride takes turns with that peer.
 """
 
 import importlib.util
@@ -44,7 +44,12 @@ def _under_mpi(launcher: str, settings: Settings) -> list[Row]:
     command = [launcher, *LAUNCHERS[launcher], "-n", str(count_ranks()), sys.executable]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
-            [*command, "-m", "restride._bench.ranks", "quick" if settings.quick else "full"],
+            [
+                *command,
+                "-m",
+                "restride._bench.distributed.ranks",
+                "quick" if settings.quick else "full",
+            ],
             stdout=subprocess.PIPE,
             env=_environment(launcher, folder),
         )
@@ -58,7 +63,7 @@ def _under_mpi(launcher: str, settings: Settings) -> list[Row]:
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    from restride._bench import ranks
+    from restride._bench.distributed import ranks
 
     has_mpi4py = importlib.util.find_spec("mpi4py") is not None
     launchers = [name for name in LAUNCHERS if has_mpi4py and shutil.which(name)]
@@ -69,6 +74,6 @@ def run(settings: Settings) -> Iterator[Row]:
 
 
 def beside_torch(name: str, settings: Settings) -> Iterator[Row]:
-    from restride._bench import torch_ranks
+    from restride._bench.distributed import torch_ranks
 
     yield from rs.spawn(partial(torch_ranks.run, name, settings.quick), count_ranks())[0]

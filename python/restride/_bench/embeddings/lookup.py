@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import restride as rs
-from restride._bench.fbgemm import load_fbgemm
+from restride._bench.embeddings.fbgemm import load_fbgemm
 from restride._bench.measure import Row, Settings, Work, check_equal, race_on_threads, torch
 
 TABLES, WIDTH, IDS_EACH, ALIGNMENT = 32, 128, 20, 16

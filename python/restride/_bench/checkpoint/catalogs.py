@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import restride as rs
-from restride._bench.checkpoints import folder_in_memory, reshard_by_command
-from restride._bench.formats import save_as_dtensors, save_as_zero3
+from restride._bench.checkpoint.checkpoints import folder_in_memory, reshard_by_command
+from restride._bench.checkpoint.formats import save_as_dtensors, save_as_zero3
 from restride._bench.measure import Row, Settings, race, seconds_of, torch
 
 FORMATS = ("safetensors", "torch.save", "DCP", "ZeRO-3", "DTensor files")

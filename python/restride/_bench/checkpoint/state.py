@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import restride as rs
-from restride._bench.checkpoints import folder_in_memory
+from restride._bench.checkpoint.checkpoints import folder_in_memory
 from restride._bench.measure import Row, Settings, Work, race, seconds_of, torch
 
 RANKS = 2

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import restride as rs
+from restride._bench.fused.rope import VARIANTS
 from restride._bench.measure import PlainCopies, Row, Settings, Work, race, seconds_of, torch
-from restride._bench.rope import VARIANTS
 
 Function = Callable[..., Sequence[Any]]
 FIRST_CALL_TOKENS = 16  # few enough that the time is all tracing and planning

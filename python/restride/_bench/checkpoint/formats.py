@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import restride as rs
-from restride._bench.checkpoints import WAYS, beside_cp, folder_in_memory, write_model
+from restride._bench.checkpoint.checkpoints import WAYS, beside_cp, folder_in_memory, write_model
 from restride._bench.measure import Row, Settings, Work, torch
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from restride._bench.checkpoints import WAYS, folder_in_memory, reshard_by_command
+from restride._bench.checkpoint.checkpoints import WAYS, folder_in_memory, reshard_by_command
+from restride._bench.checkpoint.state import llama_shapes
 from restride._bench.measure import Row, Settings, Work, cold_seconds, race, torch
-from restride._bench.state import llama_shapes
 
 Tensors = dict[str, Any]
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import restride.torch as rst
-from restride._bench.fbgemm import load_fbgemm
+from restride._bench.embeddings.fbgemm import load_fbgemm
 from restride._bench.measure import (
     OnThreads,
     Row,
@@ -26,7 +26,7 @@ def _forward(model: Any, batches: list[Any]) -> Any:
 
 def run(settings: Settings) -> Iterator[Row]:
     load_fbgemm()
-    from restride._bench import torchrec_model
+    from restride._bench.embeddings import torchrec_model
 
     tables, rows, size = (2, 100, 8) if settings.quick else (16, 100_000, 512)
     batches = [

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import restride as rs
 import restride.torch as rst
+from restride._bench.distributed.ranks import measure_ops, race_together
 from restride._bench.measure import Row, Work, check_equal
-from restride._bench.ranks import measure_ops, race_together
 
 
 def _load_deepspeed(g: rs.Group) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import restride as rs
-from restride._bench.fbgemm import load_fbgemm
+from restride._bench.embeddings.fbgemm import load_fbgemm
 from restride._bench.measure import Row, Settings, check_equal, race_on_threads, torch
 
 Case = tuple[str, str, tuple[Any, ...]]  # a description, the op, and its arguments

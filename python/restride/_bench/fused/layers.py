@@ -9,8 +9,8 @@ import torch._functorch.config
 import torch.nn.functional as F
 
 import restride as rs
+from restride._bench.fused.rope import rotate
 from restride._bench.measure import PlainCopies, Row, Settings, Work, race
-from restride._bench.rope import rotate
 
 WIDTHS = (64, 1024, 4096, 16384)
 HEADS = 8

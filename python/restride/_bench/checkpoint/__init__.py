@@ -1,0 +1,1 @@
+"""Checkpoints, live state and weight sync."""

@@ -1,0 +1,1 @@
+"""Collectives and changes of sharding."""

@@ -1,0 +1,1 @@
+"""The lookup, FBGEMM's other ops, and TorchRec."""
