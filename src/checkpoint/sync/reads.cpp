@@ -51,10 +51,12 @@ Dims Read::result_shape() const {
 }
 
 void Task::split(int64_t most_bytes, FunctionRef<void(const Task&)> visit) const {
-  if (bytes_in_transit() <= most_bytes) return visit(*this);
-  const Dims unit = unit_of(read);
   const bool gives_scales = read.form == Read::Form::kScales;
-  const int64_t unit_bytes = (gives_scales ? 1 : product(unit)) * itemsize(dtype_in_transit());
+  const int64_t element_bytes = gives_scales ? 1 : itemsize(dtype_in_transit());
+  if (std::max(bytes_in_transit(), product(read.shape) * element_bytes) <= most_bytes)
+    return visit(*this);
+  const Dims unit = unit_of(read);
+  const int64_t unit_bytes = std::max(product(unit) * element_bytes, itemsize(dtype_in_transit()));
   const Slabs slabs(Box::whole(grid_of(read.shape, unit)), most_bytes / unit_bytes);
   for (int64_t i = 0; i < slabs.count(); ++i) {
     const Box units = slabs[i];

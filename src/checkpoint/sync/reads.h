@@ -45,7 +45,8 @@ struct Task {
                : part_dtype;
   }
   int64_t bytes_in_transit() const { return to.numel() * itemsize(dtype_in_transit()); }
-  /// Into tasks of at most so many bytes in transit, or of one block.
+  /// Into tasks of at most so many bytes in transit, or of one block. Scales are cut where their
+  /// codes are.
   void split(int64_t most_bytes, FunctionRef<void(const Task&)> visit) const;
 };
 

@@ -11,6 +11,34 @@ namespace {
 
 int64_t room_for(const Task& task) { return round_up(task.bytes_in_transit(), kChunkAlignment); }
 
+int64_t room_for(std::span<const Task> tasks) {
+  int64_t size_bytes = 0;
+  for (const Task& task : tasks) size_bytes += room_for(task);
+  return size_bytes;
+}
+
+/// Tasks that go in one chunk: one alone, or the codes and the scales of a box, which the sender
+/// then makes in one pass over it.
+std::vector<std::vector<Task>> cut_into_bundles(std::span<const Task* const> tasks,
+                                                int64_t most_task_bytes) {
+  std::vector<std::vector<Task>> bundles;
+  std::map<std::vector<int64_t>, size_t> unpaired;
+  for (const Task* whole : tasks) {
+    whole->split(most_task_bytes, [&](const Task& task) {
+      if (const Read& read = task.read; read.form != Read::Form::kValues) {
+        const Device to = task.to.device();
+        std::vector<int64_t> box = {static_cast<int64_t>(to.type), to.index, read.part};
+        for (const Dims* dims : {&read.start, &read.shape, &read.dims})
+          box.insert(box.end(), dims->begin(), dims->end());
+        if (const auto pair = unpaired.extract(box)) return bundles[pair.mapped()].push_back(task);
+        unpaired.emplace(std::move(box), bundles.size());
+      }
+      bundles.push_back({task});
+    });
+  }
+  return bundles;
+}
+
 /// A chunk is from one device, and for one.
 std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> tasks,
                                                const Source& source, int64_t slot_bytes) {
@@ -20,19 +48,18 @@ std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> task
   };
   std::vector<std::vector<Task>> chunks;
   std::map<std::tuple<DeviceType, int, DeviceType, int>, OpenChunk> open;
-  for (const Task* whole : tasks) {
-    const Device from = source.device_of(whole->read.part);
-    OpenChunk& chunk =
-        open[{from.type, from.index, whole->to.device().type, whole->to.device().index}];
-    // Quarters leave less of a slot empty than larger pieces would.
-    whole->split(slot_bytes / 4, [&](const Task& task) {
-      if (room_for(task) > chunk.free_bytes) {
-        chunk = {chunks.size(), slot_bytes};
-        chunks.emplace_back();
-      }
-      chunk.free_bytes -= room_for(task);
-      chunks[chunk.number].push_back(task);
-    });
+  // Quarters leave less of a slot empty than larger pieces would.
+  for (std::vector<Task>& bundle : cut_into_bundles(tasks, slot_bytes / 4)) {
+    const Device from = source.device_of(bundle[0].read.part);
+    const Device to = bundle[0].to.device();
+    OpenChunk& chunk = open[{from.type, from.index, to.type, to.index}];
+    const int64_t size_bytes = room_for(bundle);
+    if (size_bytes > chunk.free_bytes) {
+      chunk = {chunks.size(), slot_bytes};
+      chunks.emplace_back();
+    }
+    chunk.free_bytes -= size_bytes;
+    std::ranges::move(bundle, std::back_inserter(chunks[chunk.number]));
   }
   return chunks;
 }
@@ -104,9 +131,7 @@ void Pull::route(size_t rank, const Carried& carried, const Venue& venue) {
   for (size_t number = 0; number < carried.size(); ++number) {
     for (const std::vector<Task>& tasks :
          cut_into_chunks(carried[number], source, carrier.slot_bytes())) {
-      int64_t size_bytes = 0;
-      for (const Task& task : tasks) size_bytes += room_for(task);
-      const Tensor slot = carrier.slot(std::ssize(described), size_bytes);
+      const Tensor slot = carrier.slot(std::ssize(described), room_for(tasks));
       const Tensor packed = source.access.on(tasks[0].to.device(), slot, carrier, streams_);
       Json& reads = described.emplace_back(Json::array());
       MoveBatch moves;
