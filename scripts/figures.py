@@ -24,6 +24,7 @@ MACHINES = {
     "h100": "H100",
     "h200": "H200",
     "xeon-16": "16 Xeon cores",
+    "xeon-2": "2 Xeon cores",
     "epyc-2": "2 EPYC cores",
     "epyc-2-avx2": "2 EPYC cores, AVX2",
     "opencl": "OpenCL CPU device",

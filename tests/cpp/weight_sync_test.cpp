@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "checkpoint/sync/receiving/chunks.h"
 #include "ranks.h"
 #include "support.h"
 
@@ -43,6 +44,25 @@ TEST(WeightSync, AReceiverTakesItsRankOfALayoutFromEachSenderInTurn) {
       EXPECT_EQ(version.get(), number);
       EXPECT_EQ(values_of(own), values_of(sent.slice(0, 2, 4)));
     }
+  }
+}
+
+TEST(WeightSync, TheCodesAndScalesOfABoxAreCutAlikeAndPackedTogether) {
+  using checkpoint::weight_sync::Read;
+  using checkpoint::weight_sync::Task;
+  const auto task_for = [](Read::Form form, DType dtype) {
+    const Read read{0, {0, 0}, {384, 640}, {0, 1}, form};
+    return Task{0, DType::kFloat32, read, empty(read.result_shape(), dtype)};
+  };
+  const Task codes = task_for(Read::Form::kCodes, DType::kFloat8E4M3FN);
+  const Task scales = task_for(Read::Form::kScales, DType::kFloat32);
+  const auto bundles = cut_into_bundles(std::array{&codes, &scales}, int64_t{3} * 128 * 128);
+  ASSERT_EQ(bundles.size(), 6);
+  for (size_t i = 0; i < bundles.size(); ++i) {
+    const int64_t blocks = i % 2 == 0 ? 3 : 2;
+    ASSERT_EQ(bundles[i].tasks.size(), 2);
+    EXPECT_EQ(bundles[i].tasks[0].to.shape(), Dims({128, 128 * blocks}));
+    EXPECT_EQ(bundles[i].tasks[1].to.shape(), Dims({1, blocks}));
   }
 }
 

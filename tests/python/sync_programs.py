@@ -132,13 +132,19 @@ def transports_of(server):
     return server(lambda me: me.receiver.transports)
 
 
-def shard_model(me, weights, device, address, saved):
+def shard_model(me, weights, device, address, saved, receivers=2):
     mesh = init_device_mesh(device, (torch.distributed.get_world_size(),))
     state = {
         k: distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for k, x in weights.items()
     }
     rst.save(state, saved)
-    me.sender = rst.WeightSender(state, address, 2, TOKEN)
+    me.sender = rst.WeightSender(state, address, receivers, TOKEN)
+
+
+def shard_noise(me, shapes, address, saved):
+    torch.manual_seed(0)
+    weights = {name: torch.randn(shape) for name, shape in shapes.items()}
+    shard_model(me, weights, "cpu", address, saved, receivers=1)
 
 
 def serve_rank(me, tensors, device, address, where):
@@ -147,6 +153,21 @@ def serve_rank(me, tensors, device, address, where):
     me.receiver = rst.WeightReceiver(state, address, TOKEN, **where)
     assert me.receiver.receive(30) == 1 and addresses == [x.data_ptr() for x in state.values()]
     return save({name: x.cpu() for name, x in state.items()})
+
+
+def open_server_for(me, expected, address, options):
+    me.expected = load(expected)
+    me.state = {name: torch.empty_like(x) for name, x in me.expected.items()}
+    me.receiver = rst.WeightReceiver(me.state, address, TOKEN, **options)
+
+
+def take_into_zeros(me):
+    for own in me.state.values():
+        own.zero_()
+    me.receiver.receive(30)
+    for name, own in me.state.items():
+        assert_same_bits(own, me.expected[name])
+    return me.receiver.transports
 
 
 def hold_a_stage(me, weights, address):

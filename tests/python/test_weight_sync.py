@@ -61,6 +61,22 @@ def test_versions_arrive_whole_by_the_expected_transport(way):
     assert transports_of(servers[1]) == way.name.partition(",")[0]
 
 
+@pytest.mark.parametrize("options", [{}, {"quantize": "fp8"}], ids=["cast", "quantized"])
+def test_a_server_that_would_wait_converts_some_chunks_itself(start, tmp_path, options):
+    """Each rank has more chunks than slots, and no block is shared between the ranks."""
+    shapes = {"layers.0.up_proj.weight": (5120, 4200), "layers.1.up_proj.weight": (2560, 200)}
+    trainers, server = start_trainers(start, tmp_path / "store", 2), start()
+    on_all(trainers, programs.shard_noise, shapes, tmp_path / "w", tmp_path / "saved")
+    (expected,) = resharded(tmp_path / "saved", tmp_path / "out", "full", **options)
+    server(programs.open_server_for, save(expected), tmp_path / "w", options)
+    transports = set()
+    for _ in range(5):
+        server.begin(programs.take_into_zeros)
+        on_all(trainers, lambda me: me.sender.send(30))
+        transports.add(server.result())
+    assert "shared memory, single copy" in transports
+
+
 def test_a_fused_fp8_server_gets_the_bits_of_saving_and_resharding(way, tmp_path):
     """Three ranks cut the rows within blocks."""
     model = wide_model(dtype=torch.float32, intermediate_size=1024, vocab_size=300)

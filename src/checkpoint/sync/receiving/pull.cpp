@@ -9,71 +9,35 @@
 namespace restride::checkpoint::weight_sync {
 namespace {
 
-int64_t room_for(const Task& task) { return round_up(task.bytes_in_transit(), kChunkAlignment); }
-
-int64_t room_for(std::span<const Task> tasks) {
-  int64_t size_bytes = 0;
-  for (const Task& task : tasks) size_bytes += room_for(task);
-  return size_bytes;
-}
-
-/// Tasks that go in one chunk: one alone, or the codes and the scales of a box, which the sender
-/// then makes in one pass over it.
-std::vector<std::vector<Task>> cut_into_bundles(std::span<const Task* const> tasks,
-                                                int64_t most_task_bytes) {
-  std::vector<std::vector<Task>> bundles;
-  std::map<std::vector<int64_t>, size_t> unpaired;
-  for (const Task* whole : tasks) {
-    whole->split(most_task_bytes, [&](const Task& task) {
-      if (const Read& read = task.read; read.form != Read::Form::kValues) {
-        const Device to = task.to.device();
-        std::vector<int64_t> box = {static_cast<int64_t>(to.type), to.index, read.part};
-        for (const Dims* dims : {&read.start, &read.shape, &read.dims})
-          box.insert(box.end(), dims->begin(), dims->end());
-        if (const auto pair = unpaired.extract(box)) return bundles[pair.mapped()].push_back(task);
-        unpaired.emplace(std::move(box), bundles.size());
-      }
-      bundles.push_back({task});
-    });
-  }
-  return bundles;
-}
-
-/// A chunk is from one device, and for one.
-std::vector<std::vector<Task>> cut_into_chunks(std::span<const Task* const> tasks,
-                                               const Source& source, int64_t slot_bytes) {
-  struct OpenChunk {
-    size_t number;
-    int64_t free_bytes;
-  };
-  std::vector<std::vector<Task>> chunks;
-  std::map<std::tuple<DeviceType, int, DeviceType, int>, OpenChunk> open;
-  // Quarters leave less of a slot empty than larger pieces would.
-  for (std::vector<Task>& bundle : cut_into_bundles(tasks, slot_bytes / 4)) {
-    const Device from = source.device_of(bundle[0].read.part);
-    const Device to = bundle[0].to.device();
-    OpenChunk& chunk = open[{from.type, from.index, to.type, to.index}];
-    const int64_t size_bytes = room_for(bundle);
-    if (size_bytes > chunk.free_bytes) {
-      chunk = {chunks.size(), slot_bytes};
-      chunks.emplace_back();
-    }
-    chunk.free_bytes -= size_bytes;
-    std::ranges::move(bundle, std::back_inserter(chunks[chunk.number]));
-  }
-  return chunks;
-}
+/// Enough for a chunk of float64 that travels as FP8. One of scales alone could be far larger.
+constexpr int64_t kMostScratchSlots = 8;
 
 }  // namespace
+
+void Pull::RemoteCopies::add(const Task& task, const Source& source, const Dims& part_shape) {
+  task.split(kMostReadBytes, [&](const Task& piece) {
+    copies.push_back({&source, piece.to, source.readable(piece, part_shape).value()});
+  });
+}
+
+void Pull::RemoteCopies::run() const {
+  runtime::parallel_for(std::ssize(copies), 1, [&](runtime::RangeSource& ranges) {
+    for (Interval range = ranges.next(); !range.empty(); range = ranges.next()) {
+      for (const Copy& copy : std::span(copies).subspan(range.begin, range.size()))
+        copy.source->read_memory(copy.to, copy.from);
+    }
+  });
+}
 
 Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<Source> sources,
            const Venue& venue, OwnStreams& streams)
     : waves_(waves),
+      sender_(sender),
       sources_(sources),
       streams_(streams),
       bound_(waves.size()),
       is_mapped_(sources.size()),
-      is_carried_(sources.size()) {
+      routes_(sources.size()) {
   std::vector<std::vector<const Task*>> by_source(sources.size());
   for (const Wave& wave : waves) {
     for (const Task& task : wave.tasks) {
@@ -95,20 +59,16 @@ Pull::Pull(std::span<const Wave> waves, const SenderCatalog& sender, std::span<S
           transports_.insert(source.own_offer ? "this process's memory" : "CUDA IPC");
         is_mapped_[task.rank] = true;
       } else if (source.readable(task, shape)) {
-        task.split(kMostReadBytes, [&](const Task& piece) {
-          bound.copies.push_back({&source, piece.to, source.readable(piece, shape).value()});
-        });
+        bound.remote.add(task, source, shape);
       } else {
         carried[task.rank][number].push_back(&task);
-        is_carried_[task.rank] = true;
       }
     }
     bound.moves = std::move(moves).compile("receive");
-    bound.chunks.resize(sources.size());
-    if (!bound.copies.empty()) transports_.insert("single copy");
+    if (!bound.remote.copies.empty()) transports_.insert("single copy");
   }
   for (size_t rank = 0; rank < sources.size(); ++rank) {
-    if (is_carried_[rank]) route(rank, carried[rank], venue);
+    if (!std::ranges::all_of(carried[rank], std::ranges::empty)) route(rank, carried[rank], venue);
   }
 }
 
@@ -129,42 +89,86 @@ void Pull::route(size_t rank, const Carried& carried, const Venue& venue) {
   transports_.insert(carrier.name);
   Json described = Json::array();
   for (size_t number = 0; number < carried.size(); ++number) {
-    for (const std::vector<Task>& tasks :
-         cut_into_chunks(carried[number], source, carrier.slot_bytes())) {
-      const Tensor slot = carrier.slot(std::ssize(described), room_for(tasks));
-      const Tensor packed = source.access.on(tasks[0].to.device(), slot, carrier, streams_);
+    for (std::vector<Bundle>& bundles : cut_into_chunks(carried[number], source, sender_)) {
+      const Tensor slot = carrier.slot(std::ssize(described), room_for(bundles));
+      const Tensor packed =
+          source.access.on(bundles[0].tasks[0].to.device(), slot, carrier, streams_);
       Json& reads = described.emplace_back(Json::array());
       MoveBatch moves;
-      for (int64_t offset = 0; const Task& task : tasks) {
-        reads.push_back(describe_read(task.read, task.dtype_in_transit()));
-        moves.add(Read::Form::kValues, task.to,
-                  view_in(packed, offset, task.to.shape(), task.dtype_in_transit()));
-        offset += room_for(task);
+      int64_t offset = 0;
+      int64_t unconverted_bytes = 0;
+      for (const Bundle& bundle : bundles) {
+        for (const Task& task : bundle.tasks) {
+          reads.push_back(describe_read(task.read, task.dtype_in_transit()));
+          moves.add(Read::Form::kValues, task.to,
+                    view_in(packed, offset, task.to.shape(), task.dtype_in_transit()));
+          offset += room_for(task);
+        }
+        unconverted_bytes += bundle.unconverted_room();
       }
-      bound_[number].chunks[rank].push_back(
-          {slot, packed,
-           std::move(moves).compile("receive", plan::Context{total_bytes_, total_bytes_})});
+      if (!std::ranges::all_of(bundles, &Bundle::is_readable) ||
+          unconverted_bytes > kMostScratchSlots * carrier.slot_bytes()) {
+        bundles = {};
+      } else {
+        scratch_bytes_ = std::max(scratch_bytes_, unconverted_bytes);
+      }
+      routes_[rank].chunks.push_back(
+          {number, slot, packed,
+           std::move(moves).compile("receive", plan::Context{total_bytes_, total_bytes_}),
+           std::move(bundles)});
     }
   }
   source.talk->say("route", {{"chunks", std::move(described)}});
 }
 
-void Pull::take_chunk(Source& source, const Chunk& chunk) {
-  const auto& move = source.carrier->move;
+void Pull::take_chunk(Source& source, Route& route) {
+  const Carrier& carrier = source.carrier.value();
+  const Chunk& chunk = route.chunks[route.next];
+  // The sender may have begun one chunk for each slot, and no more.
+  while (route.next + carrier.num_slots < route.end) {
+    Chunk& last = route.chunks[route.end - 1];
+    if (last.wave != chunk.wave || last.readable.empty() || source.talk->link.check()) break;
+    read_chunk(source, last);
+    --route.end;
+  }
+  ++route.next;
   source.talk->expect("packed");
-  if (move) {
-    source.talk->say("taken");
-    move(chunk.slot);
+  const auto free_slot = [&] { source.talk->say("taken", {{"end", route.end}}); };
+  if (carrier.move) {
+    free_slot();
+    carrier.move(chunk.slot);
   }
   if (chunk.packed.device() != chunk.slot.device()) streams_.copy(chunk.packed, chunk.slot);
   streams_.run(chunk.unpacking);
-  if (!move) source.talk->say("taken");
+  if (!carrier.move) free_slot();
+}
+
+void Pull::read_chunk(const Source& source, Chunk& chunk) {
+  if (chunk.converting.empty()) {
+    if (!scratch_) scratch_ = streams_.allocate(scratch_bytes_, Device());
+    MoveBatch moves;
+    for (int64_t offset = 0; const Bundle& bundle : chunk.readable) {
+      const Task values = bundle.unconverted(*scratch_, offset);
+      chunk.reading.add(values, source, sender_.shapes[values.rank].at(values.read.part));
+      for (const Task& task : bundle.tasks) moves.add(task.read.form, task.to, values.to);
+      offset += bundle.unconverted_room();
+    }
+    chunk.converting =
+        std::move(moves).compile("receive", plan::Context{total_bytes_, total_bytes_});
+  }
+  chunk.reading.run();
+  streams_.run(chunk.converting);
+  has_read_chunks_ = true;
 }
 
 void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
+  has_read_chunks_ = false;
   for (size_t rank = 0; rank < sources_.size(); ++rank) {
+    Route& route = routes_[rank];
+    route.next = 0;
+    route.end = std::ssize(route.chunks);
     if (is_mapped_[rank]) sources_[rank].settle();
-    if (is_carried_[rank]) sources_[rank].talk->say("pull");
+    if (!route.chunks.empty()) sources_[rank].talk->say("pull");
   }
   before_writing();
   for (size_t number = 0; number < bound_.size(); ++number) {
@@ -176,24 +180,25 @@ void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
       }
       held.empty() ? streams_.enqueue(wave.moves) : streams_.run(wave.moves);
     }
-    runtime::parallel_for(std::ssize(wave.copies), 1, [&](runtime::RangeSource& ranges) {
-      for (Interval range = ranges.next(); !range.empty(); range = ranges.next()) {
-        for (const RemoteCopy& copy : std::span(wave.copies).subspan(range.begin, range.size()))
-          copy.source->read_memory(copy.to, copy.from);
-      }
-    });
+    wave.remote.run();
+    const auto has_more = [&](const Route& route) {
+      return route.next < route.end && route.chunks[route.next].wave == number;
+    };
     // The sources take turns, so that all of them pack meanwhile.
-    size_t rounds = 0;
-    for (const std::vector<Chunk>& own : wave.chunks) rounds = std::max(rounds, own.size());
-    for (size_t turn = 0; turn < rounds * sources_.size(); ++turn) {
-      const size_t rank = (first_source + turn) % sources_.size();
-      if (turn / sources_.size() >= wave.chunks[rank].size()) continue;
-      take_chunk(sources_[rank], wave.chunks[rank][turn / sources_.size()]);
+    while (std::ranges::any_of(routes_, has_more)) {
+      for (size_t turn = 0; turn < sources_.size(); ++turn) {
+        const size_t rank = (first_source + turn) % sources_.size();
+        if (has_more(routes_[rank])) take_chunk(sources_[rank], routes_[rank]);
+      }
     }
     for (const Plans& stage : waves_[number].afterwards) streams_.enqueue(stage);
   }
 }
 
-std::string Pull::transports() const { return fmt::format("{}", fmt::join(transports_, ", ")); }
+std::string Pull::transports() const {
+  std::set<std::string> names = transports_;
+  if (has_read_chunks_) names.insert("single copy");
+  return fmt::format("{}", fmt::join(names, ", "));
+}
 
 }  // namespace restride::checkpoint::weight_sync

@@ -77,8 +77,14 @@ void Service::send_chunks(const Message& request, Offer& offer) {
   if (!carrier_ || generation_ != offer.holdings->generation) request.refuse("pull");
   offer.settle();
   int64_t untaken = 0;
-  for (const Chunk& chunk : chunks_) {
-    for (; untaken == carrier_->num_slots; --untaken) talk_.expect("taken");
+  // The receiver lowers it for the chunks that it has read itself.
+  int64_t end = std::ssize(chunks_);
+  const auto await_slots = [&](int64_t most_untaken) {
+    for (; untaken > most_untaken; --untaken)
+      end = std::min(end, talk_.expect("taken").count("end"));
+  };
+  for (int64_t number = 0; number < end; ++number) {
+    const Chunk& chunk = chunks_[number];
     {
       const auto held = offer.hold();
       streams_.run(chunk.packing);
@@ -86,12 +92,11 @@ void Service::send_chunks(const Message& request, Offer& offer) {
     if (chunk.packed.device() != chunk.slot.device()) streams_.copy(chunk.slot, chunk.packed);
     talk_.say("packed");
     ++untaken;
-    if (!carrier_->move) continue;
     // A kernel of NCCL's that waited for a busy receiver could hold up those for the others.
-    for (; untaken > 0; --untaken) talk_.expect("taken");
-    carrier_->move(chunk.slot);
+    await_slots(carrier_->move ? 0 : carrier_->num_slots - 1);
+    if (carrier_->move) carrier_->move(chunk.slot);
   }
-  for (; untaken > 0; --untaken) talk_.expect("taken");
+  await_slots(0);
 }
 
 }  // namespace restride::checkpoint::weight_sync
