@@ -26,6 +26,10 @@ struct Carrier {
 
 /// Results lie one after the other in a chunk, each from a multiple of this.
 inline constexpr int64_t kChunkAlignment = 128;
+/// The bytes that one takes there.
+inline int64_t room_for(const Dims& shape, DType dtype) {
+  return round_up(product(shape) * itemsize(dtype), kChunkAlignment);
+}
 
 struct CarrierWish {
   /// Of the sender's parts, and of the receiver's.

@@ -32,7 +32,7 @@ Task Bundle::unconverted(const Tensor& bytes, int64_t offset_bytes) const {
 }
 
 int64_t Bundle::unconverted_room() const {
-  return round_up(product(tasks[0].read.shape) * itemsize(tasks[0].part_dtype), kChunkAlignment);
+  return room_for(tasks[0].read.shape, tasks[0].part_dtype);
 }
 
 int64_t room_for(std::span<const Bundle> bundles) {

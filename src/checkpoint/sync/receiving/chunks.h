@@ -23,7 +23,7 @@ std::vector<Bundle> cut_into_bundles(std::span<const Task* const> tasks, int64_t
 
 /// In a slot.
 inline int64_t room_for(const Task& task) {
-  return round_up(task.bytes_in_transit(), kChunkAlignment);
+  return room_for(task.to.shape(), task.dtype_in_transit());
 }
 int64_t room_for(std::span<const Bundle> bundles);
 

@@ -158,11 +158,9 @@ void Pull::read_chunk(const Source& source, Chunk& chunk) {
   }
   chunk.reading.run();
   streams_.run(chunk.converting);
-  has_read_chunks_ = true;
 }
 
 void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
-  has_read_chunks_ = false;
   for (size_t rank = 0; rank < sources_.size(); ++rank) {
     Route& route = routes_[rank];
     route.next = 0;
@@ -197,7 +195,9 @@ void Pull::run(size_t first_source, FunctionRef<void()> before_writing) {
 
 std::string Pull::transports() const {
   std::set<std::string> names = transports_;
-  if (has_read_chunks_) names.insert("single copy");
+  for (const Route& route : routes_) {
+    if (route.end < std::ssize(route.chunks)) names.insert("single copy");
+  }
   return fmt::format("{}", fmt::join(names, ", "));
 }
 

@@ -77,7 +77,6 @@ class Pull {
   int64_t scratch_bytes_ = 0;
   std::optional<Tensor> scratch_;
   std::set<std::string> transports_;
-  bool has_read_chunks_ = false;
 };
 
 }  // namespace restride::checkpoint::weight_sync

@@ -49,8 +49,7 @@ void Service::plan_chunks(const Message& request, const Holdings& holdings) {
     std::vector<int64_t> offsets = {0};
     for (const Json& described : request.to_list(chunk)) {
       const auto& [read, dtype] = reads.emplace_back(parse_read(request, described, parts));
-      offsets.push_back(offsets.back() +
-                        round_up(product(read.result_shape()) * itemsize(dtype), kChunkAlignment));
+      offsets.push_back(offsets.back() + room_for(read.result_shape(), dtype));
       if (offsets.back() > carrier_->slot_bytes() ||
           parts[read.part].device() != parts[reads[0].first.part].device()) {
         request.refuse(described);
