@@ -30,7 +30,7 @@ SHIM := python/restride/torch/sim/shim
 
 # C++ tests that `make test-long` runs and the other targets leave out, as regular expressions. Each
 # kind of backend, and each SIMD target, keeps at least the configuration that shrinks its tiles.
-LONG := ^Huge|/emulated_usual
+LONG := ^Huge|/emulated_usual|/cpu_(SCALAR|EMU128|SSE4)_(usual|streaming)
 LONG_SANITIZED := /emulated_usual|/cpu_(SCALAR|EMU128|SSE4|AVX2)_usual|/cpu_(SCALAR|EMU128|SSE4|AVX3)_streaming
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 # One more than the cores, because tests of several processes spend much of their time waiting.

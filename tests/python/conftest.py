@@ -38,8 +38,15 @@ def pytest_collection_modifyitems(items):
                     item.add_marker(skip)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all that the peers have imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking all that the peers import, then and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(params=[*WIRINGS, CUDA, XPU])

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 
 import restride as rs
 import restride.torch as rst
-from helpers import ADDRESSES, assert_same_bits, iota
+from helpers import ADDRESSES, assert_same_bits
 from on_devices import hostile_devices
 from processes import on_all
 
@@ -189,11 +189,6 @@ def hold_a_stage(me, weights, address):
     )
     stage[name].experts = torch.nn.Parameter(experts)
     return rst.WeightSender({"model": stage, "step": 7}, address).send(30)
-
-
-def send_from_group(g, address):
-    x = rs.distribute(iota(9, 4), rs.Mesh(g), [rs.Shard(1)])
-    return rs.WeightSender({"x": x, "plain": iota(3)}, address).send(30)
 
 
 def reallocate(me, how):

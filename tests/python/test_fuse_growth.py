@@ -32,8 +32,9 @@ def test_a_stack_of_many():
     np.testing.assert_array_equal(rs.stack(parts, 1), whole.T)
 
 
-def test_a_cat_into_its_many_inputs():
-    whole, parts = rows(100_000)
+@pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=pytest.mark.long)])
+def test_a_cat_into_its_many_inputs(count):
+    whole, parts = rows(count)
     expected = whole[::-1].copy()
     rs.cat(parts[::-1], out=whole.reshape(-1))
     np.testing.assert_array_equal(whole, expected)

@@ -62,7 +62,9 @@ def keep_busy(g, seed, device="cpu"):
         order.choice(calls)()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 6)) for seed in range(12)]
+)
 def test_a_kill_at_a_random_point_is_an_error_on_every_other_rank(tmp_path, seed):
     size, victim = 3 + seed % 2, seed % 3
 

@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -247,33 +246,6 @@ def test_a_save_that_nobody_waits_for_finishes_or_fails_the_process(tmp_path, fa
     assert os.listdir(tmp_path) == ["step"] * (not fails)
 
 
-def on_ranks(folder, backend, g):
-    dist.init_process_group(backend, f"file://{folder}/store", rank=g.rank, world_size=g.size)
-    if backend == "nccl":  # it takes no two ranks on one GPU, but a save does not call it
-        torch.zeros(1, device="cuda:0")
-    mesh = init_device_mesh("cuda" if backend == "nccl" else "cpu", (g.size,))
-    state = {f"replica {i}": sharded(distinct(100, 1000), mesh, [Replicate()]) for i in range(2)}
-    state |= {f"plain {i}": distinct(100, 1000) for i in range(2)}
-    state |= {"rows": sharded(distinct(1, 7), mesh, [Shard(0)]), f"own {g.rank}": g.rank}
-    future = rst.save(state, folder / "step", async_op=True)
-    if backend != "nccl":
-        dist.all_reduce(torch.ones(1))
-    future.result()
-    rst.load(loaded := {"rows": torch.zeros_like(state["rows"])}, folder / "step")
-    assert torch.equal(loaded["rows"].to_local(), state["rows"].to_local())
-    faults = [
-        ({"w": distinct(1 + g.rank)}, "bad", "a plain tensor is the same on all ranks"),
-        ({"w": sharded(distinct(4), mesh, [Shard(0)])} if g.rank else {}, "bad", "is not whole"),
-        ({"w": torch.empty(1, device=["cpu", "meta"][g.rank])}, "bad", "meta device"),
-        ({"w": distinct(1)}, f"bad {g.rank}", "name one folder"),
-    ]
-    for bad, name, cause in faults:
-        with pytest.raises((ValueError, rs.Error), match=cause):
-            rst.save(bad, folder / name)
-    rst.save({"rank": g.rank}, folder / f"alone {g.rank}", no_dist=True)
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     "backend",
     [
@@ -283,7 +255,39 @@ def on_ranks(folder, backend, g):
     ],
 )
 def test_ranks_write_each_replica_once_and_fail_together(tmp_path, backend):
-    rs.spawn(partial(on_ranks, tmp_path, backend), 2)
+    def on_ranks(g):  # in here, so that the ranks do not import this module, and transformers
+        dist.init_process_group(backend, f"file://{tmp_path}/store", rank=g.rank, world_size=g.size)
+        if backend == "nccl":  # it takes no two ranks on one GPU, but a save does not call it
+            torch.zeros(1, device="cuda:0")
+        mesh = init_device_mesh("cuda" if backend == "nccl" else "cpu", (g.size,))
+        state = {
+            f"replica {i}": sharded(distinct(100, 1000), mesh, [Replicate()]) for i in range(2)
+        }
+        state |= {f"plain {i}": distinct(100, 1000) for i in range(2)}
+        state |= {"rows": sharded(distinct(1, 7), mesh, [Shard(0)]), f"own {g.rank}": g.rank}
+        future = rst.save(state, tmp_path / "step", async_op=True)
+        if backend != "nccl":
+            dist.all_reduce(torch.ones(1))
+        future.result()
+        rst.load(loaded := {"rows": torch.zeros_like(state["rows"])}, tmp_path / "step")
+        assert torch.equal(loaded["rows"].to_local(), state["rows"].to_local())
+        faults = [
+            ({"w": distinct(1 + g.rank)}, "bad", "a plain tensor is the same on all ranks"),
+            (
+                {"w": sharded(distinct(4), mesh, [Shard(0)])} if g.rank else {},
+                "bad",
+                "is not whole",
+            ),
+            ({"w": torch.empty(1, device=["cpu", "meta"][g.rank])}, "bad", "meta device"),
+            ({"w": distinct(1)}, f"bad {g.rank}", "name one folder"),
+        ]
+        for bad, name, cause in faults:
+            with pytest.raises((ValueError, rs.Error), match=cause):
+                rst.save(bad, tmp_path / name)
+        rst.save({"rank": g.rank}, tmp_path / f"alone {g.rank}", no_dist=True)
+        dist.destroy_process_group()
+
+    rs.spawn(on_ranks, 2)
     assert set(os.listdir(tmp_path)) - {"store"} == {"step", "alone 0", "alone 1"}
     sizes = [(tmp_path / f"step/__{rank}_0.distcp").stat().st_size for rank in range(2)]
     assert all(800_000 < size < 810_000 for size in sizes)

@@ -190,14 +190,16 @@ def test_dist_tensors_go_from_any_sharding_to_any_other(
 
 def test_the_ranks_of_a_group_send_numpy_arrays(tmp_path):
     state = {"x": np.zeros((9, 4), np.float16), "plain": np.zeros(3, np.float32)}
-    receiving = in_background(rs.WeightReceiver(state, tmp_path / "weights").receive, 30)
-    address = tmp_path / "weights"
-    assert (
-        rs.spawn(lambda g: programs.send_from_group(g, address), 3) == [1, 1, 1]
-        and receiving.result() == 1
-    )
-    assert_same_bits(state["x"], iota(9, 4, dtype=np.float16))
-    assert_same_bits(state["plain"], iota(3))
+    address, whole, plain = tmp_path / "weights", iota(9, 4), iota(3)
+
+    def send(g):
+        x = rs.distribute(whole, rs.Mesh(g), [rs.Shard(1)])
+        return rs.WeightSender({"x": x, "plain": plain}, address).send(30)
+
+    receiving = in_background(rs.WeightReceiver(state, address).receive, 30)
+    assert rs.spawn(send, 3) == [1, 1, 1] and receiving.result() == 1
+    assert_same_bits(state["x"], whole.astype(np.float16))
+    assert_same_bits(state["plain"], plain)
 
 
 def test_blocks_that_many_ranks_share_go_in_bounded_waves(tmp_path, device):
