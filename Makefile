@@ -32,12 +32,13 @@ SHIM := python/restride/torch/sim/shim
 # kind of backend, and each SIMD target, keeps at least the configuration that shrinks its tiles.
 LONG := ^Huge|/emulated_usual|/cpu_(SCALAR|EMU128|SSE4)_(usual|streaming)
 LONG_SANITIZED := /emulated_usual|/cpu_(SCALAR|EMU128|SSE4|AVX2)_usual|/cpu_(SCALAR|EMU128|SSE4|AVX3)_streaming
+GPU_KERNELS := ^Nvrtc|/emulated_
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 # One more than the cores, because tests of several processes spend much of their time waiting.
 PYTEST = $(BIN)/python -m pytest -n $$(($(JOBS) + 1))
 TIDY = xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet
 
-.PHONY: example install install-xpu develop test run-cpp-tests test-long test-long-cpp \
+.PHONY: example install install-xpu develop test run-cpp-tests test-simulated test-long test-long-cpp \
         test-long-python test-long-checker test-long-checkpoints test-long-sanitize lint-long \
         test-cuda test-xpu check-xpu lint-xpu \
         test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench \
@@ -63,10 +64,14 @@ develop: .venv/.build
 test: develop .venv/.nvrtc
 	$(MAKE) --no-print-directory --jobs=2 run-cpp-tests .venv/.test
 	$(PYTEST) --dist loadfile
-	$(PYTEST) --dist worksteal tests/torch_sim
 
 run-cpp-tests:
-	$(WITH_NVRTC) MAKEFLAGS= $(CTEST) --test-dir $(BUILD) --exclude-regex '$(LONG)'
+	$(WITH_NVRTC) MAKEFLAGS= $(CTEST) --test-dir $(BUILD) --exclude-regex '$(LONG)|$(GPU_KERNELS)'
+
+# What stands in for a GPU: its kernels on the host, and PyTorch on simulated devices.
+test-simulated: develop .venv/.nvrtc .venv/.test
+	$(WITH_NVRTC) $(CTEST) --test-dir $(BUILD) --tests-regex '$(GPU_KERNELS)' --exclude-regex '$(LONG)'
+	$(PYTEST) --dist worksteal tests/torch_sim
 
 # Soaks, full sweeps and other people's libraries. Each part also runs alone.
 test-long: test-long-python test-long-cpp test-long-sanitize lint-long test-torch-suite
