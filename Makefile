@@ -39,7 +39,7 @@ PYTEST = $(BIN)/python -m pytest -n $$(($(JOBS) + 1))
 TIDY = xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet
 
 .PHONY: example install install-xpu develop test run-cpp-tests test-simulated test-long test-long-cpp \
-        test-long-python test-long-checker test-long-checkpoints test-long-sanitize lint-long \
+        test-long-python test-long-checker test-long-checkpoints test-long-sanitize test-long-arm lint-long \
         test-cuda test-xpu check-xpu lint-xpu \
         test-torch-suite test-sanitize test-threads test-package fuzz lint format wheel bench \
         figures clean
@@ -74,7 +74,7 @@ test-simulated: develop .venv/.nvrtc .venv/.test
 	$(PYTEST) --dist worksteal tests/torch_sim
 
 # Soaks, full sweeps and other people's libraries. Each part also runs alone.
-test-long: test-long-python test-long-cpp test-long-sanitize lint-long test-torch-suite
+test-long: test-long-python test-long-cpp test-long-sanitize test-long-arm lint-long test-torch-suite
 	$(MAKE) fuzz FUZZ_SECONDS=600
 	$(MAKE) test-xpu XPU_TESTS=all
 
@@ -99,6 +99,11 @@ test-long-cpp: develop .venv/.nvrtc
 
 test-long-sanitize:
 	$(MAKE) test-sanitize LONG_SANITIZED='^Huge' SANITIZED_CXX=g++
+
+# The C++ tests, cross-compiled for 64-bit Arm and run under qemu-user.
+test-long-arm:
+	@scripts/system-packages.sh $(BUILD_PACKAGES) g++-aarch64-linux-gnu qemu-user
+	scripts/test-arm.sh build/arm
 
 # For a machine with an NVIDIA GPU.
 test-cuda: develop .venv/.test

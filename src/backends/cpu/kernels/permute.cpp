@@ -95,7 +95,7 @@ template <size_t kGroups, class D>
 HWY_INLINE void transpose_window(D d, const std::byte* src, const int64_t* rows, std::byte* dst,
                                  const int32_t* columns) {
   constexpr size_t kSide = kBlockBytes / sizeof(hn::TFromD<D>);
-  std::array<std::array<hn::Vec<D>, kSide>, kGroups> v;  // NOLINT(*-member-init)
+  std::array<std::array<hn::Vec<D>, kSide>, kGroups> v{};
   HWY_UNROLL(4)
   for (size_t g = 0; g < kGroups; ++g) {
     HWY_UNROLL(16)
@@ -119,7 +119,7 @@ template <class D>
 HWY_INLINE void transpose_half_window(D d, const std::byte* src, const int64_t* rows,
                                       std::byte* dst, const int32_t* columns) {
   constexpr size_t kRows = kHalfBlockBytes / sizeof(hn::TFromD<D>);
-  std::array<hn::Vec<D>, kRows> v;  // NOLINT(*-member-init)
+  std::array<hn::Vec<D>, kRows> v{};
   HWY_UNROLL(8)
   for (size_t i = 0; i < kRows; ++i) v[i] = load_bytes(d, src + rows[i]);
   transpose_blocks<std::countr_zero(kRows)>(d, v);
@@ -221,7 +221,7 @@ template <size_t kTerms, bool kKeeps, class D>
 HWY_INLINE void shuffle_vectors(D d, std::byte* dst, const std::byte* src, const Shuffle& table,
                                 int64_t count) {
   std::array<const std::byte*, kTerms> sources;  // NOLINT(*-member-init)
-  std::array<hn::Vec<D>, kTerms> picks;          // NOLINT(*-member-init)
+  std::array<hn::Vec<D>, kTerms> picks{};
   HWY_UNROLL(16)
   for (size_t t = 0; t < kTerms; ++t) {
     sources[t] = src + table.terms[t].offset;

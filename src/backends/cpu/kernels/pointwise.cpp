@@ -193,7 +193,7 @@ void map_vectors(std::byte* out, const std::byte* const* in, int64_t count) {
   int64_t i = 0;
   // Two at a time hide each other's latency, and without a call their constants stay in registers.
   for (; i + 2 * kVectorBytes <= whole; i += 2 * kVectorBytes) {
-    std::array<hn::Vec<decltype(d)>, 2> x;  // NOLINT(*-member-init)
+    std::array<hn::Vec<decltype(d)>, 2> x{};
     std::memcpy(static_cast<void*>(x.data()), from + i, kVectorBytes);
     std::memcpy(static_cast<void*>(&x[1]), from + i + kVectorBytes, kVectorBytes);
     auto is_first_covered = hn::FirstN(d, 0);
