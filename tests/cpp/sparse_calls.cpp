@@ -250,8 +250,9 @@ std::vector<Tensor> SparseCalls::look_up() {
     starts.push_back(starts.back() + tables.back().numel());
   }
   starts.pop_back();
-  const Counts offsets =
-      complete_sums(between(features * random_.between(0, 7), 0, pools ? 11 : 3));
+  Counts lengths = between(features * random_.between(0, 7), 0, pools ? 11 : 3);
+  if (!lengths.empty() && random_.one_in(3)) lengths.back() = random_.between(30, 110);
+  const Counts offsets = complete_sums(lengths);
   if (random_.one_in(2)) options.indice_weights = place(floats({offsets.back()}, kFloat32));
   const sparse::PackedTables packed{place(cat(tables)),
                                     empty({0}, kUInt8),

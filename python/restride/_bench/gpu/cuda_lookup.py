@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import restride as rs
-from restride._bench.embeddings.lookup import CODES, TABLES, Tables
+from restride._bench.embeddings.lookup import ALIGNMENT, CODES, IRREGULAR, ODD_WIDTH, TABLES, Tables
 from restride._bench.gpu.cuda_measure import DEVICE, check_equal, device_seconds
 from restride._bench.measure import Row, Settings, Work, race, torch
 
@@ -31,6 +31,10 @@ ROWS_IN_FLIGHT = (2, 4, 10)
 def _reader(tables: Tables, ids: Any, rows_each: int) -> Work:
     import cupy
 
+    ids = ids.view(TABLES, -1)
+    is_kept = ids >= 0
+    each = int(is_kept.sum(1).min()) // rows_each * rows_each
+    ids = torch.cat([own[kept][:each] for own, kept in zip(ids, is_kept, strict=True)])
     words = tables.pitch // 16
     sizes = {"WORDS": words, "ROWS": rows_each, "COUNT": len(ids), "TABLES": TABLES}
     options = [f"-D{name}={size}" for name, size in sizes.items()]
@@ -42,26 +46,30 @@ def _reader(tables: Tables, ids: Any, rows_each: int) -> Work:
     return partial(kernel, (blocks,), (BLOCK_THREADS,), arrays)
 
 
-def lookup(settings: Settings) -> Iterator[Row]:
+def _measure(tables: Tables, read: Tables, spread: str, batch: int, rounds: int) -> Row:
+    """`read` has the same rows, aligned."""
     function = rs.sparse.int_nbit_split_embedding_codegen_lookup_function
+    case = f"{tables.kind}, {tables.rows} rows, batch {batch}, {spread}"
+    bags = tables.bags(spread, batch)
+    arguments = tables.arguments(bags)
+    # All tables are equal, so the CPU needs only one.
+    on_host = [x.cpu() if torch.is_tensor(x) else x for x in arguments[1:]]
+    on_host[2].zero_()
+    one_table = tables.memory[: tables.rows * tables.pitch].cpu()
+    check_equal(case, function(*arguments).cpu(), function(one_table, *on_host))
+    contenders: dict[str, Work] = {"restride": partial(function, *arguments)}
+    contenders |= {f"reading by {each}": _reader(read, bags.ids, each) for each in ROWS_IN_FLIGHT}
+    return Row(case, race(contenders, rounds, device_seconds), "reading", tables.moved_bytes(bags))
+
+
+def lookup(settings: Settings) -> Iterator[Row]:
     shapes = [(100, 8)] if settings.quick else [(1000, 2048), (100_000, 512), (1_000_000, 2048)]
+    rounds = 3 if settings.quick else 11
     for kind, (rows, batch) in itertools.product(CODES, shapes):
-        tables = Tables(kind, rows, DEVICE)
+        tables = Tables(kind, rows, DEVICE, alignment=ALIGNMENT)
         for spread in ("uniform", "Zipf"):
-            case = f"{kind}, {rows} rows, batch {batch}, {spread}"
-            ids = tables.ids(spread, batch)
-            arguments = tables.arguments(ids)
-            # All tables are equal, so the CPU needs only one.
-            on_host = [x.cpu() if torch.is_tensor(x) else x for x in arguments[1:]]
-            on_host[2].zero_()
-            check_equal(
-                case,
-                function(*arguments).cpu(),
-                function(tables.memory[: rows * tables.pitch].cpu(), *on_host),
-            )
-            contenders: dict[str, Work] = {"restride": partial(function, *arguments)}
-            contenders |= {
-                f"reading by {each}": _reader(tables, ids, each) for each in ROWS_IN_FLIGHT
-            }
-            timings = race(contenders, 3 if settings.quick else 11, device_seconds)
-            yield Row(case, timings, "reading", tables.moved_bytes(ids))
+            yield _measure(tables, tables, spread, batch, rounds)
+        if (rows, batch) == shapes[len(shapes) // 2]:
+            yield from (_measure(tables, tables, spread, batch, rounds) for spread in IRREGULAR)
+            packed, read = (Tables(kind, rows, DEVICE, ODD_WIDTH, to) for to in (1, ALIGNMENT))
+            yield _measure(packed, read, "unaligned rows", batch, rounds)

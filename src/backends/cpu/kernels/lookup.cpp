@@ -1,5 +1,5 @@
 // Embedding lookup. A *panel* of a bag's columns is summed in vector registers, while
-// the same columns of a later id's row are fetched.
+// the same columns of later ids' rows are on their way.
 
 #include <algorithm>
 
@@ -25,6 +25,7 @@ constexpr int kPanelColumns = 128;
 constexpr int kMostVectors = kPanelColumns / kLanes;
 /// Enough to cover a walk of the page tables and a read from memory.
 constexpr int64_t kLinesAhead = 160;
+constexpr int64_t kBurstIds = 32;
 
 struct Panel {
   const tasks::LookupArguments& task;
@@ -69,16 +70,19 @@ class RowReader {
   tasks::Float8Format float8_;
 };
 
-/// Only as far as the second cache, which can wait for more lines than the first.
+/// Fetches the rows of `ids` in one short loop. Walks of the page tables overlap only while their
+/// prefetches are in the processor's window together, which a row's arithmetic would fill.
 template <int kBytes>
-HWY_INLINE void fetch(uintptr_t address) {
-  // NOLINTBEGIN(performance-no-int-to-ptr)
-  for (int at = 0; at < kBytes; at += kLineBytes)
-    __builtin_prefetch(reinterpret_cast<void*>(address + at), 0, 2);
-  // A header's worth after whole lines seldom starts another: rows are mostly aligned to that.
-  if constexpr (kBytes % kLineBytes != 4)
-    __builtin_prefetch(reinterpret_cast<void*>(address + kBytes - 1), 0, 2);
-  // NOLINTEND(performance-no-int-to-ptr)
+HWY_INLINE void fetch_rows(const tasks::Feature& feature, uintptr_t base, tasks::Ints ids,
+                           tasks::Range range) {
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    const uintptr_t address = base + feature.row_of(ids[i]) * feature.pitch;
+    for (int at = 0; at < kBytes; at += kLineBytes)
+      __builtin_prefetch(std::bit_cast<void*>(address + at));
+    // A header's worth after whole lines seldom starts another: rows are mostly aligned to that.
+    if constexpr (kBytes % kLineBytes != 4)
+      __builtin_prefetch(std::bit_cast<void*>(address + kBytes - 1));
+  }
 }
 
 /// The loop over ids makes no call, which would send the sums to the stack.
@@ -106,7 +110,12 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     std::memcpy(tail.data(), feature.rows + first, feature.readable_bytes - first);
   }
   const int64_t ahead = panel.ids_ahead;
-  const int64_t last = task.num_ids - 1;
+  // The bags before these have fetched the first rows.
+  const auto past = [&](int64_t bag) {
+    return std::clamp<int64_t>(task.pools ? task.offsets[bag] : bag, 0, task.num_ids) + ahead;
+  };
+  int64_t fetched = past(bags.begin);
+  const int64_t fetch_end = std::min(past(bags.end), task.num_ids);
   const uintptr_t fetch_base = reinterpret_cast<uintptr_t>(feature.rows) + at - kHeader;
   const int64_t columns = std::min<int64_t>(feature.width - panel.column, kVectors * kLanes);
   const RowType out_type = task.out.type;
@@ -121,8 +130,11 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     HWY_UNROLL(16)
     for (FloatVector& sum : sums) sum = hn::Zero(FloatTag());
     for (int64_t i = range.begin; i < range.end; ++i) {
-      fetch<kBytes + kHeader>(fetch_base +
-                              feature.row_of(ids[std::min(i + ahead, last)]) * feature.pitch);
+      if (HWY_UNLIKELY(fetched <= i + ahead)) {
+        const tasks::Range next{fetched, std::min(fetched + kBurstIds, fetch_end)};
+        fetch_rows<kBytes + kHeader>(feature, fetch_base, ids, next);
+        fetched = next.end == fetch_end ? INT64_MAX : next.end;
+      }
       const uint64_t number = feature.row_of(ids[i]);
       const uint8_t* values = nullptr;
       if (HWY_LIKELY(number < static_cast<uint64_t>(roomy_rows))) {
