@@ -48,8 +48,8 @@ std::vector<BackendUnderTest> all_backends() {
     streaming.non_temporal_bytes = streaming.prefetching_bytes = streaming.search_bytes = 0;
     streaming.grain_bytes = 4096;
     cpu::Options tiny = streaming;
-    tiny.dst_run_bytes = 128;
-    tiny.src_run_bytes = 64;
+    tiny.aligned_runs = {.src = 64, .dst = 128};
+    tiny.unaligned_runs = {.src = 64, .dst = 256};
     tiny.min_tile_bytes = 512;
     tiny.max_tile_bytes = 4096;
     tiny.stretch_runs = 100;
@@ -491,6 +491,17 @@ TEST_P(BackendTest, LargeOddBoxes) {
     EXPECT_TRUE(copies(tall, dtype, wide, dtype));
     const Layout line = Layout::contiguous({100'001});
     EXPECT_TRUE(copies(line, dtype, line, dtype));
+  }
+}
+
+TEST_P(BackendTest, RowsThatShareTheirCacheSets) {
+  const std::vector<DType> dtypes = one_of_each_size();
+  for (const DType dtype : dtypes) {
+    const int64_t pitch = (64 << 10) / itemsize(dtype) - random_.between(0, 1);
+    const Dims shape = {random_.between(1, 2), random_.between(130, 300), random_.between(33, 70)};
+    const Layout rows(shape, {0, random_.between(1, 2), pitch});
+    const DType to = dtype == dtypes.front() ? DType::kFloat32 : dtype;
+    EXPECT_TRUE(copies(Layout::contiguous(shape), to, rows, dtype));
   }
 }
 

@@ -47,12 +47,30 @@ class CpuDecisions : public testing::Test {
 
 TEST_F(CpuDecisions, TransposesUseRegisterTiles) {
   for (const DType dtype : {DType::kUInt8, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    if (2 * itemsize(dtype) == options_.kernels->vector_bytes) continue;  // plain moves cost less
     for (const Dims& shape : {Dims{4096, 4096}, Dims{8193, 4099}}) {
       const std::string text = describe(Layout::contiguous(shape).transpose(0, 1), dtype);
       EXPECT_TRUE(contains(text, "transpose of " + std::to_string(itemsize(dtype)) + " B"));
       EXPECT_TRUE(contains(text, "stream runs"));
     }
   }
+}
+
+TEST_F(CpuDecisions, OnlyRowsThatCrowdACacheSetArePacked) {
+  const auto transposing = [&](int64_t columns) {
+    return describe(Layout::contiguous({2048, columns}).transpose(0, 1), DType::kUInt8);
+  };
+  EXPECT_TRUE(contains(transposing(32768), "pack, transpose"));
+  EXPECT_TRUE(contains(transposing(32767), "pack, transpose"));
+  EXPECT_FALSE(contains(transposing(30000), "pack"));
+}
+
+TEST_F(CpuDecisions, TilesReadLongRunsAndWriteShortOnesIfThoseAreWholeLines) {
+  const auto transposing = [&](int64_t rows) {
+    return describe(Layout::contiguous({rows, 5000}).transpose(0, 1), DType::kFloat32);
+  };
+  EXPECT_TRUE(contains(transposing(4096), "tiles of (256, 32)"));
+  EXPECT_TRUE(contains(transposing(4097), "tiles of (128, 128)"));
 }
 
 TEST_F(CpuDecisions, TinyInnerSizesUseShuffles) {

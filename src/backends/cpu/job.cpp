@@ -48,8 +48,7 @@ SweepJob::SweepJob(const plan::Sweep& sweep, const Options& options, Traffic tra
     : tile_(choose_tile(sweep, options)),
       ragged_(ragged_dims(sweep.shape, tile_)),
       programs_(plan_variants(sweep, tile_, ragged_, options, traffic)),
-      order_(sweep, tile_, options.stretch_runs / programs_[0].num_runs()),
-      prefetches_(traffic.prefetches) {
+      order_(sweep, tile_, options.stretch_runs / programs_[0].num_runs()) {
   for (const TileProgram& program : programs_)
     scratch_bytes_ = std::max(scratch_bytes_, program.scratch_bytes());
 
@@ -104,12 +103,11 @@ void SweepJob::run(std::span<std::byte* const> addresses, int64_t begin, int64_t
   for (int64_t visit = cursor.visit(); visit < end; visit = cursor.visit()) {
     cursor.next();
     // Also past `end`: this thread usually takes the next range too.
-    if (cursor.visit() < num_visits()) {
-      locate(addresses, cursor.index(), *next);
-      if (prefetches_) next->program->prefetch(next->place(), current->place(), worker);
-    }
+    next->program = nullptr;
+    if (cursor.visit() < num_visits()) locate(addresses, cursor.index(), *next);
     const size_t first_slot = order_.stretch() > 1 ? visit % order_.stretch() * runs : 0;
-    current->program->run(current->place(), {first_slot, order_.stretch() * runs}, worker);
+    current->program->run(current->place(), {next->program, next->place()},
+                          {first_slot, order_.stretch() * runs}, worker);
     std::swap(current, next);
   }
 }

@@ -64,7 +64,6 @@ class SweepJob final : public Job {
   std::vector<Walk> sources_;
   int64_t visit_cost_ = 0;
   int64_t scratch_bytes_ = 0;
-  bool prefetches_;
 };
 
 }  // namespace restride::cpu

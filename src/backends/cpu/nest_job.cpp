@@ -130,9 +130,8 @@ class NestJob::Planner {
 
   BlockLoop::Operand add_scratch(int value, Extent extent) {
     const int64_t size = itemsize(nest_.formula[value].dtype);
-    // The spare line is for LineWriter.
     job_.places_.push_back({.offset_bytes = job_.loops_at_});
-    job_.loops_at_ += round_up(product(shape_of(extent)) * size, kLineBytes) + kLineBytes;
+    job_.loops_at_ += round_up(product(shape_of(extent)) * size, kLineBytes);
     return {static_cast<int>(job_.places_.size()) - 1, size, dense_strides(shape_of(extent), size)};
   }
 

@@ -26,9 +26,11 @@ struct Options {
   /// A step of an exchange that writes no more than this needs neither tiles nor threads.
   int64_t flat_bytes = 4 * kMiB;
 
-  /// Memory gives its full speed only to runs of several cache lines.
-  int64_t dst_run_bytes = 512;
-  int64_t src_run_bytes = 256;
+  /// The bytes that a tile should have in a row on each side. Memory gives its full speed only to
+  /// long reads, but gathers short writes by itself.
+  Offsets aligned_runs{.src = 1 * kKiB, .dst = 128};
+  /// Where the destination's runs begin inside a cache line, each has work to do at its ends.
+  Offsets unaligned_runs{.src = 512, .dst = 1 * kKiB};
   int64_t part_run_bytes = 1 * kKiB;  // of each part of a sweep, on average
   int64_t min_tile_bytes = 16 * kKiB;
   int64_t max_tile_bytes = 64 * kKiB;

@@ -3,10 +3,11 @@
 // A thread's scratch memory and pending stores.
 
 #include <array>
-#include <utility>
 #include <vector>
 
+#include "backends/cpu/tiles/gather.h"
 #include "backends/cpu/tiles/line_writer.h"
+#include "backends/cpu/tiles/packing.h"
 
 namespace restride::cpu {
 
@@ -27,26 +28,22 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  /// For the current tile. A spare line comes before it.
+  /// For the current tile. A spare line lies on each side of it.
   std::byte* scratch() const { return scratch_[0]; }
   PrefetchPipeline& pipeline() { return pipeline_; }
 
   /// Starts the list of lines to fetch during the current tile.
   void begin_fetches() {
-    memory_->fetches.assign(1, postponed_);
-    pipeline_.fetches = {memory_->fetches, std::exchange(postponed_.lines, 0)};
+    memory_->fetches.clear();
+    pipeline_.fetches = {};
   }
-  /// Adds the first `share` of the lines, and leaves the rest for the next tile's list.
-  void fetch(const std::byte* address, std::span<const int64_t> offsets, double share = 1) {
-    LineFetch now{reinterpret_cast<int64_t>(address), offsets.data(), std::ssize(offsets)};
-    if (share < 1) {
-      postponed_ = now;
-      now.lines = static_cast<int64_t>(share * static_cast<double>(now.lines));
-      postponed_.skip(now.lines);
-    }
-    memory_->fetches.push_back(now);
-    pipeline_.fetches = {memory_->fetches, pipeline_.fetches.total_lines + now.lines};
+  void fetch(const std::byte* address, std::span<const int64_t> offsets) {
+    add({reinterpret_cast<int64_t>(address), offsets.data(), std::ssize(offsets)});
   }
+  /// The current tile's packed source, which is made now unless it was asked for ahead.
+  SourceCursor packed(const Packing& packing, SourceCursor source);
+  /// After that, adds the packing of the next tile's source to the list.
+  void pack_next(const Packing& packing, SourceCursor source);
 
   /// Has the current scratch stored, past the cache, to each target while the next tile is worked
   /// on.
@@ -54,8 +51,8 @@ class Worker {
                       Slots slots);
   struct Run {
     std::byte* target;
-    /// In the current scratch, after a spare line.
-    std::byte* from;
+    /// In the current scratch.
+    const std::byte* from;
     int64_t bytes;
   };
   /// The same for targets that get different bytes.
@@ -66,14 +63,28 @@ class Worker {
  private:
   struct Memory {
     std::vector<std::byte> scratch;
+    std::array<std::vector<std::byte>, 2> packed;
     std::vector<LineFetch> fetches;
     LineWriter writer;
     Runs run{.step = {}, .origins = {{}}};
   };
 
+  struct Packed {
+    const Packing* packing = nullptr;
+    const std::byte* source = nullptr;
+
+    bool operator==(const Packed&) const = default;
+  };
+
+  void add(LineFetch fetch) {
+    memory_->fetches.push_back(fetch);
+    pipeline_.fetches = {memory_->fetches, pipeline_.fetches.total_lines + fetch.lines};
+  }
+
   const Kernels& kernels_;
   Memory* memory_;  // the thread's, kept between programs
-  LineFetch postponed_{};
+  size_t current_packed_ = 0;
+  Packed next_packed_;  // in the other buffer
   std::array<std::byte*, 2> scratch_{};
   PrefetchPipeline pipeline_;
   bool needs_fence_ = false;

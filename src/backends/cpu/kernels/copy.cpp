@@ -1,6 +1,7 @@
 // Runs of bytes, through the cache or past it.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -164,12 +165,19 @@ void copy_runs_nt(std::byte* dst, const std::byte* src, const Runs& runs,
   }
 }
 
-/// Into the L2 cache, where the processor has the choice: L1 cannot hold two tiles.
-HWY_INLINE void prefetch(int64_t address) {
-  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-}
+/// Into the L1 cache, although that cannot hold two tiles: AMD's processors drop most prefetches
+/// into L2 when memory is busy, and Intel's do as well with either.
+HWY_INLINE void prefetch(int64_t address) { __builtin_prefetch(std::bit_cast<void*>(address)); }
 
 HWY_INLINE void fetch_lines(LineFetch fetch) {
+  if (fetch.copy != nullptr) {
+    for (int64_t i = 0; i < fetch.lines; ++i) {
+      prefetch(fetch.address + fetch.offsets[i + LineFetch::kCopyLead] + kLineBytes - 1);
+      move_fixed<kLineBytes>(fetch.copy + i * kLineBytes,
+                             std::bit_cast<const std::byte*>(fetch.address + fetch.offsets[i]));
+    }
+    return;
+  }
   int64_t i = 0;
   for (; i + 4 <= fetch.lines; i += 4) {
     for (int64_t j = 0; j < 4; ++j) prefetch(fetch.address + fetch.offsets[i + j]);
@@ -177,12 +185,36 @@ HWY_INLINE void fetch_lines(LineFetch fetch) {
   for (; i < fetch.lines; ++i) prefetch(fetch.address + fetch.offsets[i]);
 }
 
-HWY_INLINE void store_lines_nt(LineRun run) {
-  if (run.lines % 2 != 0) store_line_nt(run.to, run.from);
-  for (int64_t i = (run.lines & 1) * kLineBytes; i < run.lines * kLineBytes; i += 2 * kLineBytes) {
-    store_line_nt(run.to + i, run.from + i);
-    store_line_nt(run.to + i + kLineBytes, run.from + i + kLineBytes);
+/// The line's first `carried_bytes` come from `carry`.
+HWY_INLINE void store_joined_line_nt(std::byte* dst, const std::byte* src, const std::byte* carry,
+                                     int64_t carried_bytes) {
+#if HWY_TARGET == HWY_SCALAR
+  std::memcpy(dst, src, kLineBytes);
+  std::memcpy(dst, carry, carried_bytes);
+#else
+  const hn::ScalableTag<int8_t> d;
+  const auto bound = hn::Set(d, static_cast<int8_t>(carried_bytes));
+  for (int64_t i = 0; i < kLineBytes; i += kVectorBytes) {
+    const auto joined = hn::IfThenElse(hn::Iota(d, static_cast<int8_t>(i)) < bound,
+                                       hn::Load(d, reinterpret_cast<const int8_t*>(carry + i)),
+                                       hn::LoadU(d, reinterpret_cast<const int8_t*>(src + i)));
+    hn::Stream(joined, d, reinterpret_cast<int8_t*>(dst + i));
   }
+#endif
+}
+
+HWY_INLINE void store_lines_nt(LineRun run) {
+  const int64_t bytes = run.lines * kLineBytes;
+  int64_t done = 0;
+  if (run.start > 0) {
+    store_joined_line_nt(run.to, run.from, run.carry, run.start);
+    done = kLineBytes;
+  } else if (run.start < 0) {
+    move_under_a_line(run.to + run.start, run.from + run.start, -run.start);
+  }
+  HWY_UNROLL(2)
+  for (; done < bytes; done += kLineBytes) store_line_nt(run.to + done, run.from + done);
+  if (run.carry != nullptr) move_fixed<kLineBytes>(run.carry, run.from + bytes);
 }
 
 /// Does one stroke's share. It runs on to the end of an item that is nearly done, and the next

@@ -17,21 +17,36 @@ inline int64_t offset_in_line(const std::byte* address) {
 
 /// Cache lines to fetch, by their offsets from an address.
 struct LineFetch {
+  /// A line is prefetched this many before it is copied, so `offsets` has as many more.
+  static constexpr int64_t kCopyLead = 48;
+
   int64_t address;
   const int64_t* offsets;
   int64_t lines;
+  /// If set, a line's worth from each offset is copied here, one after another.
+  std::byte* copy = nullptr;
 
-  void skip(int64_t count) { *this = {address, offsets + count, lines - count}; }
+  void skip(int64_t count) {
+    offsets += count;
+    lines -= count;
+    if (copy != nullptr) copy += count * kLineBytes;
+  }
 };
 
-/// Whole cache lines of a destination, and where their bytes are.
+/// Whole cache lines of a destination, and where their bytes are. A line's worth before those
+/// bytes, and after them, can be read too.
 struct LineRun {
   std::byte* to;
   const std::byte* from;
   int64_t lines;
+  /// If set, it gets the line's worth after the last line, for the run that continues this one.
+  std::byte* carry = nullptr;
+  /// Where the run's own bytes begin, from `to`. If later, the first line starts with those that
+  /// `carry` holds. If earlier, those before the line are stored through the cache.
+  int64_t start = 0;
 
   void skip(int64_t count) {
-    *this = {to + count * kLineBytes, from + count * kLineBytes, lines - count};
+    *this = {to + count * kLineBytes, from + count * kLineBytes, lines - count, carry};
   }
 };
 

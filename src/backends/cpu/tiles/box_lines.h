@@ -2,6 +2,7 @@
 
 // Lists the cache lines of a strided box, for prefetching.
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -10,6 +11,19 @@
 #include "restride/core/dims.h"
 
 namespace restride::cpu {
+
+/// A box as stretches of memory that have no gap as long as a cache line.
+struct BoxRuns {
+  BoxRuns(const Dims& shape, const Dims& strides_bytes, int64_t element_bytes);
+
+  /// Whether a dimension steps from run to run.
+  std::array<bool, kMaxDims> is_outer{};
+  int64_t run_bytes;
+  /// Of each run's first byte, in the order of the dimensions.
+  std::vector<int64_t> starts;
+  /// How far a box lies from the one whose runs it continues.
+  int64_t continuation = 0;
+};
 
 /// An offset in each cache line that a box touches, run by run in the order of its dimensions.
 class BoxLines {
@@ -24,16 +38,13 @@ class BoxLines {
     return aligned || address - previous == continuation_ ? without_firsts_ : all_;
   }
 
-  /// How many runs there are if they are told apart by the innermost dimensions alone, and else 0.
-  int64_t num_inner_runs() const { return num_inner_runs_; }
   int64_t size_bytes() const { return 8 * (std::ssize(all_) + std::ssize(without_firsts_)); }
 
  private:
   std::vector<int64_t> all_;
   std::vector<int64_t> without_firsts_;
-  int64_t num_inner_runs_ = 0;
   int64_t first_ = 0;
-  int64_t continuation_ = 0;  // how far a box lies from the one whose runs it continues
+  int64_t continuation_ = 0;
   bool strides_aligned_ = true;
 };
 

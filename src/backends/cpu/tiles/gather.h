@@ -38,8 +38,6 @@ class Gather {
   void run(std::byte* scratch, const std::byte* src, int64_t readable_bytes,
            PrefetchPipeline& pipeline) const;
 
-  /// The rows that a transpose works through, a cache line's worth at a time; 0 for other kinds.
-  int64_t transposed_rows() const { return transpose_ ? std::ssize(transpose_->table.rows) : 0; }
   /// How far run() advances the pipeline.
   int64_t work_bytes() const { return work_bytes_; }
   std::string describe() const;

@@ -17,12 +17,13 @@ namespace restride::cpu {
 /// cache.
 class LineWriter {
  public:
-  /// Forgets the queued lines, which have been stored. Held ends stay.
-  void begin_tile() { num_runs_ = queued_lines_ = 0; }
+  /// Forgets the queued lines, which have been stored. Held ends stay. The tile's slots are below
+  /// `num_slots`.
+  void begin_tile(size_t num_slots);
 
-  /// `runs` lead from `scratch`, which has a spare line before each, and are two lines or longer.
-  /// Tiles that continue each other pass the same `first_slot`.
-  void queue(std::byte* target, std::byte* scratch, const Runs& runs, size_t first_slot);
+  /// `runs` lead from `scratch`, and are two lines or longer. Tiles that continue each other pass
+  /// the same `first_slot`.
+  void queue(std::byte* target, const std::byte* scratch, const Runs& runs, size_t first_slot);
 
   /// The same for runs that begin and end on a line's boundary.
   void queue_whole_lines(std::byte* target, const std::byte* scratch, const Runs& runs);
@@ -35,7 +36,7 @@ class LineWriter {
  private:
   /// Makes room for more runs and returns the first.
   LineRun* add_runs(size_t count);
-  static void store_end(std::byte* end, const std::byte* last_line);
+  static void store_end(std::byte* end, const std::byte* carry);
 
   struct alignas(kLineBytes) Line {
     std::array<std::byte, kLineBytes> bytes;
@@ -44,9 +45,9 @@ class LineWriter {
   std::vector<LineRun> runs_;
   size_t num_runs_ = 0;
   int64_t queued_lines_ = 0;
-  /// For each slot, where its run ended (null if it holds nothing) and the 64 bytes up to there.
+  /// For each slot, where its run ended (null if it holds nothing) and the line that it ended in.
   std::vector<std::byte*> ends_;
-  std::vector<Line> last_lines_;
+  std::vector<Line> carries_;
   size_t slots_in_use_ = 0;
 };
 

@@ -47,7 +47,9 @@ bool changes_inner_dim(const plan::Sweep& sweep) {
 
 TileProgram::TileProgram(const plan::Sweep& sweep, const Dims& tile, const Options& options,
                          Traffic traffic)
-    : kernels_(options.kernels), is_non_temporal_(traffic.is_non_temporal) {
+    : kernels_(options.kernels),
+      is_non_temporal_(traffic.is_non_temporal),
+      prefetches_(traffic.prefetches) {
   const plan::Operand& target = sweep.targets[0];
   const plan::Sweep::Part& first = sweep.parts[0];
   const bool search = product(sweep.shape) * itemsize(target.dtype) >= options.search_bytes;
@@ -66,7 +68,15 @@ TileProgram::TileProgram(const plan::Sweep& sweep, const Dims& tile, const Optio
   if ((!is_non_temporal_ || scratch_bytes_ == 0) && !evaluates_into_target_) {
     work_bytes_ += product(tile) * itemsize(target.dtype) * std::ssize(sweep.targets);
   }
-  if (traffic.prefetches) plan_prefetches(sweep, tile);
+  if (prefetches_) plan_prefetches(sweep, tile);
+}
+
+/// Gives the strides with which the source is then read.
+Dims TileProgram::plan_packing(const plan::Sweep& sweep, const Dims& tile, const Dims& strides) {
+  const std::vector<plan::Operand>& sources = sweep.parts[0].sources;
+  if (prefetches_ && sweep.parts.size() == 1 && sources.size() == 1)
+    packing_ = Packing::for_box(tile, strides, itemsize(sources[0].dtype));
+  return packing_ ? packing_->strides_bytes : strides;
 }
 
 void TileProgram::plan_copy(const plan::Sweep& sweep, const Dims& tile, bool search,
@@ -91,13 +101,14 @@ void TileProgram::plan_copy(const plan::Sweep& sweep, const Dims& tile, bool sea
       return;
     }
   }
-  const Dims strides = scaled(
-      scratch_strides(tile, target, is_non_temporal_, changes_inner_dim(sweep)), element_bytes);
+  const Dims strides =
+      scaled(scratch_strides(tile, target, changes_inner_dim(sweep)), element_bytes);
   const int64_t tile_bytes = round_up(tile[0] * strides[0], kLineBytes);
   for (size_t i = 0; i < sweep.parts.size(); ++i) {
     const plan::Sweep::Part& part = sweep.parts[i];
     const TileMove move(part_shape(sweep, part, tile),
-                        source_strides(part, tile.size(), element_bytes), strides, element_bytes);
+                        plan_packing(sweep, tile, source_strides(part, tile.size(), element_bytes)),
+                        strides, element_bytes);
     const ScratchPlace place{part.begin * element_bytes, tile_bytes, sweep.parts.size() > 1};
     work_bytes_ += inputs_[i].gather.emplace(move, place, *kernels_, search).work_bytes();
   }
@@ -113,7 +124,7 @@ void TileProgram::plan_expression(const plan::Sweep& sweep, const Dims& tile, bo
   evaluator_.emplace(part.expr, part.sources[0].dtype, target.dtype, *kernels_);
 
   // The expression runs over the padding too, which is cheaper than stepping around it.
-  const Dims strides = scratch_strides(tile, target, is_non_temporal_, changes_inner_dim(sweep));
+  const Dims strides = scratch_strides(tile, target, changes_inner_dim(sweep));
   evaluated_count_ = 1;
   for (int d = 0; d < tile.size(); ++d) evaluated_count_ += (tile[d] - 1) * strides[d];
   const bool dense = evaluated_count_ == product(tile);
@@ -123,7 +134,8 @@ void TileProgram::plan_expression(const plan::Sweep& sweep, const Dims& tile, bo
     Input& input = inputs_.emplace_back();
     input.source = static_cast<int>(inputs_.size()) - 1;
     work_bytes_ += evaluated_count_ * from_bytes;
-    const TileMove move(tile, source.strides_bytes, scaled(strides, from_bytes), from_bytes);
+    const TileMove move(tile, plan_packing(sweep, tile, source.strides_bytes),
+                        scaled(strides, from_bytes), from_bytes);
     if (dense && move.axes.empty()) continue;
     // The next slot is still free, and serves as this gather's spare row.
     input.scratch_offset = scratch_bytes_;
@@ -143,10 +155,9 @@ void TileProgram::plan_formulas(const plan::Sweep& sweep, const Dims& tile, bool
   const plan::Operand& target = sweep.targets[0];
   const int64_t element_bytes = itemsize(target.dtype);
   evaluates_into_target_ = !is_non_temporal_ && sweep.targets.size() == 1;
-  const Dims strides =
-      evaluates_into_target_
-          ? target.strides_bytes
-          : scaled(scratch_strides(tile, target, is_non_temporal_, false), element_bytes);
+  const Dims strides = evaluates_into_target_
+                           ? target.strides_bytes
+                           : scaled(scratch_strides(tile, target, false), element_bytes);
   const int64_t result_bytes =
       evaluates_into_target_ ? 0 : round_up(tile[0] * strides[0], kLineBytes);
   scratch_bytes_ = result_bytes;
@@ -177,22 +188,13 @@ void TileProgram::plan_prefetches(const plan::Sweep& sweep, const Dims& tile) {
                    other.first->strides_bytes == source.strides_bytes &&
                    std::abs(other.first->offset_bytes - source.offset_bytes) < kLineBytes / 2;
           });
-      if (!is_fetched) {
+      if (!is_fetched && !packing_) {
         fetched.emplace_back(&source, part.extent);
         source_lines_.emplace_back(number, BoxLines(part_shape(sweep, part, tile),
                                                     source.strides_bytes, itemsize(source.dtype)));
       }
       ++number;
     }
-  }
-  // Rows a power of two apart share few cache sets, and a whole tile of them would not stay until
-  // it is used. Where they are used in order, fetching runs only a little ahead.
-  if (const int64_t rows =
-          inputs_.size() == 1 && inputs_[0].gather ? inputs_[0].gather->transposed_rows() : 0;
-      source_lines_.size() == 1 && rows > 0 && rows == source_lines_[0].second.num_inner_runs()) {
-    constexpr int64_t kRowsAhead = 16;  // of the line's worth that is being transposed
-    const int64_t ahead = kLineBytes / itemsize(sweep.parts[0].sources[0].dtype) + kRowsAhead;
-    lead_ = std::min(static_cast<double>(ahead) / static_cast<double>(rows), 1.0);
   }
   const plan::Operand& target = sweep.targets[0];
   if (!is_non_temporal_) {
@@ -210,6 +212,7 @@ void TileProgram::plan_prefetches(const plan::Sweep& sweep, const Dims& tile) {
 
 void TileProgram::prefetch(TilePlace place, TilePlace previous, Worker& worker) const {
   worker.begin_fetches();
+  if (packing_) worker.pack_next(*packing_, place.sources[0]);
   for (const auto& [i, lines] : source_lines_) {
     const std::byte* address = place.sources[i].address;
     // What the tile before reads, such as a table that is broadcast, is in the cache by then.
@@ -221,7 +224,7 @@ void TileProgram::prefetch(TilePlace place, TilePlace previous, Worker& worker) 
     if (!formulas_.empty() &&
         std::ranges::any_of(near.first(std::min(near.size(), 2 * kNear + 1)), is_here))
       continue;
-    worker.fetch(address, lines.at(address, previous.sources[i].address), lead_);
+    worker.fetch(address, lines.at(address, previous.sources[i].address));
   }
   for (size_t i = 0; i < place.targets.size(); ++i) {
     const std::byte* address = place.targets[i];
@@ -238,8 +241,12 @@ const std::byte* TileProgram::address_of(const Input& input,
   return input.source < 0 ? input.pattern.data() : sources[input.source].address;
 }
 
-void TileProgram::run(TilePlace place, Slots slots, Worker& worker) const {
-  const auto [targets, sources] = place;
+void TileProgram::run(TilePlace place, Next next, Slots slots, Worker& worker) const {
+  const SourceCursor packed =
+      packing_ ? worker.packed(*packing_, place.sources[0]) : SourceCursor{};
+  if (prefetches_ && next.program != nullptr) next.program->prefetch(next.place, place, worker);
+  const std::span<std::byte* const> targets = place.targets;
+  const std::span<const SourceCursor> sources = packing_ ? std::span(&packed, 1) : place.sources;
   std::byte* const scratch = worker.scratch();
   PrefetchPipeline& pipeline = worker.pipeline();
   pipeline.start(work_bytes_);
@@ -278,7 +285,7 @@ void TileProgram::run(TilePlace place, Slots slots, Worker& worker) const {
 }
 
 std::string TileProgram::describe() const {
-  std::string text;
+  std::string text = packing_ ? "pack, " : "";
   for (const Input& input : inputs_) {
     const std::string step = input.gather ? input.gather->describe() + ", " : "";
     if (text.find(step) == std::string::npos) text += step;
@@ -291,6 +298,7 @@ std::string TileProgram::describe() const {
 int64_t TileProgram::size_bytes() const {
   int64_t bytes = static_cast<int64_t>(sizeof(TileProgram) + inputs_.capacity() * sizeof(Input)) +
                   cpu::size_bytes(write_) + target_lines_.size_bytes() + 8 * std::ssize(run_ends_);
+  if (packing_) bytes += packing_->size_bytes();
   for (const auto& [source, lines] : source_lines_) bytes += lines.size_bytes();
   for (const auto& [offset, formula] : formulas_) bytes += formula.size_bytes();
   for (const Input& input : inputs_) {

@@ -36,10 +36,12 @@ class TileProgram {
  public:
   TileProgram(const plan::Sweep& sweep, const Dims& tile, const Options& options, Traffic traffic);
 
-  void run(TilePlace place, Slots slots, Worker& worker) const;
-
-  /// Has the worker fetch the tile at `place` while the one at `previous` runs.
-  void prefetch(TilePlace place, TilePlace previous, Worker& worker) const;
+  /// The tile to fetch meanwhile, unless its program is null.
+  struct Next {
+    const TileProgram* program;
+    TilePlace place;
+  };
+  void run(TilePlace place, Next next, Slots slots, Worker& worker) const;
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
   /// How many runs a tile has in a target.
@@ -55,14 +57,19 @@ class TileProgram {
     int64_t scratch_offset = 0;
   };
 
+  Dims plan_packing(const plan::Sweep& sweep, const Dims& tile, const Dims& strides);
   void plan_copy(const plan::Sweep& sweep, const Dims& tile, bool search, int64_t direct_bytes);
   void plan_expression(const plan::Sweep& sweep, const Dims& tile, bool search);
   void plan_formulas(const plan::Sweep& sweep, const Dims& tile, bool search);
   void plan_prefetches(const plan::Sweep& sweep, const Dims& tile);
+  /// Has the worker fetch the tile at `place` while the one at `previous` runs.
+  void prefetch(TilePlace place, TilePlace previous, Worker& worker) const;
   static const std::byte* address_of(const Input& input, std::span<const SourceCursor> sources);
 
   const Kernels* kernels_;
   bool is_non_temporal_;
+  bool prefetches_;
+  std::optional<Packing> packing_;  // of the only source
   std::vector<Input> inputs_;
   std::optional<Evaluator> evaluator_;
   std::vector<std::pair<int64_t, FormulaTile>> formulas_;  // by offset in the row
@@ -72,7 +79,6 @@ class TileProgram {
   bool keeps_alignment_ = false;  // all runs are whole lines if the first is
   std::vector<std::pair<size_t, BoxLines>>
       source_lines_;               // by source, unless another has its lines
-  double lead_ = 1;                // the share of a tile's lines to fetch before it starts
   BoxLines target_lines_;          // if it stores through the cache
   std::vector<int64_t> run_ends_;  // if it stores straight from the source
   int64_t scratch_bytes_ = 0;

@@ -95,12 +95,11 @@ Dims choose_for_runs(const plan::Sweep& sweep, const Options& options) {
   const int64_t num_sources = std::ssize(sweep.parts[0].sources);
   const int64_t all_sources_bytes =
       itemsize(source.dtype) * (sweep.has_formula() ? ceil_div(num_sources, 4) : num_sources);
-  // Runs that begin inside a cache line have more to do at each end.
   const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
-    return stride < options.dst_run_bytes || stride % kLineBytes == 0;
+    return stride < options.aligned_runs.dst || stride % kLineBytes == 0;
   });
-  int64_t dst_run = options.dst_run_bytes * (aligned ? 1 : 2);
-  int64_t src_run = options.src_run_bytes;
+  int64_t src_run = (aligned ? options.aligned_runs : options.unaligned_runs).src;
+  int64_t dst_run = (aligned ? options.aligned_runs : options.unaligned_runs).dst;
   const auto tile_for_runs = [&] {
     Dims tile = Dims::filled(sweep.shape.size(), 1);
     grow(tile, sweep.shape, target, dst_run);
@@ -200,14 +199,14 @@ Dims choose_tile(const plan::Sweep& sweep, const Options& options) {
   for (int d = 0; d < repeats.size(); ++d) rest.shape[d] = repeats[d] > 1 ? 1 : sweep.shape[d];
   Options left = options;
   left.min_tile_bytes =
-      std::max(options.min_tile_bytes / product(repeats), 2 * options.dst_run_bytes);
+      std::max(options.min_tile_bytes / product(repeats), options.unaligned_runs.dst);
   left.max_tile_bytes = std::max(options.max_tile_bytes / product(repeats), left.min_tile_bytes);
   Dims tile = choose_for_runs(rest, left);
   for (int d = 0; d < tile.size(); ++d) tile[d] *= repeats[d];
   return tile;
 }
 
-Dims scratch_strides(const Dims& tile, const plan::Operand& target, bool spaced, bool transposed) {
+Dims scratch_strides(const Dims& tile, const plan::Operand& target, bool transposed) {
   const int64_t element_bytes = itemsize(target.dtype);
   Dims strides = tile;
   int64_t stride = 1;
@@ -217,7 +216,7 @@ Dims scratch_strides(const Dims& tile, const plan::Operand& target, bool spaced,
     if (in_run && tile[d] > 1) {
       const bool ends_run = target.strides_bytes[d] != bytes;
       const bool collides = transposed && bytes % (4 * kLineBytes) == 0;
-      if (collides || (ends_run && spaced && bytes >= 2 * kLineBytes)) {
+      if (collides) {
         const int64_t lines = ceil_div(bytes, kLineBytes) + 1;
         stride = (lines % 4 == 0 ? lines + 1 : lines) * kLineBytes / element_bytes;
       }

@@ -21,9 +21,9 @@ Dims visiting_order(const plan::Sweep& sweep);
 /// At most two dimensions are neither whole nor 1, but for those where a formula's values repeat.
 Dims choose_tile(const plan::Sweep& sweep, const Options& options);
 
-/// The strides, in elements, of a tile in scratch memory, in the destination's order. A spare line
-/// follows each of the destination's runs if `spaced`. If `transposed`, runs are also padded or
-/// broken so that stores to many at once do not fight over a few cache sets.
-Dims scratch_strides(const Dims& tile, const plan::Operand& target, bool spaced, bool transposed);
+/// The strides, in elements, of a tile in scratch memory, in the destination's order. If
+/// `transposed`, runs are padded or broken so that stores to many at once do not fight over a few
+/// cache sets.
+Dims scratch_strides(const Dims& tile, const plan::Operand& target, bool transposed);
 
 }  // namespace restride::cpu
