@@ -45,6 +45,7 @@ SUITES_BY_DEVICE = {
         "layers",
         "lengths",
         "models",
+        "calls",
         "devices",
         "lookup",
         "sparse",

@@ -69,6 +69,22 @@ def test_an_input_that_is_dropped_is_not_reused_early():
     assert torch.equal(y, expected) and not any(other.any() for other in others)
 
 
+def test_no_input_of_a_list_is_reused_early():
+    xs, stream = [counting(1000, 100) + i for i in range(5)], torch.cuda.Stream()
+    expected = rs.cat(xs, 1)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.empty_like(expected)
+        torch.cuda._sleep(LONG_CYCLES)
+        y = rs.cat(xs, 1)
+    dropped = {x.data_ptr() for x in xs}
+    del xs
+    others = [torch.zeros(1000, 100, dtype=y.dtype, device=y.device) for _ in range(20)]
+    assert not stream.query() and dropped.isdisjoint(other.data_ptr() for other in others)
+    stream.synchronize()
+    assert torch.equal(y, expected)
+
+
 def test_our_tensors_and_pytorchs_are_ordered_in_one_op_and_when_exchanged():
     ours, theirs = rs.zeros(100, device="cuda:0"), torch.zeros(100, device="cuda")
     rs.add(theirs, ours)

@@ -128,6 +128,27 @@ def test_lazy_conjugates_are_read_by_value_and_never_written():
             call()
 
 
+def test_each_tensor_of_a_list_is_read_as_it_would_be_alone():
+    z = torch.complex(torch.arange(48.0), -torch.arange(48.0) / 4).view(4, 12)
+    odd = [
+        *(z.conj()[:, :3], torch._neg_view(z[:, 3:6]), z.T.contiguous().T[:, 5:7], z[:, :0]),
+        *(z[:1, 7:9].expand(4, 2), z.to(torch.complex128), z.real, torch.nn.Parameter(z, False)),
+    ]
+    for x in odd:
+        xs = [z[:, 1:3], x, x, z[:, 2::3], z.clone()]
+        assert rs.cat(xs, 1).equal(torch.cat(xs, 1))
+    deep = list(torch.arange(192.0).view(3, 2, 2, 2, 2, 2, 2))
+    assert rs.cat(deep, 5).equal(torch.cat(deep, 5))
+
+    plain, weight, emptied = torch.ones(3), torch.ones(3, requires_grad=True), torch.ones(3)
+    assert rs.cat([plain, weight]).requires_grad
+    emptied.untyped_storage().resize_(4)
+    with pytest.raises(ValueError, match="needs 12 bytes of its storage"):
+        rs.cat([plain, emptied])
+    with pytest.raises(ValueError, match="cannot share"):
+        rs.cat([plain, plain.to("meta")])
+
+
 def test_autograd_is_never_cut_or_misled_silently():
     weight = torch.nn.Parameter(torch.ones(3))
     with pytest.raises(ValueError, match="requires a gradient"):

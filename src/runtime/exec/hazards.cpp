@@ -73,6 +73,15 @@ void find_overlaps(Buffers buffers, FunctionRef<void(size_t, size_t)> visit) {
     if (buffers.tensors[i]->numel() > 0) storage[count++] = extent_of(*buffers.tensors[i], i);
   }
   const std::span<Extent> extents = storage.span().first(count);
+  if (buffers.num_outputs == 1) {  // the usual case needs no order
+    for (size_t i = 1; i < count && extents[0].buffer == 0; ++i) {
+      if (extents[i].begin < extents[0].end && extents[0].begin < extents[i].end &&
+          may_overlap(*buffers.tensors[0], *buffers.tensors[extents[i].buffer])) {
+        visit(0, extents[i].buffer);
+      }
+    }
+    return;
+  }
   std::ranges::sort(extents, {}, &Extent::begin);
   for (size_t i = count, next = count; i-- > 0;) {
     extents[i].next_output = next;

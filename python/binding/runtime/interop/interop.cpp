@@ -42,6 +42,12 @@ class MemoryInPlace final : public runtime::ForeignMemory {
   mutable std::atomic<bool> is_guarded_ = true;
 };
 
+Keep keep_for(Use use) {
+  if (use == Use::kKeep) return Keep::kWatched;
+  // A device may still be using it after the call, also one that Ctrl-C has cut short.
+  return runtime::Runtime::has_devices() ? Keep::kHeld : Keep::kNothing;
+}
+
 Tensor view_tensor(std::string_view op, nb::handle object, Use use, Keep keep) {
   if (is_ours(object)) {
     const Tensor& tensor = *nb::inst_ptr<Tensor>(object);
@@ -103,10 +109,7 @@ bool Origin::can_take(Device device) const {
 }
 
 Tensor to_tensor(std::string_view op, nb::handle object, Use use) {
-  if (use == Use::kKeep) return view_tensor(op, object, use, Keep::kWatched);
-  // A device may still be using it after the call, also one that Ctrl-C has cut short.
-  return view_tensor(op, object, use,
-                     runtime::Runtime::has_devices() ? Keep::kHeld : Keep::kNothing);
+  return view_tensor(op, object, use, keep_for(use));
 }
 
 Tensor to_held_tensor(std::string_view op, nb::handle object, Use use, bool is_held) {
@@ -137,7 +140,11 @@ void let_go(std::span<const Tensor> tensors) {
 std::vector<Tensor> to_tensors(std::string_view op, const nb::tuple& objects, Use use) {
   std::vector<Tensor> tensors;
   tensors.reserve(objects.size());
-  for (const nb::handle object : objects) tensors.push_back(to_tensor(op, object, use));
+  while (tensors.size() < objects.size()) {
+    const nb::handle object = objects[tensors.size()];
+    tensors.push_back(to_tensor(op, object, use));
+    if (use == Use::kRead && is_torch(object)) append_alike(op, objects, keep_for(use), tensors);
+  }
   return tensors;
 }
 

@@ -19,7 +19,7 @@ from restride._bench.gpu.cuda_measure import (
     peers,
     random_bits,
 )
-from restride._bench.measure import Row, Settings, seconds_of, torch
+from restride._bench.measure import Row, Settings, Work, race, seconds_of, torch
 from restride._bench.moves import RESTRIDE, TORCH, cases
 from restride._bench.permutations import LINE_BYTES, View, random_view
 
@@ -94,6 +94,34 @@ def layers(settings: Settings) -> Iterator[Row]:
 
 def lengths(settings: Settings) -> Iterator[Row]:
     return varied_lengths.run(settings, DEVICE)
+
+
+def calls(settings: Settings) -> Iterator[Row]:
+    """The wall time of calls in a row, which the host's work decides."""
+    x = random_bits((256, 256), torch.float32)
+    out, transposed = torch.empty_like(x), x.T
+    work: dict[str, tuple[Work, Work]] = {
+        "a small transposed copy": (
+            partial(rs.copy, out, transposed),
+            partial(out.copy_, transposed),
+        )
+    }
+    for count in (64, 2000):
+        xs = [random_bits((256, 8), torch.float32) for _ in range(count)]
+        work[f"cat of {count:,}"] = partial(rs.cat, xs, 1), partial(torch.cat, xs, 1)
+    repeats = 3 if settings.quick else 300
+
+    def seconds_each(call: Work) -> float:
+        def loop() -> None:
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+
+        return seconds_of(loop) / repeats
+
+    for case, (ours, eager) in work.items():
+        check_equal(case, torch.clone(ours()), eager())
+        yield Row(case, race({"restride": ours, "torch": eager}, 9, seconds_each), baseline=None)
 
 
 def models(settings: Settings) -> Iterator[Row]:

@@ -13,11 +13,13 @@ namespace restride::cuda {
 /// A table that is the launch's argument needs no memory of its own, and is faster to read. The
 /// argument's size is compiled in, and a launch pays for all of it.
 inline constexpr int64_t kSmallTableBytes = 2048;
+inline constexpr int64_t kMediumTableBytes = 8192;
 inline constexpr int64_t kLargeTableBytes = 32000;
 
 /// The size of the argument for a table, or 0 if it goes to device memory.
 constexpr int64_t inline_size(int64_t table_bytes) {
   if (table_bytes <= kSmallTableBytes) return kSmallTableBytes;
+  if (table_bytes <= kMediumTableBytes) return kMediumTableBytes;
   return table_bytes <= kLargeTableBytes ? kLargeTableBytes : 0;
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <memory>
 
 #include "binding/runtime/interop/torch/torch_tensors.h"
 
@@ -22,15 +23,21 @@ struct TensorFields {
   size_t implementation = 0;
   // In c10::TensorImpl. The rank, sizes, strides, offset, count and dtype follow one another.
   size_t storage = 0;
+  size_t autograd = 0;
   size_t version = 0;
   size_t rank = 0;
   size_t dtype = 0;
+  size_t dispatch_keys = 0;
   // In c10::StorageImpl.
   size_t data = 0;
   size_t size_bytes = 0;
 };
 
 TensorFields word_of;
+/// Among the dispatch keys.
+uintptr_t lazy_keys = 0;
+/// In the dtype's word, whose other bits are flags.
+constexpr uintptr_t kDtypeAndDevice = 0xFF'FFFF'FFFF;
 
 [[noreturn]] void refuse_layout() {
   fail<Error>("this PyTorch lays out its tensors in an unknown way");
@@ -55,22 +62,39 @@ uint32_t* version_of(const uintptr_t* implementation) {
                       : nullptr;
 }
 
+void find_dispatch_keys(nb::handle probe, size_t word) {
+  const auto keys_of = [&](nb::handle tensor) {
+    const uintptr_t keys = static_cast<const uintptr_t*>(implementation_of(tensor))[word];
+    const nb::object said = loaded_module("torch").attr("_C").attr("_dispatch_keys")(tensor);
+    if (keys != number_in(said.attr("raw_repr")())) refuse_layout();
+    return keys;
+  };
+  lazy_keys = keys_of(probe) ^ keys_of(probe.attr("conj")().attr("_neg_view")());
+  if (std::popcount(lazy_keys) != 2) refuse_layout();
+  word_of.dispatch_keys = word;
+}
+
 void find_fields() {
   using nb::literals::operator""_a;
   const nb::handle torch = loaded_module("torch");
   const nb::object mode = torch.attr("inference_mode")(false);
   mode.attr("__enter__")();
+  const auto leave = [](const nb::object* entered) {
+    entered->attr("__exit__")(nb::none(), nb::none(), nb::none());
+  };
+  const std::unique_ptr<const nb::object, decltype(leave)> entered(&mode, leave);
+  const nb::object whole =
+      torch.attr("empty")(1009, "dtype"_a = torch.attr("complex64"), "device"_a = "cpu");
   const nb::object probe =
-      torch.attr("empty")(1009, "dtype"_a = torch.attr("uint8"), "device"_a = "cpu")
-          .attr("as_strided")(nb::make_tuple(13, 7), nb::make_tuple(11, 1), 101);
-  mode.attr("__exit__")(nb::none(), nb::none(), nb::none());
+      whole.attr("as_strided")(nb::make_tuple(13, 7), nb::make_tuple(11, 1), 101);
   const nb::object storage = probe.attr("untyped_storage")();
   const uintptr_t* const own = words_at(std::bit_cast<uintptr_t>(implementation_of(probe)));
   const uintptr_t* const memory = words_at(number_in(storage.attr("_cdata")));
   word_of.storage = find_word(own, 4, std::bit_cast<uintptr_t>(memory));
   word_of.rank = find_word(own, 12, 13) - 1;
   word_of.data = find_word(memory, 4, number_in(storage.attr("data_ptr")()));
-  word_of.size_bytes = find_word(memory, 8, 1009);
+  word_of.size_bytes = find_word(memory, 8, 1009 * size_t{8});
+  word_of.autograd = word_of.storage + 1;
   word_of.version = word_of.storage + 3;
   const uintptr_t* const shape = own + word_of.rank;
   if (shape[0] != 2 || shape[1 + kInlineDims] != 11 || shape[1 + 2 * kInlineDims] != 101 ||
@@ -80,21 +104,31 @@ void find_fields() {
   const uint32_t before = *version_of(own);
   probe.attr("zero_")();
   if (*version_of(own) != before + 1) refuse_layout();
-  word_of.dtype = word_of.rank + 3 + 2 * kInlineDims;
+  if (TorchFields(whole).has_autograd_state() ||
+      !TorchFields(whole.attr("requires_grad_")()).has_autograd_state()) {
+    refuse_layout();
+  }
+  const size_t dtype = word_of.rank + 3 + 2 * kInlineDims;
+  find_dispatch_keys(probe, dtype + 1);
+  // The dtype takes two bytes; then come the type and the index of a device, and that there is one.
+  if ((own[dtype] & kDtypeAndDevice) >> 16 != 0x01FF00) refuse_layout();
+  word_of.dtype = dtype;
 }
 
-/// With a later PyTorch that has other fields, callers take their slower way.
+}  // namespace
+
 bool knows_fields() {
   static bool is_unknown = false;
   try {
     if (word_of.dtype == 0 && !is_unknown) find_fields();
   } catch (const Error&) {
     is_unknown = true;
+  } catch (const nb::python_error& error) {
+    // Inside a transform of torch.func, a new tensor has no memory to look at.
+    if (!error.matches(PyExc_Exception)) throw;
   }
-  return !is_unknown;
+  return word_of.dtype != 0;
 }
-
-}  // namespace
 
 void* implementation_of(nb::handle tensor) {
   constexpr size_t kWords = sizeof(PyObject) / sizeof(void*) + 2;
@@ -102,6 +136,24 @@ void* implementation_of(nb::handle tensor) {
     word_of.implementation = find_word(words_of(tensor), kWords, number_in(tensor.attr("_cdata")));
   }
   return std::bit_cast<void*>(words_of(tensor)[word_of.implementation]);
+}
+
+bool TorchFields::has_autograd_state() const { return words_[word_of.autograd] != 0; }
+
+bool TorchFields::is_lazy() const { return (words_[word_of.dispatch_keys] & lazy_keys) != 0; }
+
+bool TorchFields::is_like(TorchFields other) const {
+  return words_[word_of.dispatch_keys] == other.words_[word_of.dispatch_keys] &&
+         ((words_[word_of.dtype] ^ other.words_[word_of.dtype]) & kDtypeAndDevice) == 0 &&
+         words_[word_of.rank] <= kInlineDims && words_[word_of.storage] != 0;
+}
+
+std::span<const int64_t> TorchFields::shape() const {
+  return {reinterpret_cast<const int64_t*>(words_ + word_of.rank + 1), words_[word_of.rank]};
+}
+
+std::span<const int64_t> TorchFields::strides() const {
+  return {shape().data() + kInlineDims, shape().size()};
 }
 
 std::optional<TensorWatch> TensorWatch::of(nb::handle tensor) {

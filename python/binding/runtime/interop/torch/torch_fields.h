@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 #include "binding/runtime/python.h"
 
@@ -12,6 +13,30 @@ namespace restride::python {
 
 /// What the attribute `_cdata` gives, at a tenth of its cost.
 void* implementation_of(nb::handle tensor);
+
+/// False with a PyTorch that has other fields, where callers take their slower way. The first call
+/// runs a few of PyTorch's ops.
+bool knows_fields();
+
+/// A tensor's fields, if `knows_fields`. They are valid while no Python runs.
+class TorchFields {
+ public:
+  explicit TorchFields(nb::handle tensor)
+      : words_(static_cast<const uintptr_t*>(implementation_of(tensor))) {}
+
+  /// Without it, the tensor requires no gradient.
+  bool has_autograd_state() const;
+  /// Whether it is a lazy negation or conjugate.
+  bool is_lazy() const;
+  /// The two have one dtype and device, and PyTorch's dispatcher treats them alike.
+  bool is_like(TorchFields other) const;
+  /// For a tensor that is like another.
+  std::span<const int64_t> shape() const;
+  std::span<const int64_t> strides() const;
+
+ private:
+  const uintptr_t* words_;
+};
 
 /// Notices when a tensor, or a DTensor's local one, gets other memory, sizes, strides or another
 /// dtype. It holds no reference. Any thread may use it while the one that has the GIL waits, if

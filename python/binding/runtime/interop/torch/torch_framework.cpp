@@ -1,6 +1,8 @@
 #include "binding/runtime/interop/torch/torch_framework.h"
 
 #include "binding/runtime/arguments.h"
+#include "binding/runtime/interop/torch/torch_fields.h"
+#include "core/system/shared_library.h"
 #include "restride/runtime/stream.h"
 
 namespace restride::python {
@@ -41,21 +43,33 @@ Tensor TorchFramework::empty(const Dims& shape, DType dtype, Device device) cons
   return empty_strided(Layout::contiguous(shape), dtype, device);
 }
 
+nb::object TorchFramework::allocate(const Layout& layout, DType dtype, Device device) const {
+  Allocator& allocator = allocators_[{dtype, device.type, device.index}];
+  if (!allocator.dtype) {
+    allocator = {module_.attr("device")(to_python(to_string(device))).release(),
+                 nb::getattr(module_, to_python(to_string(dtype))).release()};
+  }
+  if (device.type == DeviceType::kCuda && !empty_on_current_) {
+    module_for(device).attr("init")();
+    const nb::object native = module_.attr("_C");
+    current_device_ = nb::getattr(native, "_cuda_getDevice").release();
+    empty_on_current_ =
+        nb::getattr(native.attr("_dynamo").attr("guards"), "_empty_strided_cuda").release();
+  }
+  const nb::object shape = to_tuple(layout.shape());
+  const nb::object strides = to_tuple(layout.strides());
+  if (device.type == DeviceType::kCuda && nb::cast<int>(current_device_()) == device.index)
+    return empty_on_current_(shape, strides, allocator.dtype);
+  return module_.attr("empty_strided")(shape, strides, "dtype"_a = allocator.dtype,
+                                       "device"_a = allocator.device);
+}
+
 Tensor TorchFramework::empty_strided(const Layout& layout, DType dtype, Device device) const {
   const AcquireGil acquired;
-  nb::handle& allocate = allocators_[{dtype, device.type, device.index}];
-  if (!allocate) {
-    allocate =
-        nb::module_::import_("functools")
-            .attr("partial")(module_.attr("empty_strided"),
-                             "dtype"_a = module_.attr(to_python(to_string(dtype))),
-                             "device"_a = module_.attr("device")(to_python(to_string(device))))
-            .release();
-  }
   nb::object object;
   dlpack::View view{};
   try {
-    object = allocate(to_tuple(layout.shape()), to_tuple(layout.strides()));
+    object = allocate(layout, dtype, device);
   } catch (const nb::python_error& error) {
     if (!error.matches(module_.attr("OutOfMemoryError"))) throw;
     throw MemoryError(nb::str(error.value()).c_str());
@@ -69,20 +83,38 @@ Tensor TorchFramework::empty_strided(const Layout& layout, DType dtype, Device d
   return result;
 }
 
-bool TorchFramework::defer_reuse(nb::handle tensor, Device device) const {
-  if (!record_stream_) {
+TorchFramework::StreamRecorder::StreamRecorder(nb::object stream)
+    : stream_(stream.release()),
+      native_{nb::cast<int8_t>(stream_.attr("device_type")),
+              nb::cast<int8_t>(stream_.attr("device_index")),
+              nb::cast<int64_t>(stream_.attr("stream_id"))} {
+  if (!stream_.attr("device").attr("type").equal(nb::str("cuda"))) return;
+  // at::native::record_stream_cuda(at::Tensor&, c10::Stream), which the method ends in after ten
+  // times as long. The name changes if those types do.
+  record_natively_ = reinterpret_cast<decltype(record_natively_)>(
+      SharedLibrary("libtorch_cuda.so", RTLD_NOLOAD)
+          .address_of("_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE"));
+}
+
+void TorchFramework::StreamRecorder::record(nb::handle tensor) const {
+  void* const implementation = implementation_of(tensor);
+  if (record_natively_ != nullptr) return record_natively_(&implementation, native_);
+  loaded_module("torch").attr("Tensor").attr("record_stream")(tensor, stream_);
+}
+
+const TorchFramework::StreamRecorder* TorchFramework::recorder_for(Device device) const {
+  if (!can_record_) {
     // The other allocators complain of memory that is not theirs.
-    const bool is_native =
-        device.type == DeviceType::kXpu ||
-        module_for(device).attr("get_allocator_backend")().equal(nb::str("native"));
-    record_stream_ =
-        (is_native ? nb::getattr(module_.attr("Tensor"), "record_stream") : nb::none()).release();
+    can_record_ = device.type == DeviceType::kXpu ||
+                  module_for(device).attr("get_allocator_backend")().equal(nb::str("native"));
   }
-  if (record_stream_.is_none()) return false;
-  nb::handle& stream = streams_[{device.index, current_stream(device)}];
-  if (!stream) stream = module_for(device).attr("current_stream")(device.index).release();
-  record_stream_(tensor, stream);
-  return true;
+  if (!*can_record_) return nullptr;
+  const std::pair key(device.index, current_stream(device));
+  auto found = recorders_.find(key);
+  if (found == recorders_.end()) {
+    found = recorders_.emplace(key, module_for(device).attr("current_stream")(device.index)).first;
+  }
+  return &found->second;
 }
 
 nb::object TorchFramework::hand_over(const Tensor& tensor) const {

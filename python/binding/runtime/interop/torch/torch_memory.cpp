@@ -106,6 +106,12 @@ class TorchMemory final : public runtime::ForeignMemory {
 
 }  // namespace
 
+void* address_of(nb::handle object) {
+  void* const implementation = implementation_of(object);
+  void* data = nullptr;
+  return abi().data(&implementation, &data) == 0 ? data : nullptr;
+}
+
 void check_within_storage(std::string_view op, nb::handle object, const Tensor& view) {
   if (view.numel() == 0) return;
   void* const implementation = implementation_of(object);

@@ -9,6 +9,9 @@
 
 namespace restride::python {
 
+/// Of the first element. Null if PyTorch does not give it.
+void* address_of(nb::handle object);
+
 /// Refuses a tensor that reaches past its storage, as one of FSDP's does while that is released.
 void check_within_storage(std::string_view op, nb::handle object, const Tensor& view);
 

@@ -2,6 +2,7 @@
 
 #include "binding/runtime/arguments.h"
 #include "binding/runtime/interop/dlpack.h"
+#include "binding/runtime/interop/torch/torch_fields.h"
 #include "binding/runtime/interop/torch/torch_framework.h"
 #include "binding/runtime/interop/torch/torch_memory.h"
 #include "binding/runtime/interop/torch/torch_storage.h"
@@ -78,7 +79,6 @@ bool may_be_recorded() {
 }
 
 void refuse_if_recorded(std::string_view op, nb::handle tensor) {
-  if (!may_be_recorded()) return;
   static nb::handle find_reason;  // the GIL guards it
   if (!find_reason)
     find_reason =
@@ -113,8 +113,10 @@ Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   if (storage.device.type == DeviceType::kSim) return tensor;  // its block is restride's own
   const bool is_gpu = storage.device != Device();
   if (is_gpu) storage.framework = torch.framework;
-  if (storage.framework != nullptr && use != Use::kKeep &&
-      torch.framework->defer_reuse(object, storage.device)) {
+  if (const auto* const recorder = storage.framework != nullptr && use != Use::kKeep
+                                       ? torch.framework->recorder_for(storage.device)
+                                       : nullptr) {
+    recorder->record(object);
     storage.kind = runtime::Storage::Kind::kFramework;
     if (keep != Keep::kWatched) return tensor;
   }
@@ -161,7 +163,8 @@ bool torch_has(DeviceType type) {
 }
 
 Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
-  refuse_if_recorded(op, object);
+  const bool is_watched = may_be_recorded();
+  if (is_watched) refuse_if_recorded(op, object);
   if (Py_TYPE(object.ptr()) != torch.tensor_type) refuse_wrappers(op, object);
   if (use != Use::kRaw && requires_grad(object) && torch_records_gradients()) {
     fail<NeedsRecording>(
@@ -170,7 +173,9 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
         op);
   }
   Tensor tensor = view_of(op, object, use, keep);
-  if (ask(torch.is_neg, object) || (is_complex(tensor.dtype()) && ask(torch.is_conj, object))) {
+  if (!is_watched && knows_fields() ? TorchFields(object).is_lazy()
+                                    : ask(torch.is_neg, object) || (is_complex(tensor.dtype()) &&
+                                                                    ask(torch.is_conj, object))) {
     RESTRIDE_CHECK(use == Use::kRead,
                    "{}: the tensor is a lazy conjugate or negation, so its memory does not hold "
                    "its values; pass x.resolve_conj().resolve_neg()",
@@ -182,6 +187,48 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
   if (use == Use::kWrite)
     own(PyObject_CallOneArg(torch.increment_version.ptr(), nb::make_tuple(object).ptr()));
   return tensor;
+}
+
+void append_alike(std::string_view op, const nb::tuple& objects, Keep keep,
+                  std::vector<Tensor>& views) {
+  const size_t first = views.size() - 1;
+  const nb::handle model = objects[first];
+  if (views.size() == objects.size() || !objects[first + 1].type().is(model.type())) return;
+  const runtime::Storage& like = *views[first].storage();
+  const DType dtype = views[first].dtype();
+  // Nothing but its own address may tell one view from the next.
+  if (like.owner || like.device.type == DeviceType::kSim || views[first].numel() == 0 ||
+      may_be_recorded() || !knows_fields()) {
+    return;
+  }
+  const auto* const recorder =
+      like.framework != nullptr ? torch.framework->recorder_for(like.device) : nullptr;
+  const bool refuses_gradients = torch_records_gradients();
+  Layout layout = views[first].layout();
+  for (size_t i = first + 1; i < objects.size(); ++i) {
+    const nb::handle object = PyTuple_GET_ITEM(objects.ptr(), i);
+    if (!object.type().is(model.type())) return;
+    const TorchFields fields(object);
+    if (!fields.is_like(TorchFields(model)) ||
+        (refuses_gradients && fields.has_autograd_state() && requires_grad(object))) {
+      return;
+    }
+    if (!std::ranges::equal(fields.shape(), layout.shape()) ||
+        !std::ranges::equal(fields.strides(), layout.strides())) {
+      layout = Layout(Dims(fields.shape()), Dims(fields.strides()));
+    }
+    auto storage = std::make_shared<runtime::Storage>(like);
+    storage->data = static_cast<std::byte*>(address_of(object));
+    storage->size_bytes = (layout.max_offset() + 1) * itemsize(dtype);
+    if (storage->data == nullptr || layout.numel() == 0) return;
+    const Tensor& view = views.emplace_back(std::move(storage), layout, dtype);
+    check_within_storage(op, object, view);
+    if (recorder != nullptr) {
+      recorder->record(object);
+    } else if (needs_holding(keep, view)) {
+      return views.pop_back();
+    }
+  }
 }
 
 std::optional<TorchPlace> place_of(nb::handle tensor) {

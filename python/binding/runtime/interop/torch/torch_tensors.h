@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <vector>
 
 #include "binding/runtime/interop/interop.h"
 
@@ -17,6 +18,10 @@ bool requires_grad(nb::handle tensor);
 /// For CUDA or XPU.
 bool torch_has(DeviceType type);
 Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep);
+/// `views` has the first few of `objects`, viewed for reading, and the last of them is PyTorch's.
+/// This appends as many more as are of its kind, for which most of PyTorch's answers are known.
+void append_alike(std::string_view op, const nb::tuple& objects, Keep keep,
+                  std::vector<Tensor>& views);
 nb::object to_torch(const Tensor& tensor);
 
 /// Which elements a PyTorch tensor stands for.
