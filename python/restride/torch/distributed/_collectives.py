@@ -14,8 +14,9 @@ from restride._threads import Workers
 from restride.torch.distributed import _profile
 from restride.torch.distributed._work import FOR_MESSAGES, InvalidArgument, Work, is_enqueued
 
+# By the hash, which is an op's number and takes a fifth of the time to read.
 _OPS = {
-    getattr(dist.ReduceOp, name.upper()).value: name
+    hash(getattr(dist.ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
 # PyTorch only waits for a synchronous call's Work, and making one costs as much as a small call.
@@ -29,10 +30,10 @@ def _op_of(opts: Any) -> Any:
     if opts is None:
         return "sum"
     op = getattr(opts, "reduceOp", opts)
-    kind = getattr(op, "op", op)
-    name = _OPS.get(kind.value)
+    name = _OPS.get(hash(op))
     if name is not None:
         return name
+    kind = getattr(op, "op", op)
     if kind != dist.ReduceOp.PREMUL_SUM:
         raise InvalidArgument(f"restride: {kind} is not a reduction")
     return rs.premul_sum(float(op.factor if hasattr(op, "factor") else op.__getstate__()[1]))
@@ -42,13 +43,10 @@ def _root_of(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _listed(tensors: Any) -> list[Any]:
-    """PyTorch's groups take a tensor where they take a list of one."""
-    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
-
-
 def _only(op: str, tensors: Any) -> Any:
-    tensors = _listed(tensors)
+    """PyTorch's groups take a tensor where they take a list of one."""
+    if type(tensors) is not list and isinstance(tensors, torch.Tensor):
+        return tensors
     if len(tensors) != 1:
         raise InvalidArgument(f"{op}: got {len(tensors)} tensors; a rank has one")
     return tensors[0]
@@ -60,7 +58,7 @@ def _by_rank(op: str, lists: Sequence[Any]) -> Sequence[Any]:
 
 class Collectives:
     def _serve(self, group: _core.Group) -> None:
-        self._c10d, self._size = _internal.C10d(group), group.size
+        self._c10d, self._group = _internal.C10d(group), group
         # A group's collectives end in order, and hooks that start more of them count on that.
         self._completer = Workers(most=1)
         self._coalesced: list[_core.Work] | None = None
@@ -85,15 +83,15 @@ class Collectives:
     ) -> Work:
         is_async = getattr(opts, "asyncOp", True)
         self._num_collectives += opts is not _MESSAGE
-        span = None
-        if profiler._is_profiler_enabled:
-            span = _profile.begin(method.__name__, calls)
+        span = _profile.begin(method.__name__, calls) if profiler._is_profiler_enabled else None
         try:
+            if span is None and not is_async:
+                for arguments in calls:
+                    method(*arguments, False)
+                return _DONE
             pending = [method(*arguments, is_async) for arguments in calls]
         except (ValueError, IndexError) as error:
             raise InvalidArgument(*error.args) from None
-        if span is None and not is_async:
-            return _DONE
         pending = pending if is_async else []
         if self._coalesced is not None:
             self._coalesced += pending
@@ -112,13 +110,21 @@ class Collectives:
         reduction = _op_of(opts if op is None else op)
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, reduction)
-        return self._run(self._c10d.all_reduce, [(tensor, reduction)], [tensor], opts)
+        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+            return self._run(self._c10d.all_reduce, [(tensor, reduction)], [tensor], opts)
+        # Decoding makes two of these for each layer and token, and `_run` would add a quarter.
+        self._num_collectives += 1
+        try:
+            self._c10d.all_reduce(tensor, reduction, False)
+        except (ValueError, IndexError) as error:
+            raise InvalidArgument(*error.args) from None
+        return _DONE
 
     def _all_reduce_sparse(self, tensor: Any, op: Any) -> Work:
         if op != "sum":
             raise InvalidArgument(f"all_reduce: got {op} for a sparse tensor; it takes only sum")
         own = tensor.detach().coalesce()
-        counts = torch.empty(self._size, dtype=torch.int64)
+        counts = torch.empty(self._group.size, dtype=torch.int64)
         self._c10d.all_gather_single(counts, torch.tensor([own._nnz()]), False)
         parts = []
         for x in (own.indices().T, own.values()):
