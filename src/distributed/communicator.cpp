@@ -171,7 +171,8 @@ PreparedCall Communicator::prepare(Signature signature, plan::Exchange exchange,
     options.native_bytes = tuning.network_slot_bytes;
     options.ranks_on_host = std::ssize(peers_.members());
     options.non_temporal_bytes = tuning.least_cell_bytes;
-    if (peers_.has_single_copy()) options.single_copy_bytes = tuning.single_copy_bytes;
+    if (!peers_.spans_hosts()) options.direct_bytes = tuning.direct_bytes;
+    options.has_single_copy = peers_.has_single_copy();
   }
   PreparedCall call{.digest = signature.digest(peers_.rank()),
                     .device = device,

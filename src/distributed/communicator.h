@@ -42,7 +42,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Watchdog& watchdog() { return watchdog_; }
   GroupStreams& streams() { return streams_; }
   runtime::LruCache<PreparedCall>& cache() { return cache_; }
-  const Lockstep& lockstep() const { return lockstep_; }
+  Lockstep& lockstep() { return lockstep_; }
   std::string transports();
 
   /// Throws if the group has failed or is closed.

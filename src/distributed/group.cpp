@@ -1,5 +1,7 @@
 #include "restride/distributed/group.h"
 
+#include "core/check.h"
+#include "core/shape.h"
 #include "distributed/collect.h"
 #include "distributed/communicator.h"
 #include "distributed/messages.h"
@@ -138,6 +140,18 @@ template class Collectives<Work>;
 int64_t Group::rank() const { return communicator()->peers().rank(); }
 int64_t Group::size() const { return communicator()->peers().size(); }
 std::string Group::transports() const { return communicator()->transports(); }
+
+Tensor Group::empty(const Dims& shape, DType dtype) const {
+  communicator()->peers().check_usable("empty");
+  const int64_t size_bytes = checked_numel("empty", shape) * itemsize(dtype);
+  try {
+    return {communicator()->lockstep().heap().allocate(size_bytes), Layout::contiguous(shape),
+            dtype};
+  } catch (...) {
+    rethrow_naming("empty");
+  }
+}
+
 void Group::close() const { communicator()->close(); }
 
 }  // namespace restride

@@ -141,6 +141,22 @@ TEST(GroupDecisions, SingleCopyNeedsLargeContiguousPiecesOnAllRanks) {
   });
 }
 
+TEST(GroupDecisions, LargeContiguousPiecesAreReadFromTheHeapsIfAllRanksHaveThemThere) {
+  run_ranks({"", {0, 0, 0}}, [](const Group& g) {
+    const auto count = [&](const Tensor& x) {
+      const int64_t before = g.communicator()->lockstep().num_heap_reads();
+      g.all_reduce(x, ReduceOp::kSum, {&x});
+      return g.communicator()->lockstep().num_heap_reads() - before;
+    };
+    const Tensor large = g.empty({30'000}).fill_(1);
+    EXPECT_EQ(count(large), 2) << "one phase reduces and one gathers";
+    EXPECT_EQ(count(large.slice(0, 7, 20'000)), 2);
+    EXPECT_EQ(count(large.slice(0, 0, 3)), 0);
+    EXPECT_EQ(count(g.rank() == 1 ? large.flip({0}) : large), 0);
+    EXPECT_EQ(count(g.rank() == 1 ? large.clone() : large), 0);
+  });
+}
+
 /// The steps of rank 0's schedule on a device, with the bytes of scratch that it takes.
 std::string device_steps(int ranks, const Collective& call) {
   std::string text;

@@ -17,6 +17,8 @@ namespace {
 
 /// Where this thread's rank has its tensors.
 thread_local Device rank_device;
+/// If set, most of them are in its heap.
+thread_local const Group* heap_owner = nullptr;
 
 class Draw : public Random {
  public:
@@ -52,6 +54,8 @@ class Draw : public Random {
 
   /// Half the time with gaps, flips and swapped dimensions.
   Tensor like(const Tensor& x) {
+    if (heap_owner != nullptr && !one_in(12))
+      return heap_owner->empty(x.shape(), x.dtype()).fill_(0);
     if (x.numel() == 0 || one_in(2)) return zeros(x.shape(), x.dtype(), rank_device);
     const Layout layout = random_layout(*this, x.shape(), /*may_broadcast=*/false);
     return empty_strided(x.shape(), layout.strides(), x.dtype(), rank_device).fill_(0);
@@ -323,6 +327,21 @@ TEST_P(Groups, GeneratedChangesOfShardingMatchThoseOfOneProcess) {
       run_generated_change(g, seed);
     }
   });
+}
+
+TEST(GroupHeaps, GeneratedCallsMatchThoseOfOneProcess) {
+  for (const int size : {2, 3}) {
+    run_ranks({"", std::vector(size, 0)}, [](const Group& g) {
+      heap_owner = &g;
+      for (uint64_t seed = 0; seed < 200 && !testing::Test::HasFailure(); ++seed) {
+        SCOPED_TRACE("seed " + std::to_string(seed));
+        GeneratedCall(g, seed).run();
+        if (seed % 2 == 0) run_generated_change(g, seed);
+      }
+      heap_owner = nullptr;
+      EXPECT_GT(g.communicator()->lockstep().num_heap_reads(), 20);
+    });
+  }
 }
 
 TEST_P(Groups, MessagesFindTheirTagsInAnyOrder) {

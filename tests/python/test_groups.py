@@ -21,6 +21,39 @@ def test_the_same_without_single_copy(monkeypatch):
     assert rs.spawn(check_everything, 2) == ["shared memory"] * 2
 
 
+def test_shared_tensors_are_reduced_freed_and_outlive_their_group():
+    def run(g):
+        def shared_bytes():
+            files = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
+            return sum(
+                512 * os.stat(file).st_blocks for file in files if "memfd" in os.path.realpath(file)
+            )
+
+        def values(rank, count):
+            return np.arange(count, dtype=np.float32) + rank
+
+        g.barrier()
+        before = shared_bytes()
+        for count in (0, 1, 300_001, 3_000_000, 300_001):  # larger ones move the others' mappings
+            x = g.empty(count).numpy()
+            x[:] = values(g.rank, count)
+            if os.fork() == 0:  # as a data loader's worker does
+                del x
+                os._exit(0)
+            os.wait()
+            same(g.all_reduce(x, out=x), sum(values(rank, count) for rank in range(g.size)))
+        g.barrier()
+        assert shared_bytes() - before < g.size * (x.nbytes + (3 << 20))
+        with pytest.raises(MemoryError, match="empty: cannot share 1125899906842624 bytes"):
+            g.empty(1 << 50, "uint8")
+        g.close()
+        with pytest.raises(rs.Error, match="empty: "):
+            g.empty(1)
+        return x[-1]
+
+    assert rs.spawn(run, 3) == [900_003] * 3
+
+
 def test_tensors_on_simulated_devices_have_no_race():
     def run(g):
         with rs.simulate(devices=2):

@@ -55,6 +55,10 @@ BESIDE_OTHERS = """if True:
         for device in DEVICES:
             dist.all_reduce(x := torch.arange(3.0, device=device) + RANK)
             assert x.tolist() == [1, 3, 5]
+            shared = restride.torch.empty_shared((2, 30_000), dtype=torch.int32)
+            shared.copy_(torch.arange(60_000).view(2, -1) + RANK)
+            dist.reduce_scatter_tensor(piece := torch.empty(1, 30_000, dtype=torch.int32), shared)
+            assert piece.equal(2 * shared[RANK, None] + 1 - 2 * RANK)
             dist.all_gather_into_tensor(both := torch.empty(6, device=device), x + RANK)
             assert both.tolist() == [1, 3, 5, 2, 4, 6]
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).to(device))

@@ -118,6 +118,11 @@ class RESTRIDE_API Group : public Collectives<Tensor> {
   /// What carries its data, such as "shared memory, MPI".
   std::string transports() const;
 
+  /// Row-major host memory that the group's other ranks on this host can read in place. A large
+  /// collective whose inputs all come from here skips the copy into shared memory. It is not a
+  /// collective itself, and the tensor may outlive the group.
+  Tensor empty(const Dims& shape, DType dtype = DType::kFloat32) const;
+
   /// The same calls in the background, or on the group's own stream: `g.async().all_reduce(x)`.
   /// Collectives still run in the order of all calls, and their errors come from `wait`.
   Collectives<Work> async() const { return Collectives<Work>(communicator()); }

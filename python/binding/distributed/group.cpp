@@ -216,6 +216,15 @@ void bind_group(nb::module_& module) {
       .def("recv", recv, "out"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
            "Fills out with a message of its shape and dtype, from any rank if src is None.")
       .def(
+          "empty",
+          [](const Group& self, IntsArg shape, nb::handle dtype) {
+            const Dims dims = to_dims("empty", "the shape", shape);
+            const DType type = to_dtype(dtype);
+            return without_gil([&] { return self.empty(dims, type); });
+          },
+          "shape"_a, "dtype"_a = "float32",
+          "A host tensor that this host's other ranks read in place, in large collectives.")
+      .def(
           "split",
           [](const Group& self, std::optional<int64_t> color, int64_t key) -> std::optional<Group> {
             const std::optional<Group> part = without_gil([&] { return self.split(color, key); });

@@ -21,6 +21,7 @@ __all__ = [
     "WeightSender",
     "accelerate_dtensor",
     "accelerate_fbgemm",
+    "empty_shared",
     "explain",
     "load",
     "redistribute",
@@ -35,6 +36,12 @@ _ops.register()
 def accelerate_fbgemm(enabled: bool = True) -> None:
     """Serves torch.ops.fbgemm's sparse and cross-device ops, with or without FBGEMM."""
     _fbgemm.accelerate(enabled)
+
+
+def empty_shared(size: Any, *, dtype: Any = None, group: Any = None) -> Any:
+    """Like torch.empty on the CPU, in memory that the group's other ranks on this host read in
+    place. Large collectives on such tensors are faster. The group's backend is "restride"."""
+    return _backend.empty_shared(size, dtype, group)
 
 
 # DTensor and Dynamo take seconds to import, which a program that needs neither should not pay.

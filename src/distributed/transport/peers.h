@@ -27,8 +27,10 @@ struct GroupTuning {
   int64_t network_slot_bytes = 8 * kMiB;
   int64_t device_slot_bytes = 128 * kMiB;
   int64_t least_cell_bytes = 16 * kKiB;
-  /// From here on a system call per piece beats copying it twice.
-  int64_t single_copy_bytes = 32 * kKiB;
+  /// From here on, reading a piece from its sender's memory beats copying it twice.
+  int64_t direct_bytes = 32 * kKiB;
+  /// What the kernel copies at a time of a long piece.
+  int64_t bounce_bytes = 256 * kKiB;
   int64_t fragment_bytes = 64 * kKiB;
   /// Larger cells for one rank on another host go straight to it, so that many cores carry them.
   int64_t relayed_cell_bytes = 64 * kKiB;

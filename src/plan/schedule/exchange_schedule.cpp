@@ -83,7 +83,8 @@ class ExchangeScheduler {
     const Context unpacking{written, phase.is_in_place ? 0 : written * options_.ranks_on_host};
     const int64_t cell_bytes = phase.is_shared ? options_.shared_cell_bytes : options_.cell_bytes;
     PhaseSteps& steps = schedule_.phases.back();
-    for (Round& round : cut_into_rounds(phase, {cells_, cell_bytes, is_on_device()})) {
+    for (Round& round :
+         cut_into_rounds(phase, {cells_, cell_bytes, is_on_device(), is_on_device()})) {
       if (is_on_device()) {
         move_cells_to_scratch(round);
         if (phase.is_shared) round.transfer.sends = to_each(phase.peers, round.transfer.sends);
@@ -93,9 +94,16 @@ class ExchangeScheduler {
       steps.rounds.push_back(add_round(std::move(round.pack), std::move(round.transfer),
                                        std::move(round.unpack), {sent, 0}, unpacking));
     }
-    if (std::optional<Round> round = as_single_copy(phase, std::max(sent, written))) {
-      steps.single_copy = add_round({}, round->transfer, round->unpack, {}, unpacking);
+    // In place, a peer would read what this rank is writing.
+    if (!options_.direct_bytes || std::max(sent, written) < *options_.direct_bytes ||
+        phase.is_in_place) {
+      return;
     }
+    if (std::optional<Round> round = as_one_round(phase, /*receives_directly=*/false))
+      steps.mapped = add_round({}, round->transfer, round->unpack, {}, unpacking);
+    if (!steps.mapped || !suits_single_copy(phase)) return;
+    if (std::optional<Round> round = as_one_round(phase, /*receives_directly=*/true))
+      steps.single_copy = add_round({}, round->transfer, round->unpack, {}, unpacking);
   }
 
   static std::vector<Message> to_each(std::span<const int> peers, std::span<const Message> sends) {
@@ -127,25 +135,27 @@ class ExchangeScheduler {
     for (Move& move : round.unpack) std::ranges::for_each(move.sources, relocate);
   }
 
-  std::optional<Round> as_single_copy(const Phase& phase, int64_t size_bytes) const {
-    // In place, a peer would read what this rank is writing. With many readers, one copy into
-    // shared memory costs each less than pinning the pages would.
-    if (!options_.single_copy_bytes || phase.is_in_place ||
-        (phase.is_shared && options_.ranks_on_host > 2) ||
-        size_bytes < *options_.single_copy_bytes ||
-        std::ranges::any_of(phase.moves, [](const Move& m) { return m.sources.size() > 1; })) {
-      return std::nullopt;
-    }
-    Round round = std::move(cut_into_rounds(phase, {cells_, INT64_MAX, true}).front());
+  /// A reduction through the kernel's copies is slower than through shared memory. With many
+  /// readers, one copy into shared memory costs each less than pinning the pages would.
+  bool suits_single_copy(const Phase& phase) const {
+    return options_.has_single_copy && (!phase.is_shared || options_.ranks_on_host <= 2) &&
+           std::ranges::all_of(phase.moves, [](const Move& m) { return m.sources.size() <= 1; });
+  }
+
+  /// If each peer gets one message, which needs no packing, and some message is large.
+  std::optional<Round> as_one_round(const Phase& phase, bool receives_directly) const {
+    Round round = std::move(
+        cut_into_rounds(phase, {cells_, INT64_MAX, /*sends_directly=*/true, receives_directly})[0]);
     int64_t largest = 0;
     for (const auto* messages : {&round.transfer.sends, &round.transfer.receives}) {
       if (whole_cells(*messages).size() != messages->size()) return std::nullopt;
+      const bool is_direct = receives_directly || messages == &round.transfer.sends;
       for (const Message& message : *messages) {
-        if (cells_.contains(message.bytes.begin.buffer)) return std::nullopt;
+        if (is_direct && cells_.contains(message.bytes.begin.buffer)) return std::nullopt;
         largest = std::max(largest, message.bytes.size_bytes);
       }
     }
-    return largest < *options_.single_copy_bytes ? std::nullopt : std::optional(std::move(round));
+    return largest < *options_.direct_bytes ? std::nullopt : std::optional(std::move(round));
   }
 
   /// The host's transport may hold on to memory after a failure, so it never gets the caller's.

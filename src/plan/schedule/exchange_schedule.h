@@ -21,8 +21,10 @@ struct ExchangeOptions {
 
   /// The most that a native collective takes at a time.
   int64_t native_bytes = INT64_MAX;
-  /// The size from which a message may be read straight from its sender's memory.
-  std::optional<int64_t> single_copy_bytes{};
+  /// The size from which a message may be read straight from its sender's memory, if that is
+  /// mapped. With `has_single_copy`, the kernel copies from any other.
+  std::optional<int64_t> direct_bytes{};
+  bool has_single_copy = false;
   /// The size from which packing gets a form with non-temporal stores.
   int64_t non_temporal_bytes = INT64_MAX;
   /// They share a cache.

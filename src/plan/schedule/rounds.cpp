@@ -49,7 +49,7 @@ class RoundBuilder {
       const Operand source = starting_at(part.at, slab.start);
       const auto [round, cell] = take(options_.cells.to(peer), slab.shape, dtype);
       const bool is_direct =
-          options_.is_direct && dtype == source.dtype && is_row_major(slab.shape, source);
+          options_.sends_directly && dtype == source.dtype && is_row_major(slab.shape, source);
       if (!is_direct) round->pack.push_back({slab.shape, cell, {source}, Expr()});
       round->transfer.sends.push_back(message(peer, slab.shape, is_direct ? source : cell));
     });
@@ -61,7 +61,8 @@ class RoundBuilder {
                          move.expr.divisor == 1 && move.expr.factor == 1;
     for_each_slab(move.shape, options_.cell_bytes / itemsize(dtype), [&](const Box& slab) {
       Move part{slab.shape, starting_at(move.dst, slab.start), {}, move.expr};
-      const bool is_direct = options_.is_direct && is_copy && is_row_major(slab.shape, part.dst);
+      const bool is_direct =
+          options_.receives_directly && is_copy && is_row_major(slab.shape, part.dst);
       Round* arrival = nullptr;
       for (const Operand& source : move.sources) {
         if (!is_remote(source.buffer)) {

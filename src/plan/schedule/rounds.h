@@ -24,8 +24,9 @@ struct Cells {
 struct RoundOptions {
   Cells cells;
   int64_t cell_bytes = 0;
-  /// A contiguous box travels from or to its place in the tensor, and skips the cell.
-  bool is_direct = false;
+  /// A contiguous box travels from, or to, its place in the tensor, and skips the cell.
+  bool sends_directly = false;
+  bool receives_directly = false;
 };
 
 struct Round {

@@ -92,6 +92,8 @@ struct PhaseSteps {
   std::vector<RoundSteps> rounds{};
   /// In place of the rounds, if all ranks have one: each message is read where its sender has it.
   std::optional<RoundSteps> single_copy{};
+  /// Likewise where the ranks have mapped that memory: it takes the place of the incoming cells.
+  std::optional<RoundSteps> mapped{};
 };
 
 struct Schedule {

@@ -17,6 +17,7 @@ from restride._text import format_bytes
 
 SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 64 << 20)
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+SHARED = "restride, shared"
 
 
 def race_together(
@@ -62,21 +63,27 @@ def measure_ops(
     allocate: Callable[[int], Any],
     contenders: Callable[[Any, Any, Any], dict[str, dict[str, Work]]],
     most_repeats: int,
+    share: Callable[[int], Any] | None = None,
 ) -> list[Row]:
-    """`contenders(x, y, piece)` gives each one's calls by op."""
+    """`contenders(x, y, piece)` gives each one's calls by op. `share` allocates in the group."""
     rows = []
     for size in SIZES[:3] if quick else SIZES:
         count = max(size // 4 // g.size, 1)
         x, y, piece = (allocate(n) for n in (count * g.size, count * g.size, count))
         calls = contenders(x, y, piece)
-        results = {"all_reduce": x, "reduce_scatter": piece, "all_gather": y, "all_to_all": y}
+        tensors = dict.fromkeys(calls, (x, y, piece))
+        if share is not None and size >= 256 << 10:
+            tensors[SHARED] = share(len(x)), share(len(y)), share(count)
+            calls[SHARED] = contenders(*tensors[SHARED])["restride"]
         for op in OPS:
             works = {name: by_op[op] for name, by_op in calls.items() if op in by_op}
             for name, work in works.items():
-                rs.copy(x, values(g.rank, len(x)))
-                rs.copy(piece, values(g.rank, count))
+                whole, joined, own = tensors[name]
+                rs.copy(whole, values(g.rank, len(x)))
+                rs.copy(own, values(g.rank, count))
                 work()
-                if not np.array_equal(results[op], expected(op, g.rank, g.size, count)):
+                result = {"all_reduce": whole, "reduce_scatter": own}.get(op, joined)
+                if not np.array_equal(result, expected(op, g.rank, g.size, count)):
                     raise rs.Error(f"bench: {name}'s {op} of {size} bytes is wrong")
             if size >= 256 << 10:
                 works["copy by restride"] = partial(rs.copy, y, x)
@@ -110,7 +117,8 @@ def beside_mpi(mpi: Any, quick: bool, g: rs.Group) -> list[Row]:
             }
         return calls
 
-    return measure_ops(g, quick, lambda count: np.zeros(count, np.float32), contenders, 500)
+    allocate = partial(np.zeros, dtype=np.float32)
+    return measure_ops(g, quick, allocate, contenders, 500, lambda count: g.empty(count).numpy())
 
 
 if __name__ == "__main__":

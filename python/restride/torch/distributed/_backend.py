@@ -148,6 +148,17 @@ def _create(options: Any, backend_options: Any = None) -> Any:
     return ProcessGroup(options, group, backend)
 
 
+def empty_shared(size: Any, dtype: Any, group: Any) -> Any:
+    group = group or distributed_c10d._get_default_group()
+    served = group if isinstance(group, Collectives) else group._get_backend(torch.device("cpu"))
+    served = getattr(served, "wrapped_pg", served)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    if not isinstance(served, Collectives):
+        raise ValueError(
+            f"empty_shared: the group's backend for the CPU is {served.name()}; it must be {NAME}"
+        )
+    return torch.from_dlpack(served._group.empty(size, dtype or torch.get_default_dtype()))
+
+
 def register(*more_devices: str) -> None:
     """It becomes the default backend of those."""
     devices = dist.Backend.backend_capability.get(NAME, ["cpu", "cuda"]) + list(more_devices)

@@ -13,6 +13,12 @@ namespace {
 
 const plan::Transfer kNoTransfer;
 
+/// What a cell holds in place of a message that may be read where it is.
+struct Whereabouts {
+  uint64_t address;
+  int64_t heap_offset;
+};
+
 }  // namespace
 
 class Lockstep::Run {
@@ -50,11 +56,12 @@ class Lockstep::Run {
   }
 
   bool run_rounds() {
-    if (phase_->single_copy) {
-      const Verdict offers = offer(transfer_of(*phase_->single_copy));
+    if (phase_->single_copy || (phase_->mapped && owner_.heap_.is_used())) {
+      const uint32_t offers = offer(transfer_of(*phase_->mapped));
       if (!agrees_) return false;
-      const bool all_offer = (offers.common_flags & Digest::kOffersAddresses) != 0;
-      if (all_offer && read_directly(*phase_->single_copy)) return true;
+      if ((offers & Digest::kOffersHeap) != 0) return read_heaps(*phase_->mapped);
+      if ((offers & Digest::kOffersAddresses) != 0 && read_directly(*phase_->single_copy))
+        return true;
     }
     const std::vector<plan::RoundSteps>& rounds = phase_->rounds;
     for (size_t i = 0;;) {
@@ -65,7 +72,10 @@ class Lockstep::Run {
                                    i + 1 < rounds.size() ? Digest::kHasMore : Digest::kNone);
       if (!agrees_) return false;
       // Some rank's cells have not travelled, so all do the round again.
-      if (verdict.any(Digest::kOffersAddresses) || verdict.any(Digest::kHoldsBack)) continue;
+      if (verdict.any(Digest::kOffersAddresses) || verdict.any(Digest::kOffersHeap) ||
+          verdict.any(Digest::kHoldsBack)) {
+        continue;
+      }
       if (round != nullptr) launch(round->transfer + 1, round->end);
       if (!verdict.any(Digest::kHasMore)) return true;
       ++i;
@@ -106,7 +116,7 @@ class Lockstep::Run {
 
   std::byte* cell_from(int peer) const {
     const int member = peers_.member_of(peer);
-    if (member < 0) return owner_.remote_cells_[peer];
+    if (member < 0 || reads_heaps_) return owner_.remote_cells_[peer];
     return segment_.slot(member, owner_.round_) + (is_shared() ? 0 : peers_.cell_offset(own_));
   }
 
@@ -139,13 +149,63 @@ class Lockstep::Run {
     });
   }
 
-  Verdict offer(const plan::Transfer& transfer) {
-    ++owner_.round_;
-    for (const plan::Message& send : transfer.sends) {
-      const std::byte* const address = address_of(send.bytes.begin);
-      std::memcpy(cell_to(send.peer), static_cast<const void*>(&address), sizeof(address));
+  /// Says where this rank's messages are, and gives the ways to read them that all ranks offer.
+  uint32_t offer(const plan::Transfer& transfer) {
+    const SharedHeap& heap = owner_.heap_;
+    bool is_in_heap = heap.is_used();
+    for (const auto& [peer, bytes] : transfer.sends) {
+      is_in_heap = is_in_heap && heap.offset_of(address_of(bytes.begin), bytes.size_bytes);
     }
-    return meet(kNoTransfer, Digest::kOffersAddresses);
+    if (!is_in_heap && !phase_->single_copy) return Digest::kNone;
+    ++owner_.round_;
+    for (const auto& [peer, bytes] : transfer.sends) {
+      const std::byte* const address = address_of(bytes.begin);
+      const Whereabouts message{reinterpret_cast<uintptr_t>(address),
+                                is_in_heap ? *heap.offset_of(address, bytes.size_bytes) : 0};
+      std::memcpy(cell_to(peer), &message, sizeof(message));
+    }
+    return meet(kNoTransfer, (is_in_heap ? Digest::kOffersHeap : Digest::kNone) |
+                                 (phase_->single_copy ? Digest::kOffersAddresses : Digest::kNone))
+        .common_flags;
+  }
+
+  Whereabouts offered_by(int peer) const {
+    Whereabouts message{};
+    std::memcpy(&message, cell_from(peer), sizeof(message));
+    return message;
+  }
+
+  bool read_heaps(const plan::RoundSteps& round) {
+    for (const auto& [peer, bytes] : transfer_of(round).receives) {
+      owner_.remote_cells_[peer] =
+          owner_.heap_.map(peers_.member_of(peer), offered_by(peer).heap_offset, bytes.size_bytes);
+    }
+    reads_heaps_ = true;
+    launch(round.transfer + 1, round.end);
+    reads_heaps_ = false;
+    // Nobody may change its input before this. It also shows that no sender had given up.
+    ++owner_.round_;
+    meet(kNoTransfer, Digest::kNone);
+    ++owner_.num_heap_reads_;
+    return true;
+  }
+
+  /// The kernel's copy writes through the cache, which first reads each line of the destination. So
+  /// a long message goes by way of a buffer that stays in the cache, and is stored past it.
+  bool read_message(int peer, const plan::ByteRange& bytes) {
+    const int member = peers_.member_of(peer);
+    const uint64_t from = offered_by(peer).address;
+    std::byte* const to = address_of(bytes.begin);
+    const int64_t chunk_bytes = peers_.layout().tuning.bounce_bytes;
+    int64_t done = 0;
+    for (; bytes.size_bytes >= 16 * chunk_bytes && done + chunk_bytes <= bytes.size_bytes;
+         done += chunk_bytes) {
+      const Bounce& bounce = owner_.bounce();
+      const std::array addresses = {to + done, bounce.memory->data};
+      if (!segment_.read(member, from + done, addresses[1], chunk_bytes)) return false;
+      owner_.queue_.launch({op_, bounce.store, {}, addresses});
+    }
+    return segment_.read(member, from + done, to + done, bytes.size_bytes - done);
   }
 
   /// False on all ranks if one could not: the probe does not speak for pages that a driver maps.
@@ -159,12 +219,9 @@ class Lockstep::Run {
     bool has_read = true;
     for (size_t i = 0; i < receives.size(); ++i) {
       const auto& [peer, bytes] = receives[(first - receives.begin() + i) % receives.size()];
-      uint64_t address = 0;
-      std::memcpy(&address, cell_from(peer), sizeof(address));
-      has_read &=
-          segment_.read(peers_.member_of(peer), address, address_of(bytes.begin), bytes.size_bytes);
+      has_read &= read_message(peer, bytes);
     }
-    // Nobody may change its input before this. It also shows that no sender had given up.
+    // As after reading the heaps.
     ++owner_.round_;
     if (meet(kNoTransfer, has_read ? Digest::kNone : Digest::kRefuses).any(Digest::kRefuses)) {
       return false;
@@ -324,6 +381,7 @@ class Lockstep::Run {
   const plan::PhaseSteps* phase_ = nullptr;
   bool is_first_ = true;
   bool agrees_ = true;
+  bool reads_heaps_ = false;
 };
 
 Lockstep::Lockstep(Peers& peers, Mailbox& mailbox)
@@ -332,7 +390,21 @@ Lockstep::Lockstep(Peers& peers, Mailbox& mailbox)
       queue_(runtime::Runtime::cpu().default_stream(0).queue),
       outboxes_(peers.spans_hosts() ? peers.size() : 0),
       inboxes_(outboxes_.size()),
-      remote_cells_(outboxes_.size()) {}
+      remote_cells_(peers.size()),
+      heap_(peers.segment(), peers.member_of(peers.rank())) {}
+
+const Lockstep::Bounce& Lockstep::bounce() {
+  if (!bounce_.store) {
+    const Tensor memory = empty({peers_.layout().tuning.bounce_bytes}, DType::kUInt8);
+    const auto bytes = [&](int buffer) {
+      return plan::Operand::of(buffer, memory.dtype(), memory.layout());
+    };
+    const plan::Plan store({{memory.shape(), bytes(0), {bytes(1)}, plan::Expr()}},
+                           plan::Context{0, INT64_MAX});
+    bounce_ = {memory.storage(), runtime::Runtime::cpu().executor().compile(store)};
+  }
+  return bounce_;
+}
 
 bool Lockstep::run(std::string_view op, const runtime::CompiledSchedule& schedule,
                    std::span<std::byte* const> buffers,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "distributed/transport/mailbox.h"
+#include "distributed/transport/shm/shared_heap.h"
 #include "distributed/transport/shm/store_choice.h"
 #include "runtime/exec/compiled_plan.h"
 
@@ -32,11 +33,21 @@ class Lockstep {
   /// The same with no data.
   bool agree(std::string_view op, Digest digest);
 
-  /// How many phases went by single copy.
+  SharedHeap& heap() { return heap_; }
+
+  /// How many phases went by single copy, and how many were read out of the heap.
   int64_t num_single_copies() const { return num_single_copies_; }
+  int64_t num_heap_reads() const { return num_heap_reads_; }
 
  private:
   class Run;
+  /// A buffer, and the plan that stores it past the cache.
+  struct Bounce {
+    std::shared_ptr<runtime::Storage> memory;
+    std::shared_ptr<const runtime::CompiledPlan> store;
+  };
+
+  const Bounce& bounce();
 
   Peers& peers_;
   Mailbox& mailbox_;
@@ -46,10 +57,13 @@ class Lockstep {
   /// For ranks on other hosts, made on first use. Each is a header and a cell.
   std::vector<std::optional<Tensor>> outboxes_;
   std::vector<std::optional<Tensor>> inboxes_;
-  /// Where each of those ranks' cells is in this round.
+  /// Where each of those ranks' cells is in this round, or each rank's message in its heap.
   std::vector<std::byte*> remote_cells_;
   std::map<std::vector<int>, std::unique_ptr<Transport::Summer>> summers_;
+  Bounce bounce_;
+  SharedHeap heap_;
   int64_t num_single_copies_ = 0;
+  int64_t num_heap_reads_ = 0;
 };
 
 }  // namespace restride::distributed

@@ -23,7 +23,8 @@ struct Digest {
     kHasMore = 1,
     kRefuses = 2,
     kOffersAddresses = 4,
-    kHoldsBack = 8
+    kHoldsBack = 8,
+    kOffersHeap = 16,
   };
 
   /// Equal on all ranks, if they make the same call.
@@ -39,7 +40,7 @@ struct Digest {
 class Segment {
  public:
   /// Changed when the layout is, so that different builds refuse each other.
-  static constexpr int32_t kVersion = 4;
+  static constexpr int32_t kVersion = 5;
   static constexpr int kFragments = 4;
 
   enum class State : uint8_t { kPresent, kClosed, kAbandoned, kLostPeer, kTimedOut };
