@@ -81,8 +81,7 @@ class Transfer {
     int64_t threads = is_alone ? 1 : budget_.threads;
     if (quantizes()) {
       // Each holds a row of blocks, however small its slabs are. A few fit in the allowance.
-      const int64_t memory_bytes = budget_.spare_bytes + 4 * budget_.threads * budget_.slab_bytes;
-      threads = std::min(threads, std::max<int64_t>(memory_bytes / (16 * kMiB), 4));
+      threads = std::min(threads, std::max<int64_t>(budget_.total_bytes() / (16 * kMiB), 4));
     }
     const SourceFiles files(source_);
     std::vector<Worker> workers;

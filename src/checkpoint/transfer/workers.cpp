@@ -50,8 +50,10 @@ WorkBudget WorkBudget::within(int64_t max_memory_bytes) {
           max_memory_bytes - kCopies * threads * slab_bytes};
 }
 
+int64_t WorkBudget::total_bytes() const { return spare_bytes + kCopies * threads * slab_bytes; }
+
 WorkBudget WorkBudget::for_network() const {
-  const int64_t half = (spare_bytes + kCopies * threads * slab_bytes) / 2;
+  const int64_t half = total_bytes() / 2;
   const int64_t count = std::min(kNetworkThreads, half / (kCopies * kSmallestSlab));
   const int64_t slab = std::min(kLargestSlab, half / (kCopies * count));
   return {count, slab, slab, 2 * half - kCopies * count * slab};

@@ -33,6 +33,7 @@ struct WorkBudget {
   int64_t spare_bytes;
 
   static WorkBudget within(int64_t max_memory_bytes);
+  int64_t total_bytes() const;
   /// More threads and larger slabs, in half the memory. The rest is spare, for uploads.
   WorkBudget for_network() const;
 };
