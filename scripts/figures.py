@@ -1,7 +1,7 @@
 """Writes the docs' tables and the README's chart from bench/results and the built-in rules.
 
 A table stands between a line `<!-- figures: KIND ARGUMENTS -->` and a line `<!-- end -->`. KIND is
-one of the functions in TABLES.
+one of the functions in TABLES, or `job` for a sentence.
 
 usage: figures.py [FOLDER]    (to write there instead of over the checkout's files)
 """
@@ -19,7 +19,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/benchmarks.md", "docs/models.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/reference/models.md")
 MACHINES = {
     "h100": "H100",
     "h200": "H200",
@@ -32,6 +32,7 @@ MACHINES = {
 CPUS = ("xeon-16", "epyc-2")
 HEADLINED = ("h100", *CPUS)
 NAMES = {"torch": "PyTorch", "torch.compile": "`torch.compile`"}
+COMPILERS = ("restride", "torch.compile")
 COLOURS = {"restride": "#1f6feb", "torch": "#b1b8c0", "torch.compile": "#f0a35e"}
 
 Row = dict[str, Any]
@@ -73,7 +74,7 @@ def contenders(rows: Sequence[Row]) -> list[str]:
 
 
 def machines() -> Table:
-    table = [["Name", "Host", "Threads", "SIMD", "PyTorch", "Measured"]]
+    table = [["Name", "Host", "Threads", "SIMD", "PyTorch", "Last measured"]]
     for name, title in MACHINES.items():
         m = RESULTS[name]["machine"]
         simd = m["cpu"].split()[0].replace("AVX3", "AVX-512")
@@ -137,12 +138,11 @@ def layers(*of: str) -> Table:
 
 
 def models(machine: str) -> Table:
-    compilers = ("restride", "torch.compile")
-    firsts = [f"First result, s: {NAMES.get(name, name)}" for name in compilers]
+    firsts = [f"First result, s: {NAMES.get(name, name)}" for name in COMPILERS]
     table = [[f"{MACHINES[machine]}, ms", *(NAMES.get(name, name) for name in COLOURS), *firsts]]
     for row in rows_of(machine, "models"):
         steps = [1e3 * seconds(row, name) for name in COLOURS]
-        waits = [row["notes"][f"{name}'s first result ms"] / 1e3 for name in compilers]
+        waits = [row["notes"][f"{name}'s first result ms"] / 1e3 for name in COMPILERS]
         table.append([row["case"], *map(cell, steps + waits)])
     return table
 
@@ -197,7 +197,7 @@ def headline_speedups() -> Table:
 
     lines: list[tuple[str, str, list[str], Callable[[Row], bool]]] = [
         (
-            "4 collectives of 8 B to 64 MiB: the faster MPI",
+            "4 collectives of 8 B to 64 MiB: the faster of the MPIs measured",
             "collectives",
             ["Open MPI", "MPICH"],
             bool,
@@ -239,6 +239,38 @@ def headline_speedups() -> Table:
     ]
 
 
+def job(name: str) -> str:
+    """The README's figure for one of the jobs that it shows."""
+
+    def case(machine: str, suite: str, title: str) -> Row:
+        return next(row for row in rows_of(machine, suite) if row["case"] == title)
+
+    if name == "convert":
+        row = case("xeon-16", "formats", "DCP of 4 ranks to full")
+        return (
+            f"On 16 Xeon cores, 2 GB of DCP shards in memory take {seconds(row, 'restride'):.2f} s. "
+            f"PyTorch's `dcp_to_torch_save` takes {seconds(row, 'dcp_to_torch_save'):.1f} s."
+        )
+    if name == "sync":
+        row = case("h200", "sync", "float32 to bfloat16")
+        return (
+            "From two float32 trainers into two bfloat16 servers that share an H200, 1.7 GB take "
+            f"{1e3 * seconds(row, 'restride'):.1f} ms. One process copies as many bytes in "
+            f"""{1e3 * seconds(row, "one process's copy"):.1f} ms."""
+        )
+    if name == "compile":
+        row = case("h200", "models", "Llama, training")
+        steps = [f"{1e3 * seconds(row, name):.1f} ms" for name in COLOURS]
+        ours, theirs = (row["notes"][f"{name}'s first result ms"] / 1e3 for name in COMPILERS)
+        return (
+            f"On an H200, a small Llama's training step takes {steps[0]}, against {steps[1]} in eager "
+            f"PyTorch. Inductor is faster at {steps[2]}, but takes {theirs:.0f} s to start where "
+            f"restride takes {ours:.0f} s."
+        )
+    mean = geometric_mean(map(ratio, rows_of("xeon-16", "training")))
+    return f"On 16 Xeon cores, a checked training step takes {mean:.1f} times as long as a CPU's."
+
+
 def families(format: str | None) -> list[Row]:
     files = sorted((ROOT / "src/checkpoint/models/rules").glob("*.json"))
     every = (family for file in files for family in json.loads(file.read_text()))
@@ -277,8 +309,11 @@ TABLES: dict[str, Callable[..., Table]] = {
 def with_tables(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
         kind, *arguments = shlex.split(block[1])
-        header, *rows = TABLES[kind](*arguments)
-        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+        if kind == "job":
+            lines = [job(*arguments)]
+        else:
+            header, *rows = TABLES[kind](*arguments)
+            lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
         return "\n".join([f"<!-- figures: {block[1]} -->", *lines, "<!-- end -->"])
 
     return re.sub(r"<!-- figures: (.*?) -->.*?<!-- end -->", fill, page, flags=re.S)
@@ -308,8 +343,8 @@ def draw() -> Figure:
 
 
 def main(folder: Path = ROOT) -> None:
-    (folder / "docs").mkdir(exist_ok=True)
     for page in PAGES:
+        (folder / page).parent.mkdir(parents=True, exist_ok=True)
         (folder / page).write_text(with_tables((ROOT / page).read_text("utf-8")), "utf-8")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):
         draw().savefig(folder / "docs/ratios.svg", metadata={"Date": None})

@@ -240,7 +240,7 @@ def test_a_pattern_of_many_wildcards_is_quick_to_fail(tmp_path):
 
 
 def test_the_docs_rules(tmp_path):
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/reference/models.md").read_text()
     (tmp_path / "rules").write_text(page.split("```json")[1].split("```")[0])
     model = tiny_model("llama", tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "source")

@@ -113,7 +113,7 @@ def test_the_docs_name_the_types_whose_shards_transformers_cannot_load(tmp_path)
             found["Stored under other names"].append(model_type)
         elif any("saved_offsets" not in box for box in boxes.values()):
             found["Fused"].append(model_type)
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/reference/models.md").read_text()
     for cause, types in found.items():
         assert f"| {cause} | {', '.join(types)} |" in page
 

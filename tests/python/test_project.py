@@ -33,8 +33,8 @@ LAYERS = [
 ]
 MARKS = {"cuda.md": pytest.mark.cuda, "xpu.md": pytest.mark.xpu}
 # These pages import much of PyTorch.
-MARKS |= dict.fromkeys(["compile.md", "pytorch.md", "training.md"], pytest.mark.long)
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+MARKS |= dict.fromkeys(["speed-up-a-model.md", "pytorch.md", "save-and-load.md"], pytest.mark.long)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def sources(folder):
@@ -114,7 +114,7 @@ def test_the_installed_stubs_have_every_public_name_with_a_docstring(module):
 
 
 def test_the_manual_has_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
+    text = (ROOT / "docs/reference/api.md").read_text()
     assert [name for name in rs.__all__ if not re.search(rf"\b{name}\b", text)] == []
 
 
@@ -138,8 +138,12 @@ def test_the_python_in_the_docs_runs_and_prints_what_it_says(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_tables_and_the_chart_show_the_committed_results(tmp_path):
@@ -148,10 +152,10 @@ def test_the_tables_and_the_chart_show_the_committed_results(tmp_path):
 
     subprocess.run([sys.executable, ROOT / "scripts/figures.py", tmp_path], check=True)
     assert labels(ROOT) == labels(tmp_path) and len(labels(ROOT)) > 90
-    for page in ("README.md", "docs/benchmarks.md", "docs/models.md"):
+    for page in ("README.md", "docs/benchmarks.md", "docs/reference/models.md"):
         text = (ROOT / page).read_text()
         assert text == (tmp_path / page).read_text(), "run `make figures`"
-        assert text.count("<!-- figures:") == text.count(" |\n<!-- end -->") > 0
+        assert text.count("<!-- figures:") == len(re.findall(r"[|.]\n<!-- end -->", text)) > 0
 
 
 def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):
@@ -172,8 +176,8 @@ def test_the_example_and_the_docs_commands_work_without_a_hub(tmp_path):
         assert "generated" in done.stdout and "verified" in done.stdout
         assert (tmp_path / "out/gpt2" / shard_name(3)).exists()
 
-    page = ROOT / "docs/checkpoints.md"
-    (tmp_path / "rules.json").write_text(blocks(ROOT / "docs/models.md", "json")[1])
+    page = ROOT / "docs/reference/checkpoints.md"
+    (tmp_path / "rules.json").write_text(blocks(ROOT / "docs/reference/models.md", "json")[1])
     subprocess.run(
         ["sh", "-ec", "".join(blocks(page, "sh"))],
         cwd=tmp_path,

@@ -185,7 +185,7 @@ def test_compiled_code_and_flex_attention_run_uncompiled():
 
 
 def test_the_manual_lists_what_an_alias_covers(sim):
-    text = (Path(__file__).parents[2] / "docs/checking.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/checking.md").read_text()
     assert [name for name in torch.sim.__all__ if f"`{name}`" not in text] == []
 
 

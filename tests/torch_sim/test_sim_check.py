@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,14 @@ def test_check_fails_on_a_race_and_passes_its_twin(run):
     assert (done.returncode, done.stdout) == (0, "4.0\n"), done.stderr
     # The fill, the sum and the download.
     assert done.stderr.endswith("no race found in 3 operations on 2 streams of 1 process\n")
+
+
+def test_the_guide_shows_its_programs_report(run, tmp_path):
+    guide = (Path(__file__).parents[2] / "docs/guides/check-a-program.md").read_text()
+    source, report = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("py", "text"))
+    done = run([*CHECK_CUDA, "--nproc", "2"], source)
+    assert done.returncode == 1
+    assert report in done.stderr.replace(str(tmp_path / "program.py"), "train.py")
 
 
 def test_check_keeps_the_commands_own_failure(run):

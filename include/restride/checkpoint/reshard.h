@@ -1,6 +1,7 @@
 #pragma once
 
-// Converts a checkpoint to another layout, format or dtype. docs/checkpoints.md has the options.
+// Converts a checkpoint to another layout, format or dtype. docs/reference/checkpoints.md has the
+// options.
 
 #include <cstdint>
 #include <optional>

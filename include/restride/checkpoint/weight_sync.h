@@ -1,8 +1,8 @@
 #pragma once
 
 // Sends a live model's weights to other processes of this host, into another sharding, dtype and
-// naming. The two sides start in either order, and each outlives the other. docs/weight-sync.md has
-// the rules.
+// naming. The two sides start in either order, and each outlives the other.
+// docs/reference/weight-sync.md has the rules.
 
 #include <map>
 #include <memory>

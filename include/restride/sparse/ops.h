@@ -1,7 +1,8 @@
 #pragma once
 
-// FBGEMM's sparse ops, with its names, arguments and results on the CPU; docs/sparse.md has their
-// contracts. Ids, lengths and offsets are int32 or int64, and every input may have any strides.
+// FBGEMM's sparse ops, with its names, arguments and results on the CPU; docs/reference/sparse.md
+// has their contracts. Ids, lengths and offsets are int32 or int64, and every input may have any
+// strides.
 //
 // An op runs on the current stream of its inputs' device, which they must share. It blocks the host
 // only to learn a result's size, which a size argument saves. Bad values in a tensor never lead out

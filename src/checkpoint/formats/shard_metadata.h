@@ -1,7 +1,7 @@
 #pragma once
 
 // What a shard file's metadata says about its tensors: PyTorch DCP's offsets, and our own record.
-// docs/checkpoints.md specifies both.
+// docs/reference/checkpoints.md specifies both.
 
 #include <optional>
 #include <string>

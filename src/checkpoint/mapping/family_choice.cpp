@@ -73,7 +73,7 @@ void refuse_unknown_model(const TpRequest& request) {
            "{} no built-in tensor-parallel rules; use {}--to fsdp=N, or --rules with a file {}",
            cause, config.exists() ? "" : "--config with the base model, ",
            sample ? "of these, which fit its names and shapes: " + *sample
-                  : "as docs/models.md describes ('restride inspect' lists the tensors)");
+                  : "as docs/reference/models.md describes ('restride inspect' lists the tensors)");
 }
 
 }  // namespace restride::checkpoint

@@ -1,6 +1,6 @@
 #pragma once
 
-// A rule that changes names or shapes. docs/models.md has the format.
+// A rule that changes names or shapes. docs/reference/models.md has the format.
 
 #include <optional>
 #include <string>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Rules say, by a tensor's name, what becomes of it. docs/models.md has their format.
+// Rules say, by a tensor's name, what becomes of it. docs/reference/models.md has their format.
 
 #include <optional>
 #include <set>

@@ -10,7 +10,7 @@
 
 namespace restride {
 
-/// Everything restride reads from the environment. docs/api.md lists the variables.
+/// Everything restride reads from the environment. docs/reference/api.md lists the variables.
 struct Settings {
   /// OMP_NUM_THREADS.
   std::optional<int64_t> num_threads;
@@ -45,7 +45,7 @@ struct Settings {
   bool single_copy = true;
 };
 
-/// What a launcher has told this process. docs/collectives.md lists the variables.
+/// What a launcher has told this process. docs/reference/collectives.md lists the variables.
 struct LaunchedJob {
   enum class Launcher : uint8_t { kNone, kTorchrun, kOpenMpi, kMpich, kSlurm };
 
