@@ -63,6 +63,7 @@ class Collectives:
         self._completer = Workers(most=1)
         self._coalesced: list[_core.Work] | None = None
         self._num_collectives = 0
+        self._has_own_run = type(self)._run is not Collectives._run
 
     def _start_coalescing(self, device: Any = None) -> None:
         """Calls still start at once."""
@@ -110,7 +111,7 @@ class Collectives:
         reduction = _op_of(opts if op is None else op)
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, reduction)
-        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled or self._has_own_run:
             return self._run(self._c10d.all_reduce, [(tensor, reduction)], [tensor], opts)
         # Decoding makes two of these for each layer and token, and `_run` would add a quarter.
         self._num_collectives += 1
