@@ -248,7 +248,8 @@ def job(name: str) -> str:
     if name == "convert":
         row = case("xeon-16", "formats", "DCP of 4 ranks to full")
         return (
-            f"On 16 Xeon cores, 2 GB of DCP shards in memory take {seconds(row, 'restride'):.2f} s. "
+            f"On 16 Xeon cores, 2 GB of DCP shards in memory take "
+            f"{seconds(row, 'restride'):.2f} s. "
             f"PyTorch's `dcp_to_torch_save` takes {seconds(row, 'dcp_to_torch_save'):.1f} s."
         )
     if name == "sync":
@@ -263,9 +264,9 @@ def job(name: str) -> str:
         steps = [f"{1e3 * seconds(row, name):.1f} ms" for name in COLOURS]
         ours, theirs = (row["notes"][f"{name}'s first result ms"] / 1e3 for name in COMPILERS)
         return (
-            f"On an H200, a small Llama's training step takes {steps[0]}, against {steps[1]} in eager "
-            f"PyTorch. Inductor is faster at {steps[2]}, but takes {theirs:.0f} s to start where "
-            f"restride takes {ours:.0f} s."
+            f"On an H200, a small Llama's training step takes {steps[0]}, against {steps[1]} in "
+            f"eager PyTorch. Inductor is faster at {steps[2]}, but takes {theirs:.0f} s to start "
+            f"where restride takes {ours:.0f} s."
         )
     mean = geometric_mean(map(ratio, rows_of("xeon-16", "training")))
     return f"On 16 Xeon cores, a checked training step takes {mean:.1f} times as long as a CPU's."

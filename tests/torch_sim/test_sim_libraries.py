@@ -1,4 +1,4 @@
-"""Other people's libraries, unedited. docs/reference/checking.md lists the races that they really have."""
+"""Other people's libraries, unedited. docs/reference/checking.md lists their real races."""
 
 import json
 import re
