@@ -20,9 +20,9 @@ struct LineFetch {
   /// A line is prefetched this many before it is copied, so `offsets` has as many more.
   static constexpr int64_t kCopyLead = 48;
 
-  int64_t address;
-  const int64_t* offsets;
-  int64_t lines;
+  int64_t address = 0;
+  const int64_t* offsets = nullptr;
+  int64_t lines = 0;
   /// If set, a line's worth from each offset is copied here, one after another.
   std::byte* copy = nullptr;
 
@@ -36,9 +36,9 @@ struct LineFetch {
 /// Whole cache lines of a destination, and where their bytes are. A line's worth before those
 /// bytes, and after them, can be read too.
 struct LineRun {
-  std::byte* to;
-  const std::byte* from;
-  int64_t lines;
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  int64_t lines = 0;
   /// If set, it gets the line's worth after the last line, for the run that continues this one.
   std::byte* carry = nullptr;
   /// Where the run's own bytes begin, from `to`. If later, the first line starts with those that

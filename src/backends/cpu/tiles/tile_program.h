@@ -38,7 +38,7 @@ class TileProgram {
 
   /// The tile to fetch meanwhile, unless its program is null.
   struct Next {
-    const TileProgram* program;
+    const TileProgram* program = nullptr;
     TilePlace place;
   };
   void run(TilePlace place, Next next, Slots slots, Worker& worker) const;
