@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels/targets.h"
 #include "backends/cpu/solo.h"
+#include "core/arithmetic.h"
 #include "tasks/lookup_arguments.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -26,6 +27,9 @@ constexpr int kMostVectors = kPanelColumns / kLanes;
 /// Enough to cover a walk of the page tables and a read from memory.
 constexpr int64_t kLinesAhead = 160;
 constexpr int64_t kBurstIds = 32;
+
+/// Panels come in a few sizes. This is the step to the next.
+constexpr int vectors_added(int vectors) { return vectors < 2 ? 1 : (vectors < 8 ? 2 : 4); }
 
 struct Panel {
   const tasks::LookupArguments& task;
@@ -74,14 +78,16 @@ class RowReader {
 /// prefetches are in the processor's window together, which a row's arithmetic would fill.
 template <int kBytes>
 HWY_INLINE void fetch_rows(const tasks::Feature& feature, uintptr_t base, tasks::Ints ids,
-                           tasks::Range range) {
+                           tasks::Range range, int64_t last_byte) {
   for (int64_t i = range.begin; i < range.end; ++i) {
     const uintptr_t address = base + feature.row_of(ids[i]) * feature.pitch;
-    for (int at = 0; at < kBytes; at += kLineBytes)
-      __builtin_prefetch(std::bit_cast<void*>(address + at));
+    for (int64_t at = 0; at < kBytes; at += kLineBytes) {
+      const bool is_early = at + 2 * kLineBytes <= kBytes;
+      __builtin_prefetch(std::bit_cast<void*>(address + (is_early ? at : std::min(at, last_byte))));
+    }
     // A header's worth after whole lines seldom starts another: rows are mostly aligned to that.
     if constexpr (kBytes % kLineBytes != 4)
-      __builtin_prefetch(std::bit_cast<void*>(address + kBytes - 1));
+      __builtin_prefetch(std::bit_cast<void*>(address + last_byte));
   }
 }
 
@@ -118,6 +124,8 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
   const int64_t fetch_end = std::min(past(bags.end), task.num_ids);
   const uintptr_t fetch_base = reinterpret_cast<uintptr_t>(feature.rows) + at - kHeader;
   const int64_t columns = std::min<int64_t>(feature.width - panel.column, kVectors * kLanes);
+  // Vectors past the columns repeat the last one, and so touch no more of memory.
+  const int64_t last_vector = (columns - 1) / kLanes * kStep;
   const RowType out_type = task.out.type;
   const int64_t out_size = tasks::bits_of(out_type) / 8;
   const RowReader<kType> reader(task.bag.float8);
@@ -132,7 +140,8 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
     for (int64_t i = range.begin; i < range.end; ++i) {
       if (HWY_UNLIKELY(fetched <= i + ahead)) {
         const tasks::Range next{fetched, std::min(fetched + kBurstIds, fetch_end)};
-        fetch_rows<kBytes + kHeader>(feature, fetch_base, ids, next);
+        fetch_rows<kBytes + kHeader>(feature, fetch_base, ids, next,
+                                     kHeader + last_vector + kStep - 1);
         fetched = next.end == fetch_end ? INT64_MAX : next.end;
       }
       const uint64_t number = feature.row_of(ids[i]);
@@ -156,8 +165,10 @@ void pool_panel(const Solo& team, const Panel& panel, tasks::Range bags, uint8_t
       }
       HWY_UNROLL(16)
       for (int v = 0; v < kVectors; ++v) {
-        sums[v] = hn::MulAdd(scale, reader.read(values + v * kStep),
-                             kHeader > 0 ? sums[v] + bias : sums[v]);
+        const bool is_used = v <= kVectors - vectors_added(kVectors - 1);
+        const int64_t step = is_used ? v * kStep : std::min<int64_t>(v * kStep, last_vector);
+        sums[v] =
+            hn::MulAdd(scale, reader.read(values + step), kHeader > 0 ? sums[v] + bias : sums[v]);
       }
     }
     const FloatVector factor =
@@ -179,7 +190,7 @@ using PanelFn = void (*)(const Solo&, const Panel&, tasks::Range, uint8_t*);
 template <RowType kType, int kVectors = 1>
 PanelFn panel_for(int64_t columns) {
   if constexpr (kVectors < kMostVectors) {
-    constexpr int kNext = kVectors + (kVectors < 2 ? 1 : (kVectors < 8 ? 2 : 4));
+    constexpr int kNext = kVectors + vectors_added(kVectors);
     if (columns > kVectors * kLanes) return panel_for<kType, kNext>(columns);
   }
   return pool_panel<kType, kVectors>;
@@ -191,10 +202,23 @@ PanelFn find_panel(RowType type, int64_t columns) {
   return found;
 }
 
+/// A table that fits the L2 cache, and of which nearly every row is wanted, arrives sooner in order
+/// than row by row. These are loads, because a processor drops so many prefetches.
+void read_if_small(const tasks::LookupArguments& task, const tasks::Feature& feature) {
+  constexpr int64_t kMostBytes = 512 * kKiB;
+  constexpr int64_t kLeastUsesOfRow = 4;
+  const int64_t bytes = std::min(feature.num_rows * feature.pitch, feature.readable_bytes);
+  if (bytes > kMostBytes || task.num_ids < kLeastUsesOfRow * feature.num_rows * task.num_features)
+    return;
+  const volatile uint8_t* const rows = feature.rows;
+  for (int64_t at = 0; at < bytes; at += kLineBytes) static_cast<void>(rows[at]);
+}
+
 void pool_batch(const Solo& team, const tasks::LookupArguments& task,
                 const tasks::LookupBatch& batch) {
   const tasks::Feature& feature = batch.feature;
   if (feature.width == 0) return;
+  if (task.pools && batch.bags.begin + batch.row_shift == 0) read_if_small(task, feature);
   const int64_t whole_panels = (feature.width - 1) / kPanelColumns;
   const PanelFn whole = find_panel(feature.type, kPanelColumns);
   const PanelFn rest = find_panel(feature.type, feature.width - whole_panels * kPanelColumns);
