@@ -29,7 +29,7 @@ std::string HostCompiler::compile(const std::string& source, int /*capability*/)
   // One library serves all of a task's forms.
   const size_t entry = source.rfind("#define");
   const std::string text = source.substr(0, entry) + (is_task ? kTaskEntry : kMovesEntry);
-  uint64_t hash = hash_of(text);
+  uint64_t hash = hash_of(text, hash_of(HOST_COMPILER));
   for (const cuda::SourceFile& file : cuda::kernel_files()) hash = hash_of(file.text, hash);
 
   // Libraries stay in the build folder, for other tests and later runs.
