@@ -1,14 +1,13 @@
 """Whatever a program does to its own tensors, restride reads no freed memory."""
 
 import contextlib
+import ctypes
 import gc
-import mmap
 import pickle
 import sys
 import threading
 import weakref
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,22 +187,37 @@ def test_an_export_keeps_the_old_memory_of_a_numpy_array_that_is_unpickled_into(
     assert np.array_equal(second, values()) and array.tolist() == [0, 1, 2]
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("in_heaps", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def allocated_bytes():
+    """The resident size would not do: malloc may keep what is freed."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    counts = mallinfo()
+    return counts.mapped + counts.in_heaps
+
+
 @pytest.mark.parametrize("change", ["none", "resize", "unpickle"])
 def test_the_memory_of_an_exported_numpy_array_is_given_back(change):
-    def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     array = np.arange(SIZE, dtype=np.int32)
     exported = rs.asarray(array).numpy()
     if change == "unpickle":
         array.__setstate__(np.arange(3).__reduce__()[2])
-    before = resident_bytes()
+    before = allocated_bytes()
     del exported
     if change == "resize":
         array.resize(2 * SIZE, refcheck=False)
         assert array[SIZE - 1] == SIZE - 1
     del array
-    assert before - resident_bytes() > 0.9 * 4 * SIZE
+    assert before - allocated_bytes() > 0.9 * 4 * SIZE
 
 
 @pytest.mark.parametrize("kind", ["torch", "shared", "numpy"])
