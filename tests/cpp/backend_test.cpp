@@ -122,6 +122,11 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
     return scenario.matches_reference();
   }
 
+  Expr random_expr(int num_sources, DType dtype, DType result) {
+    const bool is_cuda = GetParam().name.starts_with("cuda");
+    return Expr::compute(random_formula(random_, num_sources, dtype, result, is_cuda));
+  }
+
   Layout random_output(const Dims& shape) {
     return random_.one_in(3) ? random_layout(random_, shape, false) : Layout::contiguous(shape);
   }
@@ -301,7 +306,7 @@ TEST_P(BackendTest, Formulas) {
       Move move{shape, {}, {}, Expr()};
       if (count == 0) move.expr = Expr::fill(encode_element(result, 2));
       if (count > 1 || (count == 1 && random_.one_in(2)))
-        move.expr = Expr::compute(random_formula(random_, count, dtype, result));
+        move.expr = random_expr(count, dtype, result);
       for (int s = 0; s < count; ++s) {
         move.sources.push_back(scenario.add(
             random_.one_in(3) ? random_layout(random_, shape, true) : Layout::contiguous(shape),
@@ -547,7 +552,7 @@ TEST_P(BackendTest, RepeatedNarrowNeighbours) {
         const int root = builder.apply(Pointwise::kSqrt, {number}, DType::kFloat64);
         move.expr = Expr::compute(builder.finish(builder.cast(root, dtype)));
       } else if (count == 2 || random_.one_in(2)) {
-        move.expr = Expr::compute(random_formula(random_, count, dtype, dtype));
+        move.expr = random_expr(count, dtype, dtype);
       }
       for (int s = 0; s < count; ++s) {
         const Layout source = random_layout(random_, {distinct[0], distinct[1], shape[2]}, true);

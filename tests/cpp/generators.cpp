@@ -34,7 +34,8 @@ Dims random_shape(Random& random, int64_t most_elements) {
   return shape;
 }
 
-Formula random_formula(Random& random, int num_sources, DType dtype, DType result) {
+Formula random_formula(Random& random, int num_sources, DType dtype, DType result,
+                       bool is_for_cuda) {
   using enum Pointwise;
   const DType wide = is_minifloat(dtype) ? DType::kFloat32 : dtype;
   FormulaBuilder builder;
@@ -46,7 +47,7 @@ Formula random_formula(Random& random, int num_sources, DType dtype, DType resul
     const int b = random.pick(values);
     std::vector<Pointwise> ops = {kAdd, kSub, kMul,   kAdd,     kSub,    kMul,
                                   kNeg, kAbs, kWhere, kMinimum, kMaximum};
-    if (is_floating(wide)) ops.insert(ops.end(), {kDiv, kSqrt, kRsqrt});
+    if (is_floating(wide)) ops.insert(ops.end(), {kDiv, kSqrt, is_for_cuda ? kSqrt : kRsqrt});
     const Pointwise op = random.pick(ops);
     if (op == kWhere) {
       const int mask = builder.apply(random.pick<Pointwise>({kEq, kNe, kLt, kLe, kGt, kGe}), {a, b},
