@@ -15,7 +15,8 @@ TEST_PACKAGES := git libgtest-dev libbenchmark-dev openmpi-bin libopenmpi-dev mp
                  iproute2 strace
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 # The C++ tests compile the GPU kernels with the NVRTC that restride[cuda] installs.
-WITH_NVRTC = RESTRIDE_NVRTC=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)
+NVRTC = $$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)
+WITH_NVRTC = RESTRIDE_NVRTC=$(NVRTC)
 # Each build of the tests emulates the same kernels, so they share them.
 SHARED_KERNELS := -DRESTRIDE_EMULATED_KERNELS=$(CURDIR)/$(BUILD)/tests/cpp/kernels
 # Intel's compiler for the XPU module: one of your own, or else it comes from conda-forge.
@@ -95,7 +96,8 @@ test-long-checker: develop .venv/.test .venv/.trainers
 test-long-cpp: develop .venv/.nvrtc
 	$(CTEST) --test-dir $(BUILD) --tests-regex '$(LONG)'
 	$(WITH_NVRTC) RESTRIDE_TEST_ONE_IN=1 $(CTEST) --test-dir $(BUILD) --tests-regex '^Nvrtc'
-	RESTRIDE_TEST_ONE_IN=11 $(CTEST) --test-dir $(BUILD) --tests-regex /emulated_tiny
+	RESTRIDE_TEST_NVRTC_TOO=$(NVRTC) RESTRIDE_TEST_ONE_IN=11 \
+	  $(CTEST) --test-dir $(BUILD) --tests-regex /emulated_tiny
 
 test-long-sanitize:
 	$(MAKE) test-sanitize LONG_SANITIZED='^Huge' SANITIZED_CXX=g++

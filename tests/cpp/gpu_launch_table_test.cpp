@@ -252,5 +252,26 @@ TEST_F(Nvrtc, CompilesCastsAndReductionsOfEveryDTypeInAnyLayout) {
   }
 }
 
+/// Sums of products, along rows and columns, of factors that repeat in every way.
+TEST_F(Nvrtc, CompilesReductionsOfRowsColumnsAndScalars) {
+  const Dims shape = {300, 64};
+  FormulaBuilder builder;
+  const int term = builder.apply(Pointwise::kMul,
+                                 {builder.load(0, kFloat32), builder.load(1, kFloat32)}, kFloat32);
+  const Expr sum = Expr::compute(builder.finish(builder.reduce(Pointwise::kAdd, term)), 1);
+  const auto operand = [&](int buffer, const Layout& layout) {
+    return Operand::of(buffer, kFloat32, layout.expand(shape));
+  };
+  for (const Layout& x :
+       {Layout::contiguous(shape), Layout::contiguous({64, 300}).permute({1, 0})}) {
+    for (const Dims& factors : {Dims{1, 1}, Dims{300, 1}, Dims{1, 64}}) {
+      EXPECT_TRUE(compiles({{shape,
+                             operand(0, Layout::contiguous({300, 1})),
+                             {operand(1, x), operand(2, Layout::contiguous(factors))},
+                             sum}}));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace restride::test

@@ -22,9 +22,14 @@ extern "C" void RESTRIDE_KERNEL(const uint8_t* argument, uint32_t block, uint8_t
 
 }  // namespace
 
-std::string HostCompiler::compile(const std::string& source, int /*capability*/) const {
+std::string HostCompiler::compile(const std::string& source, int capability) const {
   namespace fs = std::filesystem;
   ++compilations;
+  // NVRTC has faults of its own, which only its compiling of many kernels shows.
+  if (const char* const path = std::getenv("RESTRIDE_TEST_NVRTC_TOO")) {
+    static const auto nvrtc = cuda::load_nvrtc(path, /*driver_version=*/13000);
+    nvrtc->compile(source, capability);
+  }
   const bool is_task = source.starts_with("#define RESTRIDE_TASK");
   // One library serves all of a task's forms.
   const size_t entry = source.rfind("#define");

@@ -36,9 +36,12 @@ Access team_access(const Assignment& assignment, const plan::Operand& operand, i
   return operand.strides_bytes[along] == size && is_aligned ? Access::kAligned : Access::kStrided;
 }
 
+/// Not a scalar: NVRTC 12.9 and 13.0 never finish a kernel that reads one without moving to its
+/// team.
 bool is_common(const Assignment& assignment, const plan::Operand& operand) {
   const Dims& strides = operand.strides_bytes;
-  return std::all_of(strides.begin(), strides.begin() + assignment.kept_dims(),
+  return assignment.varies(operand) &&
+         std::all_of(strides.begin(), strides.begin() + assignment.kept_dims(),
                      [](int64_t stride) { return stride == 0; });
 }
 

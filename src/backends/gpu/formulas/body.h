@@ -26,7 +26,7 @@ struct TeamWork {
   std::vector<BodyInput> outputs;
   bool is_columnar = false;
   bool is_flat = false;
-  /// For each input, whether all teams read the same elements, which the cache therefore has.
+  /// For each input, whether all teams read the same row, which the cache therefore has.
   std::vector<bool> is_common{};
   int unroll = 1;
   int resident_blocks = 1;

@@ -23,7 +23,7 @@ class TeamWriter {
     std::string text = load_constants(body_) + cursors();
     for (size_t i = 0; i < body_.inputs.size(); ++i) {
       const BodyInput& input = body_.inputs[i];
-      if (is_read_at_its_use(i)) continue;
+      if (team_.is_common[i]) continue;
       text += input.is_invariant
                   ? fmt::format(
                         "const auto p{0} = arrived(io.template fetch_once<{1}, {2}>(from{0}));\n",
@@ -48,10 +48,6 @@ class TeamWriter {
 
  private:
   using Kind = plan::Instruction::Kind;
-
-  bool is_read_at_its_use(size_t input) const {
-    return team_.is_common[input] && !body_.inputs[input].is_invariant;
-  }
 
   std::string cursors() const {
     std::string text;
@@ -119,7 +115,7 @@ class TeamWriter {
       if (body_.formula[i].kind != Kind::kLoad) continue;
       const int number = body_.formula[i].args[0];
       const BodyInput& input = body_.inputs[number];
-      if (is_read_at_its_use(number)) {
+      if (team_.is_common[number]) {
         vectors += fmt::format(
             "const auto p{0} = arrived(io.template fetch<{1}, {2}>(from{0}, round, u));\n", number,
             itemsize(input.dtype), enumerator(input.access));
