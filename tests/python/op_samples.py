@@ -108,6 +108,12 @@ def _widened(x):
     return x.float() if x.dtype in HALVES else x
 
 
+def _stays_on(device, sample):
+    """A fused function has one device, and a few of CUDA's samples also use the CPU."""
+    places = [x.device for x in _tensors(sample.args)] + [sample.kwargs.get("device") or device]
+    return all(torch.device(place).type == torch.device(device).type for place in places)
+
+
 def compare_samples(name, dtype, device="cpu", way="plain", most=None):
     """`way` is "plain", "in place" or "gradients". Counts comparisons, and each refusal."""
     info, counts = op_infos()[name], Counter()
@@ -120,7 +126,8 @@ def compare_samples(name, dtype, device="cpu", way="plain", most=None):
     ):
         return counts
     torch.manual_seed(0)
-    samples = list(info.sample_inputs(device, dtype, requires_grad=way == "gradients"))
+    samples = info.sample_inputs(device, dtype, requires_grad=way == "gradients")
+    samples = [sample for sample in samples if _stays_on(device, sample)]
     for sample in samples[:: -(len(samples) // most + 1) if most else 1]:
         try:
             counts["compared"] += compare(op, sample, has_values="empty" not in name)

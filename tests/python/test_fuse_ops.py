@@ -43,8 +43,9 @@ WAYS = [
 
 # They change an argument's shape, take a size from a tensor's values, or need complex math.
 REFUSED = re.compile(r"fuse: (\w+_ is not|narrow .* _local_scalar_dense|sgn of complex)")
-# PyTorch's own slope is a float32.
-LESS_EXACT = ("nn.functional.hardsigmoid", "gradients")
+# PyTorch's own slope is a float32: hardswish's on CUDA only.
+LESS_EXACT = {("nn.functional.hardsigmoid", device) for device in ("cpu", "cuda")}
+LESS_EXACT |= {("nn.functional.hardswish", "cuda")}
 
 
 def refusals(counts):
@@ -55,7 +56,7 @@ def counts_of(names, ways, device, most):
     counts = Counter()
     for name in names:
         for dtype, way in ways:
-            own = torch.float32 if (name, way) == LESS_EXACT else dtype
+            own = torch.float32 if way == "gradients" and (name, device) in LESS_EXACT else dtype
             counts += compare_samples(name, own, device, way, most)
     return counts
 

@@ -21,6 +21,15 @@ def outcome(fn, device):
     return [own.cpu() for own in (y, *torch.autograd.grad((y @ w).sum(), (x, w)))]
 
 
+@pytest.mark.parametrize("other", ["cpu", "sim:0"])
+def test_a_fused_function_gives_no_result_on_another_device(sim, other):
+    x = torch.arange(3.0, device="sim:1")
+    with pytest.raises(ValueError, match=f"fuse: a result is on {other}; .* tensor, sim:1"):
+        rs.fuse(lambda x: (x + 1, torch.ones_like(x, device=other)))(x)
+    assert rs.fuse(lambda x: x * torch.tensor(2.0))(x).tolist() == [0, 2, 4]
+    assert rs.fuse(lambda x: torch.ones(3, device="sim"))(x.to("sim:0")).tolist() == [1, 1, 1]
+
+
 def test_a_fused_function_and_its_backward(sim):
     assert_close(outcome(rs.fuse(block), "sim:1"), outcome(block, "cpu"))
 

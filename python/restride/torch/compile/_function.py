@@ -50,6 +50,12 @@ class TorchCall(Call):
         # Views of PyTorch's tensors are made by PyTorch, which then knows what they view.
         is_torch = all(isinstance(x, torch.Tensor) for x in inputs)
         self._outputs = recording.outputs if is_torch and not places else recording.results
+        for value in recording.outputs if is_torch and not places else ():
+            if value.device != inputs[0].device:
+                raise ValueError(
+                    f"fuse: a result is on {value.device}; it must be on the device of the first "
+                    f"tensor, {inputs[0].device}"
+                )
         self._is_direct = self._outputs == recording.results
         self._made = list(self._outputs)
         if self._derivative:
