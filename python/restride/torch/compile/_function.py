@@ -49,13 +49,10 @@ class TorchCall(Call):
         self._detaches = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
         # Views of PyTorch's tensors are made by PyTorch, which then knows what they view.
         is_torch = all(isinstance(x, torch.Tensor) for x in inputs)
-        self._outputs = recording.outputs if is_torch and not places else recording.results
-        for value in recording.outputs if is_torch and not places else ():
-            if value.device != inputs[0].device:
-                raise ValueError(
-                    f"fuse: a result is on {value.device}; it must be on the device of the first "
-                    f"tensor, {inputs[0].device}"
-                )
+        self._outputs = recording.results
+        if is_torch and not places:
+            self._outputs = recording.outputs
+            _check_devices(self._outputs, inputs[0].device)
         self._is_direct = self._outputs == recording.results
         self._made = list(self._outputs)
         if self._derivative:
@@ -164,6 +161,15 @@ def _requires_grad(x: Any) -> bool:
 
 def _twin(x: Any) -> Any:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+def _check_devices(outputs: Sequence[Value], device: Any) -> None:
+    for value in outputs:
+        if value.device != device:
+            raise ValueError(
+                f"fuse: a result is on {value.device}; it must be on the device of the first "
+                f"tensor, {device}"
+            )
 
 
 def _check_apart(inputs: Sequence[Any], written: Sequence[Any]) -> None:

@@ -98,8 +98,9 @@ Dims choose_for_runs(const plan::Sweep& sweep, const Options& options) {
   const bool aligned = std::ranges::all_of(target.strides_bytes, [&](int64_t stride) {
     return stride < options.aligned_runs.dst || stride % kLineBytes == 0;
   });
-  int64_t src_run = (aligned ? options.aligned_runs : options.unaligned_runs).src;
-  int64_t dst_run = (aligned ? options.aligned_runs : options.unaligned_runs).dst;
+  const Offsets runs = aligned ? options.aligned_runs : options.unaligned_runs;
+  int64_t src_run = runs.src;
+  int64_t dst_run = runs.dst;
   const auto tile_for_runs = [&] {
     Dims tile = Dims::filled(sweep.shape.size(), 1);
     grow(tile, sweep.shape, target, dst_run);

@@ -197,9 +197,9 @@ class Lockstep::Run {
     const uint64_t from = offered_by(peer).address;
     std::byte* const to = address_of(bytes.begin);
     const int64_t chunk_bytes = peers_.layout().tuning.bounce_bytes;
+    const bool is_long = bytes.size_bytes >= 16 * chunk_bytes;
     int64_t done = 0;
-    for (; bytes.size_bytes >= 16 * chunk_bytes && done + chunk_bytes <= bytes.size_bytes;
-         done += chunk_bytes) {
+    for (; is_long && done + chunk_bytes <= bytes.size_bytes; done += chunk_bytes) {
       const Bounce& bounce = owner_.bounce();
       const std::array addresses = {to + done, bounce.memory->data};
       if (!segment_.read(member, from + done, addresses[1], chunk_bytes)) return false;

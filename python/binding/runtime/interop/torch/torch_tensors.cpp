@@ -103,6 +103,12 @@ void refuse_wrappers(std::string_view op, nb::handle object) {
        cause.substr(0, cause.find('\n')));
 }
 
+/// Finding the fields runs ops, which nothing may record.
+bool is_lazy(nb::handle tensor, DType dtype, bool is_watched) {
+  if (!is_watched && knows_fields()) return TorchFields(tensor).is_lazy();
+  return ask(torch.is_neg, tensor) || (is_complex(dtype) && ask(torch.is_conj, tensor));
+}
+
 Tensor view_of(std::string_view op, nb::handle object, Use use, Keep keep) {
   dlpack::View view{};
   if (torch.api != nullptr && torch.api->borrow(object.ptr(), &view) != 0) refuse_sharing(op);
@@ -173,9 +179,7 @@ Tensor from_torch(std::string_view op, nb::handle object, Use use, Keep keep) {
         op);
   }
   Tensor tensor = view_of(op, object, use, keep);
-  if (!is_watched && knows_fields() ? TorchFields(object).is_lazy()
-                                    : ask(torch.is_neg, object) || (is_complex(tensor.dtype()) &&
-                                                                    ask(torch.is_conj, object))) {
+  if (is_lazy(object, tensor.dtype(), is_watched)) {
     RESTRIDE_CHECK(use == Use::kRead,
                    "{}: the tensor is a lazy conjugate or negation, so its memory does not hold "
                    "its values; pass x.resolve_conj().resolve_neg()",
